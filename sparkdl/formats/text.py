@@ -1,34 +1,26 @@
 """Text files as people save them."""
 
-import codecs
+import math
 
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+import charset_normalizer
+
+_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252", "latin_1"]
 
 
 def decode_text(data: bytes) -> str:
-    """Decode UTF-8, UTF-16, UTF-32 or Windows-1252, and end every line with a line feed."""
-    return _decode(data).replace("\r\n", "\n").replace("\r", "\n").replace("\ufeff", "")
-
-
-def _decode(data: bytes) -> str:
-    for mark, encoding in _MARKS:
-        if data.startswith(mark):
-            return data.decode(encoding, errors="replace")
-    # With no byte-order mark, UTF-16 shows as a zero in nearly every second byte.
-    for zeros, encoding in ((data[1:400:2], "utf-16-le"), (data[0:400:2], "utf-16-be")):
-        if zeros.count(0) > 0.8 * len(zeros):
-            return data.decode(encoding, errors="replace")
-    # Line by line: a comment pasted from another encoding must not garble a path elsewhere.
-    return "".join(map(_decode_line, data.splitlines(keepends=True)))
-
-
-def _decode_line(line: bytes) -> str:
-    try:
-        return line.decode("utf-8")
-    except UnicodeDecodeError:
-        return line.decode("cp1252", errors="replace")
+    """Decode UTF-8, UTF-16, UTF-32 or Latin-1, and end every line with a line feed."""
+    # The library also judges whether a sample reads like prose. Paths and class names do not, and
+    # it would then take valid UTF-8 for something else. So its sample is a single byte, and no
+    # reading is too odd.
+    matches = charset_normalizer.from_bytes(
+        data,
+        cp_isolation=_ENCODINGS,
+        chunk_size=1,
+        threshold=math.inf,
+        steps=1,
+        preemptive_behaviour=False,
+    )
+    text = str(matches.best())
+    # Neither byte-order marks nor the zeros of UTF-16 that lacks one are part of the text.
+    text = text.replace("\ufeff", "").replace("\0", "")
+    return text.replace("\r\n", "\n").replace("\r", "\n")

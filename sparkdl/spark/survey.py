@@ -23,6 +23,7 @@ _PACKAGES = (
     "psutil",
     "tqdm",
     "h5py",
+    "charset_normalizer",
 )
 
 
