@@ -6,14 +6,13 @@ import torch
 from torch import Tensor
 
 from sparkdl.engine.assembly import Assembly
+from sparkdl.engine.compiling import compile_function, is_repeatable
 from sparkdl.engine.jobs import TrainingJob
 from sparkdl.engine.numerics import forward_precision
 
 Inputs = Mapping[str, Tensor]
 Result = tuple[Tensor, Sequence[Tensor | None]]
 
-#: Their work is not a fixed series of operations on tensors.
-_UNREPEATABLE = ("Python", "Filter", "HDF5Output")
 #: CUDA's libraries choose their kernels, and allocate, in the first steps.
 _EAGER_STEPS = 3
 
@@ -32,11 +31,7 @@ class Objective:
         self._graph: tuple[torch.cuda.CUDAGraph, dict[str, Tensor], Result] | None = None
         self._calls = 0
         for node in (step.node for step in parts.route.steps):
-            if (self._compiles or self._replays) and (
-                node.layer.proto.type in _UNREPEATABLE
-                or node.layer.carries_state
-                or node.layer.traced
-            ):
+            if (self._compiles or self._replays) and not is_repeatable(node.layer):
                 note(f'The step runs eagerly: layer "{node.name}" cannot be compiled or replayed.')
                 self._compiles = self._replays = False
         if self._replays and device.type != "cuda":
@@ -82,18 +77,14 @@ class Objective:
         return loss.detach(), torch.autograd.grad(loss, self._trained, allow_unused=True)
 
     def _compile(self, inputs: Inputs) -> None:
-        """It is traced first, since the compiler cannot follow Python through protobuf messages."""
-        from torch.fx.experimental.proxy_tensor import make_fx
-
+        """Tracing and the first call run the net, so its statistics are put back afterwards."""
         state = [
             each for blobs in self._net.params.values() for each in blobs if not each.requires_grad
         ]
         before = [each.clone() for each in state]
         try:
             with torch.random.fork_rng([self._device] if self._device.type == "cuda" else []):
-                compiled = torch.compile(
-                    make_fx(lambda given: self._eager_loss(given))(dict(inputs)), dynamic=False
-                )
+                compiled = compile_function(self._eager_loss, dict(inputs))
                 self._differentiate(compiled(dict(inputs)))
             self._loss = lambda given: compiled(dict(given))
         except Exception as error:

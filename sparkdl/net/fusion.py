@@ -17,6 +17,7 @@ from sparkdl.net.layers.convolution import Convolution
 from sparkdl.net.layers.modules import ModuleLayer
 from sparkdl.net.layers.normalization import BatchNorm
 from sparkdl.net.layers.pooling import Pooling
+from sparkdl.net.layers.precision import at_least_float32, without_autocast
 from sparkdl.user_code import running
 
 
@@ -41,6 +42,7 @@ def fuse(nodes: Sequence[Node], kept: set[Slot], final: bool) -> list[Node]:
             and plain
             and isinstance(node.layer, Convolution)
             and node.layer.blobs[0].dim() == 4
+            and all(node.layer.param.dilation)
         ):
             weight, *bias = node.layer.blobs
             node = replace(
@@ -74,9 +76,17 @@ def _joined(first: Layer, second: Layer) -> Layer | None:
         and not first.slope
         and isinstance(second, Pooling)
         and second.param.pool == second.param.MAX
+        and not _may_have_empty_windows(second)
     ):
         return PoolThenRectify(first, second)
     return None
+
+
+def _may_have_empty_windows(pooling: Pooling) -> bool:
+    """The maximum of an empty window is negative even after a ReLU."""
+    if pooling.param.global_pooling:
+        return False
+    return any(step > size for step, size in zip(pooling.stride, pooling.kernel, strict=True))
 
 
 def _is_per_channel(scale: Scale) -> bool:
@@ -90,6 +100,7 @@ class Fused(Layer):
 
     def __init__(self, first: Layer) -> None:
         torch.nn.Module.__init__(self)
+        self.precision = first.precision
         self.proto, self.blob_shapes, self.top_shapes = first.proto, [], first.top_shapes  # type: ignore[method-assign]
 
 
@@ -130,9 +141,13 @@ class FinalModule(Fused):
             # Noise, since real images might be blank. The twin is then the same for every
             # partition.
             draws = torch.Generator().manual_seed(0)
-            trial = [torch.randn(2, *x.shape[1:], generator=draws).to(x) for x in bottoms]
+            noise = [torch.randn(2, *x.shape[1:], generator=draws) for x in bottoms]
+            trial = [each.to(at_least_float32(x)) for each, x in zip(noise, bottoms, strict=True)]
             source.set_mode()
-            self._tried, self.twin = True, faster_twin(source.module, trial, source.tops)
+            # Rounding to bfloat16 would make every twin look wrong.
+            with without_autocast(bottoms[0].device):
+                self.twin = faster_twin(source.module, trial, source.tops)
+            self._tried = True
         if self.twin is None:
             return source.forward(*bottoms)
         with running(source.label):

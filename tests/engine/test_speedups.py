@@ -1,5 +1,6 @@
 """Whatever makes a step faster leaves its results as they were."""
 
+import itertools
 from contextlib import nullcontext
 from unittest.mock import Mock
 
@@ -9,12 +10,19 @@ import torch
 from torch import nn
 
 from sparkdl import register_layer
-from sparkdl.engine import feeding, stream
+from sparkdl.engine import compiling, feeding, stream
 from sparkdl.net import fusion
 from tests.parity.layers import one
 from tests.parity.solver_cases import NORMALIZED, RECURRENT
 from tests.parity.test_parity import NO_GPU, on_each_device
-from tests.support import DROPOUT_BODY, assert_same_weights, make_net, make_solver, write_project
+from tests.support import (
+    BODY,
+    DROPOUT_BODY,
+    assert_same_weights,
+    make_net,
+    make_solver,
+    write_project,
+)
 
 
 def trained(steps=8, **settings):
@@ -55,8 +63,9 @@ class Branching(nn.Module):
 
 
 @pytest.mark.parametrize("reuses", [0, 1])
+@pytest.mark.parametrize("bf16", [False, True])
 @torch.no_grad()
-def test_a_modules_batchnorm_is_folded_only_where_that_is_right(reuses):
+def test_a_modules_batchnorm_is_folded_only_where_that_is_right(reuses, bf16):
     options = f"python_param {{ param_str: '{{\"reuses\": {reuses}}}' }}"
     net, inputs = (
         make_net(one("Branching", options, x=(2, 3, 4, 4)).prototxt()),
@@ -64,7 +73,9 @@ def test_a_modules_batchnorm_is_folded_only_where_that_is_right(reuses):
     )
     expected = net(inputs)
     net.weights_are_final = True
-    torch.testing.assert_close(net(inputs), expected)
+    with torch.autocast("cpu", torch.bfloat16, enabled=bf16):
+        found = net(inputs)["y"].float()
+    torch.testing.assert_close(found, expected["y"], rtol=0, atol=0.1 if bf16 else 1e-5)
     assert (list(net._programs.values())[-1][0].node.layer.twin is None) == reuses
 
 
@@ -80,12 +91,45 @@ def test_bf16_learns_as_fp32_does(device):
 
 
 def test_a_compiled_step_equals_an_eager_one(monkeypatch, capsys):
-    """With torch's backend that needs no C++ compiler."""
+    """With torch's backend that needs no C++ compiler, so this checks only the tracing."""
     compile = torch.compile
     monkeypatch.setattr(torch, "compile", lambda graph, **_: compile(graph, backend="aot_eager"))
     write_project(body=NORMALIZED)
     assert_same_weights(trained(compile=True).net, trained().net, 1e-5)
     assert "eagerly" not in capsys.readouterr().err
+
+
+register_layer("TorchAverage", lambda: nn.AvgPool2d(3, 2, ceil_mode=True))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "body",
+    [
+        BODY.replace("pooling_param {", "pooling_param { pool: AVE"),
+        BODY.replace('"Pooling"', '"TorchAverage"'),
+        NORMALIZED,
+    ],
+    ids=["AVE", "AvgPool2d", "BatchNorm"],
+)
+def test_the_real_compiler_trains_as_eager_steps_do(body, capsys):
+    """The averages' last windows overhang: a kernel of 3 moves over 6 values in steps of 2."""
+    write_project(body=body)
+    assert_same_weights(trained(compile=True).net, trained().net, 1e-5)
+    assert "eagerly" not in capsys.readouterr().err
+
+
+def test_a_modules_average_pooling_is_rewritten_to_the_same_values(monkeypatch):
+    monkeypatch.setattr(torch, "compile", lambda graph, **_: graph)
+    inputs = {"x": torch.randn(1, 2, 5, 6)}
+    for kernel, stride, padding in itertools.product([2, (3, 4)], [None, 2, 3], [0, 1, (1, 0)]):
+        pooling = nn.AvgPool2d(kernel, stride, padding, ceil_mode=True)
+        graph = compiling.compile_function(lambda given, pool=pooling: pool(given["x"]), inputs)
+        torch.testing.assert_close(graph(inputs), pooling(inputs["x"]))
+        (call,) = graph.graph.find_nodes(
+            op="call_function", target=torch.ops.aten.avg_pool2d.default
+        )
+        assert call.args[3:] == ([0, 0], True, False)
 
 
 def test_what_cannot_be_compiled_or_replayed_falls_back(capsys):

@@ -106,6 +106,12 @@ def test_a_block_for_another_type_of_layer_is_pointed_out(capsys):
         (simple("LSTM", "num_output: 2", cont=(4, 3)), "time x stream"),
         (simple("InfogainLoss", 'source: "h"', label=whole((3,), 4)), '"h" does not exist'),
         (conv("num_output: 1 kernel_size: 1 pad: 9", "Deconvolution"), "leaves nothing"),
+        (conv("num_output: 1 kernel_size: 1 stride_h: 2"), "give both"),
+        (conv("num_output: 1 kernel_size: 1 stride_h: 2", "Deconvolution"), "give both"),
+        (pool("kernel_size: 2 kernel_h: 2 kernel_w: 2"), "give either kernel_size"),
+        (simple("Scale", "num_axes: -2"), "num_axes must be 0 or more"),
+        (one("ContrastiveLoss", x=(3, 2), w=(3, 2), label=(2,)), "one label for each pair"),
+        (one("HingeLoss", x=(3, 2), label=(4,)), "needs 3 labels"),
         (one("PriorBox", x=(1,)), "supply it with sparkdl.register_layer"),
     ],
 )
@@ -113,6 +119,23 @@ def test_refusals_name_the_layer_and_the_cause(case, expected):
     message = refusal(make_net, case.prototxt())
     assert 'layer "it"' in message
     assert expected in message
+
+
+def test_a_dropout_ratio_of_1_is_refused_in_training():
+    net = make_net(simple("Dropout", "dropout_ratio: 1", (1,)).prototxt(), phase="TRAIN")
+    assert 'layer "it": dropout_ratio is 1' in refusal(net, {"x": [3]})
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        one("HingeLoss", x=(3, 2), label=(3, 2)),
+        one("ContrastiveLoss", x=(3, 2), w=(3, 2), label=(6,)),
+    ],
+)
+def test_labels_that_a_loss_does_not_read_are_pointed_out(case, capsys):
+    make_net(case.prototxt())
+    assert 'layer "it" reads only the first 3 of its' in capsys.readouterr().err
 
 
 def test_an_index_out_of_range():

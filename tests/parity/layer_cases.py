@@ -41,6 +41,30 @@ def python(name, options="", **settings):
     return one("Python", param, files={f"{PYTHON_MODULE}.py": source}, **settings)
 
 
+def fused_block(phase):
+    """Layers that the net joins, and folds into the convolution once the weights are final."""
+    # In training, BatchNorm leaves a bias nothing but rounding errors as its gradient.
+    bias_term = "true" if phase == "TEST" else "false"
+    layers = f"""
+    layer {{ name: "conv" type: "Convolution" bottom: "x" top: "c"
+             convolution_param {{ num_output: 4 kernel_size: 3 bias_term: {bias_term} }} }}
+    layer {{ name: "norm" type: "BatchNorm" bottom: "c" top: "n" }}
+    layer {{ name: "scale" type: "Scale" bottom: "n" top: "s" scale_param {{ bias_term: true }} }}
+    layer {{ name: "relu" type: "ReLU" bottom: "s" top: "r" }}
+    layer {{ name: "pool" type: "Pooling" bottom: "r" top: "y" pooling_param {{ kernel_size: 2 }} }}
+    """
+    # With more values, some come so close that bfloat16 chooses another maximum.
+    return Case(layers, {"x": (2, 2, 4, 5)}, phase=phase, weights=(0.2, 1))
+
+
+def relu_then_pool(options, x=IMAGES, **settings):
+    layers = f"""
+    layer {{ name: "relu" type: "ReLU" bottom: "x" top: "r" }}
+    layer {{ name: "pool" type: "Pooling" bottom: "r" top: "y" pooling_param {{ {options} }} }}
+    """
+    return Case(layers, {"x": x}, **settings)
+
+
 PYTHON_MODULE = "pycaffe_layers"
 BLOCKS = {
     "BatchNorm": "batch_norm",
@@ -270,6 +294,34 @@ LAYER_CASES = {
         label=whole((2,), 1),
         backward=False,
     ),
+    "pool_ave_overhanging": pool("pool: AVE kernel_size: 3 stride: 2", x=(2, 3, 6, 6)),
+    "pool_ave_padded": pool("pool: AVE kernel_size: 3 pad: 1"),
+    "pool_ave_large_overhanging": pool("pool: AVE kernel_size: 12 stride: 2", x=(1, 2, 13, 15)),
+    "spp_ave": simple("SPP", "pyramid_height: 3 pool: AVE", (1, 2, 7, 10)),
+    "fused_train": fused_block("TRAIN"),
+    "fused_test": fused_block("TEST"),
+    "fused_relu_pool": relu_then_pool("kernel_size: 3 stride: 2"),
+    "fused_relu_pool_wide_pad": relu_then_pool("kernel_size: 4 stride: 3 pad: 3"),
+    "relu_pool_empty_window": relu_then_pool(
+        "kernel_size: 1 stride: 3", x=(1, 2, 5, 5), backward=False
+    ),
+    # These look like mistakes, but Caffe runs them.
+    "accuracy_top_0": simple(
+        "Accuracy", "top_k: 0", tops="y z", label=whole((3,), 4), backward=False
+    ),
+    "bias_unread_num_axes": simple("Bias", "num_axes: -2", w=(4,)),
+    "scale_unread_num_axes": simple("Scale", "num_axes: -2 bias_term: true", w=(4,)),
+    "contrastive_spare_labels": one("ContrastiveLoss", **PAIRS | {"label": whole((9,), 2)}),
+    "hinge_spare_labels": one("HingeLoss", x=(3, 4), label=whole((3, 2), 4)),
+    "conv_dilation_0": conv("num_output: 2 kernel_size: 2 dilation: [0, 2] pad: 1 stride: 2"),
+    "conv_4d_dilation_0": conv("num_output: 2 kernel_size: 2 dilation: 0", x=(1, 2, 2, 1, 3, 2)),
+    "deconv_dilation_0": conv("num_output: 2 kernel_size: 2 dilation: 0", "Deconvolution"),
+    "im2col_dilation_0": conv("kernel_size: [2, 3] dilation: [1, 0]", "Im2col"),
+    "deconv_stride_0": conv(
+        "num_output: 2 kernel_size: 2 stride_h: 2 force_nd_im2col: true", "Deconvolution"
+    ),
+    "dropout_unread_ratio": simple("Dropout", "dropout_ratio: 1"),
+    "pool_unread_kernel_h": pool("kernel_size: 2 kernel_h: 3"),
     "in_place_and_shared": Case(
         """
         layer { name: "a" type: "InnerProduct" bottom: "x" top: "h" param { name: "w" }

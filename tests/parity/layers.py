@@ -88,50 +88,89 @@ class Oracle(subprocess.Popen):
         return {key: np.float32(values).reshape(shape) for key, (shape, values) in answer.items()}
 
 
+class Trial:
+    """A case's net in sparkdl, with the weights and the inputs that gave Caffe's `answer`."""
+
+    def __init__(self, case, answer, device="cpu"):
+        self.case = case
+        self.answer = answer
+        self.device = device
+        for name, content in case.files.items():
+            Path(name).write_bytes(content)
+        self.net = make_net(case.prototxt(), phase=case.phase).to(device)
+        self.params = {
+            f"{index}:{name}": blob
+            for name, blobs in self.net.params.items()
+            for index, blob in enumerate(blobs)
+        }
+        assert self.params.keys() == group(answer, "param").keys()
+        if case.weights:
+            self.load_weights()
+        self.inputs = {
+            name: torch.tensor(values, device=device).requires_grad_(
+                not case.described()[name].whole
+            )
+            for name, values in case.draw().items()
+        }
+        for key, values in group(answer, "param").items():
+            if device != "meta":
+                agree(f"parameter {key}", self.params[key], values)
+        assert set(self.net.graph.outputs) == group(answer, "out").keys()
+        for name, values in group(answer, "out").items():
+            declared = self.net.shapes[self.net.graph.find(name)]
+            assert declared == values.shape or "Filter" in case.layers, f"the shape of {name}"
+
+    def load_weights(self):
+        for key, values in group(self.answer, "param").items():
+            assert self.params[key].shape == values.shape, f"the shape of parameter {key}"
+            self.params[key].detach().copy_(torch.from_numpy(values))
+
+    def forward(self, inputs):
+        """The outputs, by name. Unlike `net(inputs)`, it keeps each tensor's type and layout."""
+        names = self.net.graph.outputs
+        tops = self.net.run(inputs, tuple(map(self.net.graph.find, names)), with_effects=True)
+        return dict(zip(names, tops, strict=True))
+
+    def weighted_sum(self, outputs):
+        """The sum whose gradients for the outputs are those that Caffe was given."""
+        total = torch.zeros((), device=self.device)
+        for name, seed in group(self.answer, "dout").items():
+            assert outputs[name].shape == seed.shape, f"the shape of blob {name}"
+            total = total + (outputs[name] * torch.tensor(seed, device=self.device)).sum()
+        return total
+
+    def results(self, outputs):
+        """The outputs, the weights and any gradients, by their keys in Caffe's answer."""
+        found = {f"out:{name}": top for name, top in outputs.items()}
+        found |= {f"after:{key}": blob for key, blob in self.params.items()}
+        if not (self.case.backward and torch.is_grad_enabled()):
+            return found
+        leaves = {f"dparam:{key}": blob for key, blob in self.params.items()}
+        if self.case.backward is True:
+            leaves |= {f"din:{name}": x for name, x in self.inputs.items()}
+        for key, leaf in leaves.items():
+            if leaf.requires_grad:
+                found[key] = torch.zeros_like(leaf) if leaf.grad is None else leaf.grad
+        return found
+
+    def run(self, forward=None):
+        """The results of the case's forward passes, and of one backward pass."""
+        for _ in range(self.case.passes):
+            outputs = (forward or self.forward)(self.inputs)
+        total = self.weighted_sum(outputs)
+        if total.requires_grad:
+            total.backward()
+        return self.results(outputs)
+
+
 def compare(case, answer, device="cpu"):
     """Raises AssertionError where sparkdl and Caffe's `answer` differ."""
-    for name, content in case.files.items():
-        Path(name).write_bytes(content)
-    net = make_net(case.prototxt(), phase=case.phase).to(device)
-    params = {
-        f"{i}:{name}": blob for name, each in net.params.items() for i, blob in enumerate(each)
-    }
-    assert params.keys() == group(answer, "param").keys()
-    for key, values in group(answer, "param").items():
-        if case.weights:
-            assert params[key].shape == values.shape, f"the shape of parameter {key}"
-            params[key].detach().copy_(torch.from_numpy(values))
-        _agree(f"parameter {key}", params[key], values)
-    inputs = {
-        name: torch.tensor(values, device=device, requires_grad=not case.described()[name].whole)
-        for name, values in case.draw().items()
-    }
-    for _ in range(case.passes):
-        outputs = net(inputs)
-    assert outputs.keys() == group(answer, "out").keys()
-    for name, values in group(answer, "out").items():
-        _agree(f"blob {name}", outputs[name], values)
-        declared = net.shapes[net.graph.find(name)]
-        assert declared == values.shape or "Filter" in case.layers, f"the declared shape of {name}"
-    for key, values in group(answer, "after").items():
-        _agree(f"parameter {key} afterwards", params[key], values)
-    seeds = group(answer, "dout")
-    total = sum(
-        (outputs[name] * torch.tensor(seed, device=device)).sum() for name, seed in seeds.items()
-    )
-    if not case.backward:
-        return
-    leaves = {f"din:{name}": each for name, each in inputs.items() if case.backward is True}
-    leaves |= {f"dparam:{key}": each for key, each in params.items()}
-    leaves = {key: each for key, each in leaves.items() if each.requires_grad}
-    gradients = [None] * len(leaves)
-    if leaves and total.requires_grad:
-        gradients = torch.autograd.grad(total, list(leaves.values()), allow_unused=True)
-    for (key, leaf), gradient in zip(leaves.items(), gradients, strict=True):
-        _agree(key, torch.zeros_like(leaf) if gradient is None else gradient, answer[key])
+    trial = Trial(case, answer, device)
+    for key, ours in trial.run(trial.net).items():
+        agree(key, ours, answer[key])
 
 
-def _agree(what, ours, theirs):
+def agree(what, ours, theirs):
     ours = ours.detach().cpu().numpy()
     assert ours.shape == theirs.shape, f"{what} is {ours.shape}, and in Caffe {theirs.shape}"
     typical = np.abs(theirs[np.abs(theirs) < 1e30]).max(initial=1)

@@ -10,6 +10,7 @@ from torch.nn import functional as F
 from sparkdl.formats import caffe_pb2 as pb
 from sparkdl.formats.blobs import Shape
 from sparkdl.net.layers.base import BlobSpec, Layer, canonical_axis, filler_or, layer_type, require
+from sparkdl.net.layers.precision import Precision
 
 
 @layer_type("ReLU", reads="relu_param")
@@ -39,10 +40,13 @@ class TanH(Layer):
 class Dropout(Layer):
     def setup(self) -> None:
         self.ratio = self.proto.dropout_param.dropout_ratio
-        require(0 <= self.ratio < 1, f"dropout_ratio is {self.ratio:g}. It must be in [0, 1).")
 
     def forward(self, x: Tensor) -> Tensor:
-        return F.dropout(x, self.ratio, self.in_training)
+        # Caffe reads the ratio only in training.
+        if not self.in_training:
+            return x
+        require(0 <= self.ratio < 1, f"dropout_ratio is {self.ratio:g}. It must be in [0, 1).")
+        return F.dropout(x, self.ratio)
 
 
 @layer_type("PReLU", reads="prelu_param")
@@ -58,7 +62,7 @@ class PReLU(Layer):
         return [BlobSpec(shape, filler_or(param, 0.25))]
 
     def forward(self, x: Tensor) -> Tensor:
-        return F.prelu(x, self.blobs[0].flatten())
+        return F.prelu(x, self.blobs[0].flatten().to(x.dtype))
 
 
 @layer_type("ELU", reads="elu_param")
@@ -88,6 +92,8 @@ class AbsVal(Layer):
 
 @layer_type("Clip", reads="clip_param")
 class Clip(Layer):
+    precision = Precision.FLOAT32
+
     def setup(self) -> None:
         self.param = param = self.proto.clip_param
         require(param.HasField("min") and param.HasField("max"), "it needs both min and max.")
@@ -101,12 +107,16 @@ class Clip(Layer):
 
 @layer_type("Threshold", reads="threshold_param")
 class Threshold(Layer):
+    precision = Precision.FLOAT32
+
     def forward(self, x: Tensor) -> Tensor:
         return (x > self.proto.threshold_param.threshold).to(x.dtype)
 
 
 @layer_type("Power", reads="power_param")
 class Power(Layer):
+    precision = Precision.FLOAT32
+
     def forward(self, x: Tensor) -> Tensor:
         param = self.proto.power_param
         if param.power * param.scale == 0:
@@ -116,6 +126,8 @@ class Power(Layer):
 
 @layer_type("Exp", reads="exp_param")
 class Exp(Layer):
+    precision = Precision.FLOAT32
+
     def setup(self) -> None:
         self.log_base = _log_of_base(self.proto.exp_param.base)
 
@@ -125,6 +137,8 @@ class Exp(Layer):
 
 @layer_type("Log", reads="log_param")
 class Log(Layer):
+    precision = Precision.FLOAT32
+
     def setup(self) -> None:
         self.log_base = _log_of_base(self.proto.log_param.base)
         require(self.log_base, "there is no logarithm to base 1. Give another base, or -1 for e.")

@@ -20,6 +20,7 @@ from sparkdl.net.layers.base import (
     require,
     require_same_shapes,
 )
+from sparkdl.net.layers.precision import Precision
 
 
 @layer_type("Eltwise", reads="eltwise_param")
@@ -63,7 +64,10 @@ class Broadcast(Layer):
 
     def setup(self) -> None:
         self.blob_count = int(len(self.proto.bottom) == 1)
-        require(self.param.num_axes >= -1, "num_axes must be 0 or more, or -1 for all the rest.")
+        require(
+            self.param.num_axes >= -1 or len(self.proto.bottom) == 2,
+            "num_axes must be 0 or more, or -1 for all the rest.",
+        )
 
     def operand_shape(self, *bottoms: Shape) -> Shape:
         if len(bottoms) == 2:
@@ -135,6 +139,8 @@ class Scale(Broadcast):
 
 @layer_type("Reduction", reads="reduction_param")
 class Reduction(Layer):
+    precision = Precision.FLOAT32
+
     def top_shapes(self, *bottoms: Shape) -> Sequence[Shape]:
         return [bottoms[0][: canonical_axis(self.proto.reduction_param.axis, bottoms[0])]]
 

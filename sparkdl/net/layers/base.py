@@ -14,6 +14,12 @@ from sparkdl.formats.blobs import Shape
 from sparkdl.formats.data_layers import LabelRange
 from sparkdl.formats.definitions import NetFiles
 from sparkdl.net.fillers import fill
+from sparkdl.net.layers.precision import (
+    Precision,
+    at_least_float32,
+    is_autocasting,
+    without_autocast,
+)
 
 MANY = sys.maxsize
 RENAME = "To train it from scratch, rename the layer."
@@ -64,6 +70,8 @@ class Layer(nn.Module):
     carries_state = False
     #: It asks for `debug_info` for itself.
     traced = False
+    #: The type that it computes in under autocast. A loss never computes in less than float32.
+    precision = Precision.BOTTOMS
 
     def __init__(self, proto: pb.LayerParameter, files: NetFiles) -> None:
         super().__init__()
@@ -79,6 +87,20 @@ class Layer(nn.Module):
         tops = len(proto.top) or int(self.is_loss)
         _check_count(proto.type, "bottom", len(proto.bottom), self.bottom_count)
         _check_count(proto.type, "top", tops, self.top_count)
+
+    def __call__(self, *bottoms: Tensor, **options: bool) -> Any:
+        """Runs `forward` in the layer's precision."""
+        overrides_autocast = (
+            self.precision is not Precision.AUTOCAST
+            and len(bottoms) > 0
+            and is_autocasting(bottoms[0].device)
+        )
+        if self.is_loss or (overrides_autocast and self.precision is Precision.FLOAT32):
+            bottoms = tuple(map(at_least_float32, bottoms))
+        if not overrides_autocast:
+            return super().__call__(*bottoms, **options)
+        with without_autocast(bottoms[0].device):
+            return super().__call__(*bottoms, **options)
 
     def setup(self) -> None:
         """Read and check the options in `self.proto`."""
@@ -215,6 +237,19 @@ def channels_last(images: Tensor) -> Tensor:
         return images.contiguous(memory_format=torch.channels_last)
     # With one channel both layouts are the same memory, and only the strides say which is meant.
     return images.reshape(len(images), height, width, 1).permute(0, 3, 1, 2)
+
+
+def sliding_windows(x: Tensor, axis: int, taps: int, stride: int, dilation: int = 1) -> Tensor:
+    """`axis` becomes the windows' positions, and a new last axis holds the values of each.
+
+    Tensor.unfold does the same, but its compiled backward pass can write outside its buffer.
+    """
+    last_start = x.shape[axis] - dilation * (taps - 1) - 1
+    columns = []
+    for tap in range(taps):
+        reached = x.narrow(axis, tap * dilation, last_start + 1)
+        columns.append(reached.movedim(axis, 0)[::stride].movedim(0, axis))
+    return torch.stack(columns, -1)
 
 
 def _check_count(kind: str, noun: str, found: int, allowed: tuple[int, int]) -> None:

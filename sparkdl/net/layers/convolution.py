@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -20,7 +20,11 @@ from sparkdl.net.layers.base import (
     layer_type,
     require,
     require_same_shapes,
+    sliding_windows,
 )
+from sparkdl.net.layers.precision import Precision
+
+_NEEDS_STRIDE = "stride must be 1 or more. With stride_h or stride_w, give both."
 
 
 @dataclass(frozen=True)
@@ -41,7 +45,6 @@ class Window:
             dilation=_per_axis(param, "dilation", None, axes, 1),
         )
         require(all(window.kernel), "it needs kernel_size, or kernel_h and kernel_w, of 1 or more.")
-        require(all(window.stride + window.dilation), "stride and dilation must be 1 or more.")
         return window
 
     @property
@@ -50,6 +53,7 @@ class Window:
 
     def positions(self, sizes: Shape) -> Shape:
         """How many times the kernel fits along each axis."""
+        require(all(self.stride), _NEEDS_STRIDE)
         spans = self._spans(sizes)
         require(
             all(span > -s for span, s in zip(spans, self.stride, strict=True)),
@@ -99,10 +103,21 @@ def _per_axis(
     return values if len(values) == axes else (values or (default,)) * axes
 
 
+def _sum_where_zero(x: Tensor, steps: Shape) -> Tensor:
+    """Sums over each spatial axis whose step is 0, and leaves it with a size of 1."""
+    axes = [axis for axis, step in enumerate(steps, 2) if step == 0]
+    return x.sum(axes, keepdim=True, dtype=x.dtype)
+
+
+def _at_least_1(steps: Shape) -> Shape:
+    return tuple(max(1, step) for step in steps)
+
+
 @layer_type("Convolution", reads="convolution_param")
 class Convolution(Layer):
     bottom_count = (1, MANY)
     top_is_scratch = True
+    precision = Precision.AUTOCAST
 
     def setup(self) -> None:
         self.param = param = self.proto.convolution_param
@@ -169,6 +184,10 @@ class Convolution(Layer):
         if axes == 0:
             point = Window((1,), (1,), (0,), (1,))
             return self.compute(x[..., None], weight[..., None], bias, point)[..., 0]
+        if 0 in window.dilation:
+            # All the taps along such an axis fall on one place, so they act as their sum.
+            weight = _sum_where_zero(weight, window.dilation)
+            window = replace(window, kernel=weight.shape[2:], dilation=_at_least_1(window.dilation))
         if axes > 3:
             return self.compute_by_slices(x, weight, bias, window)
         return self.kernel(channels_last(x) if axes == 2 else x, weight, bias, window)
@@ -197,14 +216,17 @@ class Convolution(Layer):
             parts.append(
                 self.compute(rows, weight[:, :, tap], None if tap else bias, window.inner())
             )
-        total = torch.stack(parts).sum(0)
+        total = torch.stack(parts).sum(0, dtype=x.dtype)
         return total.reshape(len(x), count, *total.shape[1:]).movedim(1, 2)
 
 
 @layer_type("Deconvolution", reads="convolution_param")
 class Deconvolution(Convolution):
     def top_sizes(self, sizes: Shape) -> Shape:
-        return self.window(len(sizes)).reach(sizes)
+        window = self.window(len(sizes))
+        # Caffe's code for two axes divides by the stride, and its general code does not.
+        require(all(window.stride) or self.param.force_nd_im2col, _NEEDS_STRIDE)
+        return window.reach(sizes)
 
     def blob_specs_from(self, stored: Sequence[Shape]) -> Sequence[BlobSpec]:
         return self.specs(math.prod(stored[0][:1]), max(0, len(stored[0]) - 2))
@@ -213,6 +235,10 @@ class Deconvolution(Convolution):
         return channels, self.param.num_output // self.param.group
 
     def kernel(self, x: Tensor, weight: Tensor, bias: Tensor | None, window: Window) -> Tensor:
+        if 0 in window.stride:
+            # All the values along such an axis are spread onto one place.
+            x = _sum_where_zero(x, window.stride)
+            window = replace(window, stride=_at_least_1(window.stride))
         spread = (F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d)[x.dim() - 3]
         y: Tensor = spread(
             x, weight, bias, window.stride, window.pad, 0, self.param.group, window.dilation
@@ -229,7 +255,7 @@ class Deconvolution(Convolution):
         for tap in range(window.kernel[0]):
             part = self.compute(rows, weight[:, :, tap], None, window.inner())
             part = part.reshape(len(x), x.shape[2], *part.shape[1:])
-            total = total.index_add(1, starts + tap * window.dilation[0], part)
+            total = total.index_add(1, starts + tap * window.dilation[0], part.to(total.dtype))
         y = total[:, pad : pad + count].movedim(1, 2)
         return y if bias is None else y + bias.view(-1, *[1] * len(window.kernel))
 
@@ -248,8 +274,8 @@ class Im2col(Layer):
     def forward(self, x: Tensor) -> Tensor:
         (axis, window), axes = self.geometry(x.shape), x.dim()
         x = F.pad(window.extended(x), [edge for pad in reversed(window.pad) for edge in (pad, pad)])
-        steps = zip(window.extent, window.stride, window.dilation, strict=True)
-        for at, (extent, stride, dilation) in enumerate(steps, axis + 1):
-            x = x.unfold(at, extent, stride)[..., ::dilation]
+        steps = zip(window.kernel, window.stride, window.dilation, strict=True)
+        for at, (taps, stride, dilation) in enumerate(steps, axis + 1):
+            x = sliding_windows(x, at, taps, stride, dilation)
         order = [*range(axis + 1), *range(axes, x.dim()), *range(axis + 1, axes)]
         return x.permute(order).flatten(axis, axes - 1)

@@ -18,10 +18,12 @@ from sparkdl.net.layers.base import (
     require,
 )
 from sparkdl.net.layers.labels import check_indices
+from sparkdl.net.layers.precision import Precision
 
 
 @layer_type("InnerProduct", reads="inner_product_param")
 class InnerProduct(Layer):
+    precision = Precision.AUTOCAST
     top_is_scratch = True
 
     def setup(self) -> None:

@@ -11,6 +11,7 @@ from sparkdl.errors import format_shape
 from sparkdl.formats import caffe_pb2 as pb
 from sparkdl.formats.blobs import Shape
 from sparkdl.net.layers.base import Layer, layer_type, require, with_value
+from sparkdl.net.layers.labels import warn_of_spare_labels
 from sparkdl.net.layers.losses import Normalizer
 
 
@@ -54,15 +55,19 @@ class ContrastiveLoss(Distance):
 
     def top_shapes(self, *bottoms: Shape) -> Sequence[Shape]:
         first, _, similar = bottoms
+        pairs = math.prod(first[:1])
+        has_spare_labels = math.prod(similar) > pairs and math.prod(similar[1:]) == 1
         require(
-            math.prod(first[2:]) == 1 and (math.prod(similar),) == first[:1],
+            math.prod(first[2:]) == 1 and (math.prod(similar) == pairs or has_spare_labels),
             f"its bottoms are {', '.join(map(format_shape, bottoms))}, but it needs two vectors "
             "and one label for each pair.",
         )
+        warn_of_spare_labels(self, similar, pairs)
         return super().top_shapes(*bottoms)
 
     def forward(self, first: Tensor, second: Tensor, labels: Tensor) -> Tensor:
-        param, similar = self.proto.contrastive_loss_param, labels.flatten().long() != 0
+        param = self.proto.contrastive_loss_param
+        similar = labels.flatten()[: len(first)].long() != 0
         squared = (first - second.reshape(first.shape)).unsqueeze(-1).flatten(1).square().sum(1)
         if param.legacy_version:
             apart = (param.margin - squared).relu()

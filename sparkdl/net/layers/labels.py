@@ -8,6 +8,7 @@ from torch import Tensor
 from sparkdl.errors import SparkdlError, format_shape
 from sparkdl.formats.blobs import Shape
 from sparkdl.formats.data_layers import LabelRange
+from sparkdl.logs import warn_once
 from sparkdl.net.layers.base import Layer, canonical_axis, is_tracing, require
 
 
@@ -48,6 +49,15 @@ class Classifier(Layer):
             targets = targets * valid
         check_indices(targets, classes, "label", "classes")
         return scores.reshape(outer, classes, inner), targets, valid
+
+
+def warn_of_spare_labels(layer: Layer, labels: Shape, used: int) -> None:
+    """For the losses in which Caffe reads the labels that it needs, and passes over the rest."""
+    if math.prod(labels) > used:
+        warn_once(
+            f'layer "{layer.proto.name}" reads only the first {used:,} of its '
+            f"{format_shape(labels)} labels, here as in Caffe."
+        )
 
 
 def check_indices(indices: Tensor, count: int, what: str, things: str) -> None:

@@ -10,7 +10,7 @@ from sparkdl.errors import format_shape
 from sparkdl.formats import caffe_pb2 as pb
 from sparkdl.formats.blobs import Shape, parse_blob_file
 from sparkdl.net.layers.base import FLT_MIN, layer_type, require, with_value
-from sparkdl.net.layers.labels import Classifier
+from sparkdl.net.layers.labels import Classifier, warn_of_spare_labels
 
 #: The least probability of which the two older log losses take a logarithm.
 _LEAST_PROBABILITY = 1e-20
@@ -123,7 +123,16 @@ class FlatClassifierLoss(Classifier):
 
 @layer_type("HingeLoss", reads="hinge_loss_param")
 class HingeLoss(FlatClassifierLoss):
+    def top_shapes(self, *bottoms: Shape) -> Sequence[Shape]:
+        scores, labels = bottoms
+        if scores and labels[:1] == scores[:1] and math.prod(labels) > scores[0]:
+            warn_of_spare_labels(self, labels, scores[0])
+            return [()]
+        return super().top_shapes(*bottoms)
+
     def forward(self, x: Tensor, labels: Tensor) -> Tensor:
+        if x.dim() and labels.shape[:1] == x.shape[:1]:
+            labels = labels.flatten()[: len(x)]
         scores, targets, _ = self.arrange(x, labels)
         margins = (1 + scores.scatter(1, targets, -scores.gather(1, targets))).relu()
         squared = self.proto.hinge_loss_param.norm == pb.HingeLossParameter.L2

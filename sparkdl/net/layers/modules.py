@@ -15,6 +15,7 @@ from sparkdl.errors import SparkdlError, format_names, format_shape
 from sparkdl.formats.blobs import Shape
 from sparkdl.formats.models import Blobs
 from sparkdl.net.layers.base import LAYER_TYPES, MANY, RENAME, Layer, require
+from sparkdl.net.layers.precision import Precision
 from sparkdl.user_code import running
 
 Factory = TypeVar("Factory", bound=Callable[..., nn.Module])
@@ -54,6 +55,7 @@ class ModuleLayer(Layer):
     """Its tensors are its module's `state_dict`, and are stored with their names."""
 
     bottom_count = top_count = (1, MANY)
+    precision = Precision.AUTOCAST
     module: nn.Module
 
     def create(self, factory: Callable[..., Any], arguments: str) -> None:

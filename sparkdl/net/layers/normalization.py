@@ -21,6 +21,7 @@ from sparkdl.net.layers.base import (
     require_images,
     with_value,
 )
+from sparkdl.net.layers.precision import Precision
 
 
 @layer_type("LRN", reads="lrn_param")
@@ -63,7 +64,7 @@ class _AcrossChannels(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, band: Tensor, k: float, beta: float) -> Tensor:
-        scale = ((x * x) @ band).to(x.dtype).add_(k)
+        scale = ((x * x) @ band).add_(k)
         factor = _power(scale, beta)
         ctx.beta = beta
         ctx.save_for_backward(x, band, scale, factor)
@@ -80,6 +81,8 @@ class _AcrossChannels(torch.autograd.Function):
 
 @layer_type("Softmax", reads="softmax_param")
 class Softmax(Layer):
+    precision = Precision.FLOAT32
+
     def top_shapes(self, *bottoms: Shape) -> Sequence[Shape]:
         canonical_axis(self.proto.softmax_param.axis, bottoms[0])
         return bottoms
@@ -138,9 +141,12 @@ class BatchNorm(Layer):
             return torch.batch_norm(x, scale, bias, *self.moments(), False, 0, eps, True)
         # With a momentum of 1, these become the batch's mean and its unbiased variance.
         mean, variance = (torch.zeros_like(each) for each in self.blobs[:2])
-        y = torch.batch_norm(x, scale, bias, mean, variance, True, 1, eps, True)
         if x.numel() == len(mean):
-            variance = torch.zeros_like(mean)
+            # For the variance of one value torch would divide by zero. Caffe's is 0.
+            y = torch.batch_norm(x, scale, bias, None, None, True, 1, eps, True)
+            mean = x.detach().flatten().to(mean.dtype)
+        else:
+            y = torch.batch_norm(x, scale, bias, mean, variance, True, 1, eps, True)
         if x.numel():
             for total, new in zip(self.blobs, (mean, variance, mean.new_ones(1)), strict=True):
                 total.mul_(self.param.moving_average_fraction).add_(new)
@@ -149,6 +155,8 @@ class BatchNorm(Layer):
 
 @layer_type("MVN", reads="mvn_param")
 class MVN(Layer):
+    precision = Precision.FLOAT32
+
     def top_shapes(self, *bottoms: Shape) -> Sequence[Shape]:
         return [as_four_axes(bottoms[0])]
 

@@ -11,7 +11,15 @@ from torch.nn import functional as F
 from sparkdl.errors import format_shape
 from sparkdl.formats import caffe_pb2 as pb
 from sparkdl.formats.blobs import Shape
-from sparkdl.net.layers.base import FLT_MAX, Layer, layer_type, require, require_images
+from sparkdl.net.layers.base import (
+    FLT_MAX,
+    Layer,
+    layer_type,
+    require,
+    require_images,
+    sliding_windows,
+)
+from sparkdl.net.layers.precision import Precision
 
 Pair = tuple[int, int]
 
@@ -31,10 +39,10 @@ class Sweep:
         """How far the last window reaches past the image. Negative if it stops short."""
         return (self.count - 1) * self.stride + self.kernel - self.pad - self.size
 
-    def areas(self, like: Tensor) -> Tensor:
+    def lengths(self, device: torch.device) -> Tensor:
         """The length of each window within the padded image. Caffe divides even by 0."""
-        starts = torch.arange(self.count, device=like.device) * self.stride
-        return (self.size + 2 * self.pad - starts).clamp(max=self.kernel).to(like.dtype)
+        starts = torch.arange(self.count, device=device) * self.stride
+        return (self.size + 2 * self.pad - starts).clamp(max=self.kernel)
 
 
 @dataclass(frozen=True)
@@ -90,26 +98,37 @@ class Pool:
         kernel, stride = self.pair("kernel"), self.pair("stride")
         if self.native:
             return F.max_pool2d(x, kernel, stride, self.pair("pad"), ceil_mode=self.round_up)
-        return F.max_pool2d(self.padded(x, -FLT_MAX), kernel, stride)
+        return F.max_pool2d(self.padded(x, _lowest(x)), kernel, stride)
 
     def maximum_and_mask(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """The mask holds each maximum's place in its channel, or -1 for an empty window."""
-        padded = self.padded(x, -FLT_MAX)
+        padded = self.padded(x, _lowest(x))
         y, at = F.max_pool2d_with_indices(padded, self.pair("kernel"), self.pair("stride"))
         places = torch.arange(x.shape[2] * x.shape[3], device=x.device, dtype=x.dtype)
         return y, self.padded(places.view(x.shape[2:]), -1).flatten()[at]
 
     def average(self, x: Tensor) -> Tensor:
+        """Avoids two forms of avg_pool2d whose gradients are wrong.
+
+        CUDA's kernel for channels-last images misplaces the gradient if it is given padding. The
+        compiler divides an overhanging window by the whole kernel if count_include_pad is set.
+        """
         kernel, stride = self.pair("kernel"), self.pair("stride")
-        if self.native:
-            return F.avg_pool2d(x, kernel, stride, self.pair("pad"), ceil_mode=self.round_up)
-        areas = torch.outer(self.rows.areas(x), self.columns.areas(x))
-        return F.avg_pool2d(self.padded(x, 0), kernel, stride) / (areas / (kernel[0] * kernel[1]))
+        is_cut_short = any(each.overhang > each.pad for each in (self.rows, self.columns))
+        if self.native and not any(self.pair("pad")):
+            return F.avg_pool2d(x, kernel, stride, ceil_mode=is_cut_short, count_include_pad=False)
+        means = F.avg_pool2d(self.padded(x, 0), kernel, stride)
+        if not is_cut_short:
+            return means
+        areas = torch.outer(self.rows.lengths(x.device), self.columns.lengths(x.device))
+        exact = torch.promote_types(x.dtype, torch.float32)
+        shares = areas.to(exact) / (kernel[0] * kernel[1])
+        return means / shares.to(x.dtype)
 
     def stochastic(self, x: Tensor, training: bool) -> Tensor:
         """Picks a value with probability in proportion to it. Out of training: the expectation."""
-        windows = self.padded(x, 0).unfold(2, self.rows.kernel, self.rows.stride)
-        windows = windows.unfold(3, self.columns.kernel, self.columns.stride).flatten(4)
+        windows = sliding_windows(self.padded(x, 0), 2, self.rows.kernel, self.rows.stride)
+        windows = sliding_windows(windows, 3, self.columns.kernel, self.columns.stride).flatten(4)
         if not training:
             totals = windows.sum(4)
             return windows.square().sum(4) / totals.masked_fill(totals == 0, 1)
@@ -147,6 +166,9 @@ class Pooling(Layer):
                 "pad must be smaller than the kernel.",
             )
         require(param.pool != param.STOCHASTIC or not any(self.pad), "STOCHASTIC takes no pad.")
+        has_mask = len(self.proto.top) == 2
+        if has_mask or param.pool == param.STOCHASTIC:
+            self.precision = Precision.FLOAT32
 
     def _pool(self, shape: Shape) -> Pool:
         sizes = (shape[2], shape[3])
@@ -170,6 +192,8 @@ class SPP(Layer):
         self.param = self.proto.spp_param
         height = self.param.pyramid_height
         require(1 <= height <= 16, f"pyramid_height is {height}. It must be 1 to 16.")
+        if self.param.pool == self.param.STOCHASTIC:
+            self.precision = Precision.FLOAT32
 
     def _pools(self, shape: Shape) -> list[Pool]:
         pools, sizes = [], (shape[2], shape[3])
@@ -198,9 +222,15 @@ class SPP(Layer):
         return torch.cat([each.flatten(1) for each in levels], 1) if levels[1:] else levels[0]
 
 
+def _lowest(x: Tensor) -> float:
+    """Caffe's maximum of an empty window, or the nearest value that the type of `x` holds."""
+    return max(-FLT_MAX, torch.finfo(x.dtype).min)
+
+
 def _read_pair(param: pb.PoolingParameter, name: str, stem: str) -> Pair:
     given = {field.name for field, _ in param.ListFields()} & {name, f"{stem}_h", f"{stem}_w"}
-    if given <= {name}:
+    # Caffe passes over a lone kernel_h or kernel_w beside kernel_size.
+    if given <= {name} or (name == "kernel_size" and name in given and len(given) == 2):
         return getattr(param, name), getattr(param, name)
     require(
         given == {f"{stem}_h", f"{stem}_w"}, f"give either {name}, or both {stem}_h and {stem}_w."

@@ -12,6 +12,7 @@ from sparkdl.formats import caffe_pb2 as pb
 from sparkdl.formats.blobs import Shape
 from sparkdl.net import pycaffe
 from sparkdl.net.layers.base import MANY, BlobSpec, Source, layer_type, require
+from sparkdl.net.layers.precision import Precision
 from sparkdl.user_code import find, running
 
 
@@ -21,6 +22,7 @@ class Python(Source):
 
     bottom_count = top_count = (0, MANY)
     has_effects = needs_shapes = True
+    precision = Precision.AUTOCAST
 
     def setup(self) -> None:
         super().setup()

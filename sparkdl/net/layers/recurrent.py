@@ -10,6 +10,7 @@ from torch.nn import functional as F
 from sparkdl.errors import format_shape
 from sparkdl.formats.blobs import Shape
 from sparkdl.net.layers.base import BlobSpec, Layer, layer_type, require
+from sparkdl.net.layers.precision import Precision
 
 
 class Recurrent(Layer):
@@ -19,6 +20,7 @@ class Recurrent(Layer):
     through exposed states.
     """
 
+    precision = Precision.AUTOCAST
     #: The number of states, of gates, and of tensors apart from the static input's.
     states = gates = own_blobs = 0
 
@@ -78,12 +80,14 @@ class Recurrent(Layer):
         if self.has_static:
             driven = driven + F.linear(rest[0].unsqueeze(-1).flatten(1), others.pop(0))
         if self.exposed:
-            states = [each.detach()[0] for each in rest[self.has_static :]]
+            states = [each.detach()[0].to(weight.dtype) for each in rest[self.has_static :]]
         else:
-            states = self._carried_states(x)
+            states = self._carried_states(x.shape[1], like=weight)
         recurrence, hidden = others[0].t(), []
         for drive, goes_on in zip(driven.unbind(), cont.detach()[..., None], strict=True):
-            states = self.step(torch.addmm(drive, states[0] * goes_on, recurrence), states, goes_on)
+            gates = torch.addmm(drive, states[0] * goes_on, recurrence)
+            # Autocast rounds only the products. A cell that is rounded stops growing at 256.
+            states = self.step(gates.to(weight.dtype), states, goes_on)
             hidden.append(states[0])
         self._carried = [each.detach() for each in states]
         last = [each[None] for each in self._carried[: self.exposed]]
@@ -96,11 +100,10 @@ class Recurrent(Layer):
     def output(self, hidden: Tensor) -> Tensor:
         return hidden
 
-    def _carried_states(self, x: Tensor) -> list[Tensor]:
+    def _carried_states(self, streams: int, like: Tensor) -> list[Tensor]:
         """A batch with fewer streams goes on with the first of them. New ones start at zero."""
-        streams = x.shape[1]
-        carried = self._carried or [x.new_zeros(streams, self.param.num_output)] * self.states
-        return [F.pad(each.to(x), (0, 0, 0, streams - len(each))) for each in carried]
+        carried = self._carried or [like.new_zeros(streams, self.param.num_output)] * self.states
+        return [F.pad(each.to(like), (0, 0, 0, streams - len(each))) for each in carried]
 
 
 @layer_type("LSTM", reads="recurrent_param")
@@ -132,6 +135,7 @@ class RNN(Recurrent):
 class LSTMUnit(Layer):
     bottom_count = (3, 3)
     top_count = (2, 2)
+    precision = Precision.FLOAT32
 
     def top_shapes(self, *bottoms: Shape) -> Sequence[Shape]:
         streams, size = (1, 1, *bottoms[0])[-2:]

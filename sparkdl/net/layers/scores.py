@@ -9,6 +9,7 @@ from torch import Tensor
 from sparkdl.formats.blobs import Shape
 from sparkdl.net.layers.base import Layer, canonical_axis, layer_type, require
 from sparkdl.net.layers.labels import Classifier
+from sparkdl.net.layers.precision import Precision
 from sparkdl.net.layers.shapes import with_size
 
 
@@ -23,7 +24,7 @@ class Accuracy(Classifier):
 
     def top_shapes(self, *bottoms: Shape) -> Sequence[Shape]:
         classes = self.check_shapes(*bottoms)
-        require(1 <= self.top_k <= classes, f"top_k is {self.top_k}, with {classes} classes.")
+        require(self.top_k <= classes, f"top_k is {self.top_k}, with {classes} classes.")
         return [(), (classes,)][: len(self.proto.top)]
 
     def mean_weights(self, *bottoms: Tensor) -> Sequence[Tensor]:
@@ -48,6 +49,8 @@ class Accuracy(Classifier):
 
 @layer_type("ArgMax", reads="argmax_param")
 class ArgMax(Layer):
+    precision = Precision.FLOAT32
+
     def top_shapes(self, *bottoms: Shape) -> Sequence[Shape]:
         param, shape = self.proto.argmax_param, bottoms[0]
         axis = canonical_axis(param.axis, shape)

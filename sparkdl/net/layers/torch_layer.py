@@ -14,6 +14,7 @@ from sparkdl.formats import caffe_pb2 as pb
 from sparkdl.formats.blobs import Shape
 from sparkdl.net.layers.base import MANY, Layer, layer_type, require
 from sparkdl.net.layers.modules import ModuleLayer
+from sparkdl.net.layers.precision import Precision
 from sparkdl.net.pickling import load_architecture
 
 
@@ -77,6 +78,7 @@ class Tap(Layer):
     """Has a ModuleLayer's bottoms, and runs its module as far as one submodule's first output."""
 
     bottom_count = (1, MANY)
+    precision = Precision.AUTOCAST
 
     def __init__(self, owner: ModuleLayer, path: str) -> None:
         names = [name for name, _ in owner.module.named_modules() if name]
