@@ -91,7 +91,7 @@ class Saver:
 
     def _outgrows_protobuf(self, copies: int) -> bool:
         """`copies` is how many values a file holds for each weight."""
-        values = sum(blob.numel() for blobs in self._net.params.values() for blob in blobs)
+        values = sum(blob.numel() for node in self._net.graph.nodes for blob in node.layer.blobs)
         if too_large := 4 * values * copies > models.MAX_BINARY_BYTES:
             self._emit(Note(_TOO_LARGE))
         return too_large

@@ -32,6 +32,8 @@ class PlacedLayer:
     index: int
     place: str
     files: NetFiles
+    #: What the net calls it, if another layer has its name.
+    alias: str | None = None
 
 
 @dataclass(frozen=True)

@@ -9,10 +9,17 @@ import numpy as np
 
 from sparkdl.errors import SparkdlError
 from sparkdl.formats.blobs import Array, check_shape
+from sparkdl.logs import warn_once
+
+_SIGNATURE = b"\x89HDF\r\n\x1a\n"
+#: A few bytes can declare gigabytes that were never written, so only small datasets may do so.
+_MAX_UNWRITTEN_VALUES = 1 << 16
 
 
 def is_hdf5(data: bytes) -> bool:
-    return data.startswith(b"\x89HDF\r\n\x1a\n")
+    """A header of 512 bytes, or 1,024, and so on, may come first. MATLAB writes one."""
+    offsets = [0, *(1 << power for power in range(9, len(data).bit_length()))]
+    return any(data.startswith(_SIGNATURE, offset) for offset in offsets)
 
 
 @contextmanager
@@ -40,7 +47,11 @@ def written(fill: Callable[[Any], None]) -> bytes:
 
 def read_array(dataset: Any, name: str, dtype: Any = np.float32) -> Array:
     check_shape(dataset.shape, f"{name}: {dataset.name}")
-    # A few bytes can declare gigabytes that were never written.
     if dataset.size and not dataset.id.get_storage_size():
-        raise SparkdlError(f"{name}: {dataset.name} holds no values. The file is damaged.")
+        if dataset.size > _MAX_UNWRITTEN_VALUES:
+            raise SparkdlError(f"{name}: {dataset.name} holds no values. The file is damaged.")
+        warn_once(
+            f"{name}: {dataset.name} was never written, so all its values are "
+            f"{dataset.fillvalue}, here as in Caffe."
+        )
     return np.asarray(dataset[()], dtype=dtype)

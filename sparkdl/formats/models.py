@@ -1,9 +1,8 @@
 """.caffemodel files, binary and HDF5."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
-from itertools import starmap
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -14,9 +13,19 @@ from sparkdl.formats import caffe_pb2 as pb
 from sparkdl.formats import hdf5
 from sparkdl.formats.blobs import Array, array_to_blob, blob_to_array
 from sparkdl.formats.impostors import refuse_impostor
+from sparkdl.formats.namesakes import (
+    LayerIdentity,
+    distinct_names,
+    has_namesakes,
+    parse_identities,
+    serialize_identities,
+)
+from sparkdl.formats.spellings import decode_string
 from sparkdl.formats.storage import Storage, display
 
 TENSOR_VERSION = 1
+#: Where layers share a name, HDF5 and safetensors say in this entry which layer is which.
+IDENTITIES = "sparkdl_layers"
 #: Protobuf's limit on a message, less room for all that is not a blob's values.
 MAX_BINARY_BYTES = 2**31 - 2**25
 
@@ -28,8 +37,12 @@ Blobs = dict[int | str, Array]
 @dataclass(frozen=True)
 class Model:
     name: str
-    #: Those that have any blobs.
+    #: Those that have any blobs. Later layers of one name are NAME#2, NAME#3 and so on.
     layers: dict[str, Blobs]
+    #: The true name and the tops of each of `layers`, if the file gives them.
+    identities: Mapping[str, LayerIdentity] = field(default_factory=dict)
+    #: What is wrong with each damaged layer. As in Caffe, only a net that has that layer fails.
+    damage: Mapping[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -52,14 +65,18 @@ def parse_model(data: bytes, name: str) -> Model:
     refuse_impostor(data, name)
     if is_safetensors(data):
         return parse_safetensors(data, name)
-    return Model(name, (_parse_hdf5 if hdf5.is_hdf5(data) else _parse_binary)(data, name))
+    return _parse_hdf5(data, name) if hdf5.is_hdf5(data) else _parse_binary(data, name)
 
 
 def serialize_model(net_name: str, layers: Sequence[SavedLayer], as_hdf5: bool) -> bytes:
     if as_hdf5:
         return hdf5.written(lambda file: _fill_hdf5(file, layers))
     net = pb.NetParameter(name=net_name)
+    names_with_weights = {layer.proto.name for layer in layers if layer.blobs}
     for layer in layers:
+        if not layer.blobs and layer.proto.name in names_with_weights:
+            # Caffe would take this for the layer that has the weights, and refuse the model.
+            continue
         saved = net.layer.add()
         saved.CopyFrom(layer.proto)
         del saved.blobs[:]
@@ -77,8 +94,8 @@ def _describe(info: pb.TensorInfo, name: str, array: Array) -> None:
         info.values = array.astype(array.dtype.newbyteorder("<")).tobytes()
 
 
-def _read_blob(index: int, blob: pb.BlobProto) -> tuple[int | str, Array]:
-    array, info = blob_to_array(blob), blob.sparkdl
+def _read_blob(index: int, blob: pb.BlobProto, array: Array) -> tuple[int | str, Array]:
+    info = blob.sparkdl
     if not blob.HasField("sparkdl"):
         return index, array
     _check_version(info.version)
@@ -99,22 +116,45 @@ def _check_version(version: int) -> None:
         )
 
 
-def _parse_binary(data: bytes, name: str) -> dict[str, Blobs]:
+def _parse_binary(data: bytes, name: str) -> Model:
     try:
         net = pb.NetParameter.FromString(data)
     except DecodeError:
         net = pb.NetParameter()
-    # Only names and blobs are read: a fork's model may use the other field numbers in its own way.
-    stored = [(layer.name, layer.blobs) for layer in net.layer]
-    stored += [(old.name or old.layer.name, old.blobs or old.layer.blobs) for old in net.layers]
+    # Only names, tops and blobs are read: a fork may use the other field numbers in its own way.
+    stored = [(_identity(layer.name, layer.top), layer.blobs) for layer in net.layer]
+    for old in net.layers:
+        stored.append(
+            (_identity(old.name or old.layer.name, old.top), old.blobs or old.layer.blobs)
+        )
     if not stored or _is_state(data):
         raise SparkdlError(f"{name} {_diagnose(data)}")
-    layers = {}
-    for layer, blobs in stored:
-        if blobs:
-            with located(f'{name}, layer "{layer}"'):
-                layers[layer] = dict(starmap(_read_blob, enumerate(blobs)))
-    return layers
+    stored = [(identity, blobs) for identity, blobs in stored if blobs]
+    keys = distinct_names([identity.name for identity, _ in stored])
+    layers: dict[str, Blobs] = {}
+    identities = {}
+    damage = {}
+    for key, (identity, blobs) in zip(keys, stored, strict=True):
+        place = f'{name}, layer "{identity.name}"'
+        identities[key] = identity
+        try:
+            arrays = [blob_to_array(blob) for blob in blobs]
+        except SparkdlError as error:
+            layers[key] = {}
+            damage[key] = f"{place}: {error}"
+            continue
+        with located(place):
+            layers[key] = dict(map(_read_blob, range(len(blobs)), blobs, arrays))
+    return Model(name, layers, identities, damage)
+
+
+def _identity(name: str | bytes, tops: Sequence[str | bytes]) -> LayerIdentity:
+    return LayerIdentity(_as_text(name), tuple(map(_as_text, tops)))
+
+
+def _as_text(name: str | bytes) -> str:
+    """Protobuf gives a name that is not UTF-8 as bytes."""
+    return decode_string(name) if isinstance(name, bytes) else name
 
 
 def _is_state(data: bytes) -> bool:
@@ -139,35 +179,60 @@ def _diagnose(data: bytes) -> str:
     return "is not a whole model: it is truncated or damaged. Copy or download it again."
 
 
-def _parse_hdf5(data: bytes, name: str) -> dict[str, Blobs]:
+def _parse_hdf5(data: bytes, name: str) -> Model:
     layers: dict[str, Blobs] = {}
-
-    def visit(path: str, item: Any) -> None:
-        # A "/" in a layer's name nests its group.
-        layer, _, index = path.rpartition("/")
-        if hasattr(item, "shape") and "sparkdl_name" in item.attrs:
-            with located(name):
-                _check_version(int(item.attrs["sparkdl_version"]))
-            key = str(item.attrs["sparkdl_name"])
-            layers.setdefault(layer, {})[key] = hdf5.read_array(item, name, item.dtype)
-        elif hasattr(item, "shape"):
-            layers.setdefault(layer, {})[int(index)] = hdf5.read_array(item, name)
-
     with hdf5.reading(data, name) as file:
-        if "history" in file:
-            raise SparkdlError(f"{name} {_IS_A_STATE}")
-        if not hasattr(file.get("data"), "visititems"):
+        if not hasattr(file.get("data"), "keys"):
+            if "history" in file:
+                raise SparkdlError(f"{name} {_IS_A_STATE}")
             raise SparkdlError(f'{name} is HDF5, but not a Caffe model: it has no "data" group.')
-        file["data"].visititems(visit)
-    return layers
+        for path, dataset in _datasets(file["data"], "", set()):
+            # A "/" in a layer's name nests its group.
+            layer, _, index = path.rpartition("/")
+            if "sparkdl_name" in dataset.attrs:
+                with located(name):
+                    _check_version(int(dataset.attrs["sparkdl_version"]))
+                key = str(dataset.attrs["sparkdl_name"])
+                layers.setdefault(layer, {})[key] = hdf5.read_array(dataset, name, dataset.dtype)
+            elif index.isdecimal():
+                layers.setdefault(layer, {})[int(index)] = hdf5.read_array(dataset, name)
+        identities = parse_identities(file[IDENTITIES][()]) if IDENTITIES in file else {}
+    # HDF5 lists its groups by name, and layers of one name are matched in the net's order.
+    in_order = {key: layers[key] for key in identities if key in layers}
+    return Model(name, in_order | layers, identities)
+
+
+def _datasets(group: Any, prefix: str, searched: set[Any]) -> Iterator[tuple[str, Any]]:
+    """The path of each dataset below `group`. Several layers may be links to one group."""
+    import h5py
+
+    is_new = group.id not in searched
+    searched.add(group.id)
+    for name in group:
+        if isinstance(group.get(name, getlink=True), h5py.ExternalLink):
+            continue
+        item = group.get(name)
+        if isinstance(item, h5py.Dataset):
+            yield prefix + name, item
+        # Links can form a circle, so each group is searched for further groups only once.
+        elif isinstance(item, h5py.Group) and is_new:
+            yield from _datasets(item, f"{prefix}{name}/", searched)
 
 
 def _fill_hdf5(file: Any, layers: Sequence[SavedLayer]) -> None:
     file.create_group("data")
-    for layer in layers:
+    layers = [layer for layer in layers if layer.blobs]
+    keys = distinct_names([layer.proto.name for layer in layers])
+    for key, layer in zip(keys, layers, strict=True):
         for group, arrays in (("data", layer.blobs), ("diff", layer.diffs or ())):
             for index, array in enumerate(arrays):
-                file[f"{group}/{layer.proto.name}/{index}"] = array
-        for index, key in enumerate(layer.names or ()):
-            attributes = file[f"data/{layer.proto.name}/{index}"].attrs
-            attributes.update(sparkdl_version=TENSOR_VERSION, sparkdl_name=key)
+                file[f"{group}/{key}/{index}"] = array
+        for index, tensor_name in enumerate(layer.names or ()):
+            attributes = file[f"data/{key}/{index}"].attrs
+            attributes.update(sparkdl_version=TENSOR_VERSION, sparkdl_name=tensor_name)
+    identities = {
+        key: _identity(layer.proto.name, layer.proto.top)
+        for key, layer in zip(keys, layers, strict=True)
+    }
+    if has_namesakes(identities):
+        file[IDENTITIES] = serialize_identities(identities)

@@ -11,6 +11,7 @@ from google.protobuf.message import Message
 from sparkdl.errors import SparkdlError, suggest, suggest_or_list
 from sparkdl.formats import caffe_pb2 as pb
 from sparkdl.formats.impostors import refuse_impostor
+from sparkdl.formats.spellings import has_control_characters, respell
 from sparkdl.formats.text import decode_text
 
 MAX_BYTES = 16 << 20
@@ -29,7 +30,7 @@ def parse_prototxt(data: bytes, message: Message, name: str) -> dict[BlockPath, 
     """Fill `message`, and return the line of each block of the first two levels."""
     refuse_impostor(data, name)
     text = decode_text(data[: MAX_BYTES + 1])
-    if re.search(r"[\x00-\x08]", text):
+    if has_control_characters(text):
         raise SparkdlError(
             f"{name} is a binary file, not a prototxt. Give the text file that defines the "
             f"{'solver' if isinstance(message, pb.SolverParameter) else 'net'}."
@@ -37,6 +38,7 @@ def parse_prototxt(data: bytes, message: Message, name: str) -> dict[BlockPath, 
     if len(data) > MAX_BYTES:
         raise SparkdlError(f"{name} is larger than {MAX_BYTES >> 20} MiB, a prototxt's limit.")
     lines, unclosed = _scan(text, name)
+    text = respell(text)
     try:
         text_format.Parse(text, message)
     except text_format.ParseError as error:

@@ -4,9 +4,10 @@ from typing import Any
 
 from google.protobuf.message import Message
 
-from sparkdl.errors import SparkdlError
+from sparkdl.errors import SparkdlError, format_names
 from sparkdl.formats import caffe_pb2 as pb
 from sparkdl.formats.upgrade_v0 import upgrade_v0
+from sparkdl.logs import warn_once
 
 _IRREGULAR_V1_TYPES = {
     "ABSVAL": "AbsVal",
@@ -29,13 +30,18 @@ _V1_PARAM_FIELDS = {
     "blobs_lr": "lr_mult",
     "weight_decay": "decay_mult",
 }
+#: V1 kept these fields of transform_param in each data layer's own block.
+_TRANSFORM_FIELDS = ("scale", "mean_file", "crop_size", "mirror")
+_TRANSFORM_BLOCKS = {
+    "Data": "data_param",
+    "ImageData": "image_data_param",
+    "WindowData": "window_data_param",
+}
 
 
 def upgrade_net(net: pb.NetParameter) -> None:
     """Upgrade in place. A net that is already current is left as it is."""
     upgrade_layers(net)
-    for layer in net.layer:
-        _move_transform(layer)
     _move_inputs(net)
 
 
@@ -49,7 +55,9 @@ def upgrade_layers(net: pb.NetParameter) -> None:
         )
     upgrade_v0(net)
     for old in net.layers:
-        _upgrade_v1_layer(old, net.layer.add())
+        layer = net.layer.add()
+        _upgrade_v1_layer(old, layer)
+        _move_transform(layer)
     del net.layers[:]
 
 
@@ -64,6 +72,14 @@ def upgrade_solver(solver: pb.SolverParameter) -> None:
             upgrade_net(getattr(solver, field))
     for net in solver.test_net_param:
         upgrade_net(net)
+
+
+def outdated_fields(layer: pb.LayerParameter) -> list[tuple[str, str]]:
+    """The block and the name of each field that Caffe reads there only in old-style `layers`."""
+    block = _TRANSFORM_BLOCKS.get(layer.type)
+    if block is None:
+        return []
+    return [(block, name) for name in _TRANSFORM_FIELDS if getattr(layer, block).HasField(name)]
 
 
 def _upgrade_v1_layer(old: pb.V1LayerParameter, new: pb.LayerParameter) -> None:
@@ -85,26 +101,53 @@ def _upgrade_v1_layer(old: pb.V1LayerParameter, new: pb.LayerParameter) -> None:
 
 
 def _move_transform(layer: pb.LayerParameter) -> None:
-    for holder in ("data_param", "image_data_param", "window_data_param"):
-        old: Any = getattr(layer, holder)
-        for field in ("scale", "mean_file", "crop_size", "mirror"):
-            if old.HasField(field):
-                setattr(layer.transform_param, field, getattr(old, field))
-                old.ClearField(field)
+    for block, name in outdated_fields(layer):
+        old: Any = getattr(layer, block)
+        setattr(layer.transform_param, name, getattr(old, name))
+        old.ClearField(name)
 
 
 def _move_inputs(net: pb.NetParameter) -> None:
-    if not (net.input or net.input_shape or net.input_dim):
-        return
-    shapes = [list(shape.dim) for shape in net.input_shape]
-    shapes += [net.input_dim[at : at + 4] for at in range(0, len(net.input_dim), 4)]
-    if len(net.input_dim) % 4 or len(shapes) not in (0, len(net.input)):
-        raise SparkdlError(
-            f'the net has {len(net.input)} "input", {len(net.input_shape)} "input_shape" and '
-            f'{len(net.input_dim)} "input_dim". Give each input one input_shape or four input_dim.'
-        )
-    layer = pb.LayerParameter(name="input", type="Input", top=net.input)
-    for shape in shapes:
-        layer.input_param.shape.add(dim=shape)
-    net.layer.insert(0, layer)
+    """Turn `input`, `input_shape` and `input_dim` into an Input layer."""
+    shapes = _input_shapes(net)
+    names = list(net.input) if shapes else _needed_inputs(net)
+    if names:
+        layer = pb.LayerParameter(name="input", type="Input", top=names)
+        for shape in shapes:
+            layer.input_param.shape.add(dim=shape)
+        net.layer.insert(0, layer)
     del net.input[:], net.input_shape[:], net.input_dim[:]
+
+
+def _input_shapes(net: pb.NetParameter) -> list[list[int]]:
+    """One shape for each input, or none at all."""
+    shapes = [list(shape.dim) for shape in net.input_shape]
+    dims = net.input_dim
+    if not (shapes or dims):
+        return []
+    shapes += [dims[at : at + 4] for at in range(0, len(dims) - 3, 4)]
+    found = (
+        f'the net has {len(net.input)} "input", {len(net.input_shape)} "input_shape" and '
+        f'{len(dims)} "input_dim".'
+    )
+    fix = "Give each input one input_shape or four input_dim."
+    if len(shapes) < len(net.input):
+        raise SparkdlError(f"{found} {fix}")
+    if len(shapes) > len(net.input) or len(dims) % 4:
+        warn_once(f"{found} The extra ones have no effect, here as in Caffe. {fix}")
+    return shapes[: len(net.input)]
+
+
+def _needed_inputs(net: pb.NetParameter) -> list[str]:
+    """Caffe drops inputs that have no shapes. Those that a layer needs stay, for `inputShapes`."""
+    made: set[str] = set()
+    lacking: set[str] = set()
+    for layer in net.layer:
+        lacking.update(name for name in layer.bottom if name not in made)
+        made.update(layer.top)
+    if dropped := [name for name in net.input if name not in lacking]:
+        warn_once(
+            f'"input" has no effect without a shape, here as in Caffe: {format_names(dropped)}. '
+            "Remove it."
+        )
+    return [name for name in net.input if name in lacking]

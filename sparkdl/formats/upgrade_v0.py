@@ -4,6 +4,7 @@ from typing import Any
 
 from sparkdl.errors import SparkdlError, suggest_or_list
 from sparkdl.formats import caffe_pb2 as pb
+from sparkdl.logs import warn_once
 
 #: For each V0 type: its V1 type, and the V1 field that takes its options.
 _TYPES = {
@@ -99,9 +100,11 @@ def _spread_options(old: pb.V0LayerParameter, new: pb.V1LayerParameter) -> None:
         if field.name == "type" or (target is None and value == field.default_value):
             continue
         if target is None or name not in target.DESCRIPTOR.fields_by_name:
-            raise SparkdlError(
-                f'layer "{old.name}": a "{old.type}" layer has no "{field.name}". Remove it.'
+            warn_once(
+                f'layer "{old.name}": a "{old.type}" layer does not read {field.name}, here as '
+                "in Caffe."
             )
+            continue
         slot = getattr(target, name)
         if hasattr(slot, "extend"):
             slot.extend([value] if isinstance(value, int) else value)

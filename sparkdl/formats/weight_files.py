@@ -6,7 +6,8 @@ import struct
 import numpy as np
 
 from sparkdl.errors import SparkdlError
-from sparkdl.formats.models import Blobs, Model
+from sparkdl.formats.models import IDENTITIES, Blobs, Model
+from sparkdl.formats.namesakes import has_namesakes, parse_identities, serialize_identities
 
 SAFETENSORS_VERSION = 1
 
@@ -22,9 +23,10 @@ def serialize_safetensors(model: Model) -> bytes:
         name: np.require(model.layers[layer][key], requirements="C")
         for name, (layer, key) in places.items()
     }
-    return save(
-        arrays, {"sparkdl_version": str(SAFETENSORS_VERSION), "sparkdl_places": json.dumps(places)}
-    )
+    metadata = {"sparkdl_version": str(SAFETENSORS_VERSION), "sparkdl_places": json.dumps(places)}
+    if has_namesakes(model.identities):
+        metadata[IDENTITIES] = serialize_identities(model.identities)
+    return save(arrays, metadata)
 
 
 def is_safetensors(data: bytes) -> bool:
@@ -52,6 +54,7 @@ def parse_safetensors(data: bytes, name: str) -> Model:
         arrays = load(data)
         for tensor, (layer, key) in json.loads(metadata["sparkdl_places"]).items():
             layers.setdefault(layer, {})[key] = np.array(arrays[tensor])
-    except (SafetensorError, ValueError, KeyError, struct.error):
+        identities = parse_identities(metadata.get(IDENTITIES, "[]"))
+    except (SafetensorError, TypeError, ValueError, KeyError, struct.error):
         raise SparkdlError(f"{name} is truncated or damaged. Copy it again.") from None
-    return Model(name, layers)
+    return Model(name, layers, identities)

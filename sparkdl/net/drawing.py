@@ -52,7 +52,7 @@ def _outline(
 
 
 def _box(node: Node, graph: Graph, shapes: dict[Slot, Shape]) -> Box:
-    layer, lines = node.layer, [node.name, node.layer.proto.type]
+    layer, lines = node.layer, [node.layer.proto.name, node.layer.proto.type]
     for slot in filter(shapes.__contains__, node.tops):
         lines.append(f"{graph.names[slot]}: " * (len(node.tops) > 1) + format_shape(shapes[slot]))
     sizes = [blob.numel() for blob in layer.blobs]

@@ -2,11 +2,13 @@
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from sparkdl.errors import SparkdlError, located, suggest_or_list
 from sparkdl.formats.blobs import Shape, check_shape
 from sparkdl.formats.definitions import PlacedLayer
+from sparkdl.formats.namesakes import LayerIdentity, distinct_names
+from sparkdl.logs import warn_once
 from sparkdl.net.layers import create_layer
 from sparkdl.net.layers.base import Layer, require
 from sparkdl.net.layers.inputs import Input
@@ -26,7 +28,8 @@ class Node:
 
     @property
     def name(self) -> str:
-        return self.placed.proto.name
+        """No other layer of the net has this name: later ones are NAME#2, NAME#3 and so on."""
+        return self.placed.alias or self.placed.proto.name
 
     @property
     def place(self) -> str:
@@ -67,10 +70,19 @@ class Graph:
         self.slots: dict[str, Slot] = {}
         self.inputs: dict[str, Slot] = {}
         self.loss_weights: dict[Slot, float] = {}
-        for placed in layers:
+        for placed, layer in _create_layers(layers):
             with located(placed.place):
-                self._append(placed)
+                self._append(placed, layer)
         read = {slot for node in self.nodes for slot in node.bottoms}
+        for node in self.nodes:
+            with located(node.place):
+                self._add_loss_weights(node, read)
+        #: The layers that have weights, by which a model's or another net's are matched.
+        self.identities = {
+            node.name: LayerIdentity(node.layer.proto.name, tuple(node.layer.proto.top))
+            for node in self.nodes
+            if node.layer.blob_count
+        }
         #: The blobs that no layer consumes, in name order.
         self.outputs = sorted(name for name, slot in self.slots.items() if slot not in read)
 
@@ -78,7 +90,7 @@ class Graph:
         """A name of the form LAYER/SUBMODULE is the output of a part of a torch module."""
         for node in self.nodes if blob not in self.slots else ():
             if isinstance(node.layer, ModuleLayer) and blob.startswith(f"{node.name}/"):
-                return self._tap(node, Tap(node.layer, blob.removeprefix(f"{node.name}/")))
+                return self._tap(node, Tap(node.layer, blob.removeprefix(f"{node.name}/")), blob)
         if blob not in self.slots:
             tops = next((node.layer.proto.top for node in self.nodes if node.name == blob), None)
             hint = f' That is a layer, whose top is "{tops[0]}".' if tops else ""
@@ -133,15 +145,15 @@ class Graph:
                 check_shape(shape, f'its top "{self.names[slot]}"')
         return dict(zip(node.tops, map(tuple, tops), strict=True))
 
-    def _tap(self, owner: Node, tap: Tap) -> Slot:
-        slot = self.slots[tap.proto.top[0]] = len(self.names)
+    def _tap(self, owner: Node, tap: Tap, blob: str) -> Slot:
+        slot = self.slots[blob] = len(self.names)
         self.nodes.append(Node(tap, owner.placed, owner.bottoms, (slot,)))
         self.producers.append(self.nodes[-1])
-        self.names += tap.proto.top
+        self.names.append(blob)
         return slot
 
-    def _append(self, placed: PlacedLayer) -> None:
-        proto, layer = placed.proto, create_layer(placed)
+    def _append(self, placed: PlacedLayer, layer: Layer) -> None:
+        proto = placed.proto
         for name in proto.bottom:
             if name not in self.slots:
                 raise SparkdlError(
@@ -168,9 +180,38 @@ class Graph:
             self.slots[name] = slot
             if isinstance(layer, Input):
                 self.inputs[name] = slot
+
+    def _add_loss_weights(self, node: Node, read: set[Slot]) -> None:
+        """`read` is the slots that some layer has as a bottom."""
+        given = node.layer.proto.loss_weight
+        weights = given or [float(node.layer.is_loss)]
+        weighted = {
+            slot: weight for slot, weight in zip(node.tops, weights, strict=False) if weight
+        }
+        # Caffe does not count the weights once it has moved one of them to a Split layer.
         require(
-            len(proto.loss_weight) in (0, count),
+            len(given) in (0, len(node.tops)) or read.intersection(weighted),
             "give loss_weight once for each top, or not at all.",
         )
-        weights = proto.loss_weight or [float(layer.is_loss)]
-        self.loss_weights |= {s: weight for s, weight in zip(tops, weights, strict=False) if weight}
+        if len(given) > len(node.tops):
+            warn_once(
+                f"{node.place}: it has more loss_weight than tops, and the extra ones have no "
+                "effect, here as in Caffe."
+            )
+        self.loss_weights |= weighted
+
+
+def _create_layers(placed_layers: Sequence[PlacedLayer]) -> list[tuple[PlacedLayer, Layer]]:
+    """Each layer, with an alias if another has its name."""
+    created = []
+    for placed in placed_layers:
+        with located(placed.place):
+            created.append((placed, create_layer(placed)))
+    # Layers with weights are named first, so that they have the same names here as in a model.
+    order = sorted(range(len(created)), key=lambda index: not created[index][1].blob_count)
+    names = distinct_names([placed_layers[index].proto.name for index in order])
+    for index, name in zip(order, names, strict=True):
+        placed, layer = created[index]
+        if name != placed.proto.name:
+            created[index] = (replace(placed, alias=name), layer)
+    return created

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -19,6 +19,7 @@ from sparkdl.formats.definitions import NetDefinition, parse_net
 from sparkdl.formats.models import Model, read_model
 from sparkdl.formats.solver_files import StatedNet
 from sparkdl.formats.storage import Storage
+from sparkdl.formats.upgrade import outdated_fields
 from sparkdl.logs import log, warn_once
 from sparkdl.net import tracing
 from sparkdl.net.fusion import fuse
@@ -26,6 +27,7 @@ from sparkdl.net.graph import Graph, Node, Route, Slot, Step
 from sparkdl.net.layers import unread_options
 from sparkdl.net.layers.inputs import Input
 from sparkdl.net.layers.outputs import HDF5Output, RowSink
+from sparkdl.net.matching import match_model, repeats, warn_of_namesakes
 from sparkdl.net.parameters import Parameters, needs_bottoms
 
 Path = str | os.PathLike[str]
@@ -76,11 +78,13 @@ class Net(nn.Module):
             raise SparkdlError(f"{self.definition.title} has no layers for this phase and stage.")
         self.layers = nn.ModuleList(node.layer for node in self.graph.nodes)
         self.train(state.phase == pb.TRAIN)
+        plan = replace(plan, models=[match_model(model, self.graph) for model in plan.models])
         self.input_shapes = find_input_shapes(self.graph, plan)
         self.shapes = self.graph.infer_shapes(self.input_shapes)
         self.tensors: Parameters = Parameters(self.graph, self.definition.proto.force_backward)
         self.tensors.allocate(self.shapes, plan.models, plan.donor.tensors if plan.donor else None)
         self.load_report = self.tensors.initialize(plan.models)
+        warn_of_namesakes(self.graph)
         self._routes: dict[object, Route] = {}
         self._programs: dict[object, Sequence[Step]] = {}
         self._checked: set[object] = set()
@@ -102,8 +106,17 @@ class Net(nn.Module):
 
     @property
     def params(self) -> dict[str, list[Tensor]]:
-        """Each layer's live tensors, in Caffe's order and shapes."""
-        return {node.name: node.layer.blobs for node in self.graph.nodes if node.layer.blob_count}
+        """Each layer's live tensors, in Caffe's order and shapes.
+
+        Later layers of one name are NAME#2, NAME#3 and so on, unless they share all their tensors
+        with the first.
+        """
+        repeated = repeats(self.graph)
+        return {
+            node.name: node.layer.blobs
+            for node in self.graph.nodes
+            if node.layer.blob_count and node.name not in repeated
+        }
 
     def forward(
         self, inputs: Mapping[str, Any] | None = None, blobs: Iterable[str] | None = None
@@ -205,8 +218,6 @@ class Net(nn.Module):
         node, traced = step.node, self.debug or step.node.layer.traced
         for index in step.detached:
             bottoms[index] = bottoms[index].detach()
-        if node.layer.is_loss:  # Under bf16.
-            bottoms = [x.float() if x.dtype == torch.bfloat16 else x for x in bottoms]
         if traced:
             bottoms = tracing.watch_bottoms(node, bottoms, self.write)
         in_place = step.in_place and not traced
@@ -236,7 +247,7 @@ def find_input_shapes(graph: Graph, plan: Blueprint, needed: bool = True) -> dic
     if len(shapes) == len(graph.inputs):
         return shapes
     known = graph.infer_shapes(shapes)
-    sized_by_data = [node for node in graph.nodes if needs_bottoms(node.layer, plan.models)]
+    sized_by_data = [node for node in graph.nodes if needs_bottoms(node, plan.models)]
     unsized = [slot for node in sized_by_data for slot in node.bottoms if slot not in known]
     for name, slot in graph.route(unsized).inputs.items():
         try:
@@ -273,6 +284,11 @@ def prepare(net: StatedNet, storage: Storage) -> StatedNet:
         for name in unread_options(layer):
             warn_once(
                 f"{layer.place}: a {layer.proto.type} layer does not read {name}, here as in Caffe."
+            )
+        for block, name in outdated_fields(layer.proto):
+            warn_once(
+                f"{layer.place}: {name} has no effect in {block}, here as in Caffe. Move it to "
+                "transform_param."
             )
     return net.frozen().with_files(storage)
 

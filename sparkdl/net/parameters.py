@@ -11,9 +11,11 @@ from sparkdl.errors import SparkdlError, format_count, format_names, format_shap
 from sparkdl.formats import caffe_pb2 as pb
 from sparkdl.formats.blobs import Shape, blob_to_array, check_shape, fits
 from sparkdl.formats.models import Blobs, Model
+from sparkdl.formats.namesakes import match_layers
+from sparkdl.logs import warn_once
 from sparkdl.net.fillers import check_filler
 from sparkdl.net.graph import Graph, Node, Slot
-from sparkdl.net.layers.base import RENAME, BlobSpec, Layer, require
+from sparkdl.net.layers.base import RENAME, BlobSpec, require
 from sparkdl.net.layers.modules import ModuleLayer
 
 
@@ -49,24 +51,29 @@ class LoadReport:
         )
 
 
-def stored_shapes(layer: Layer, models: Sequence[Model]) -> list[Shape] | None:
+def stored_shapes(node: Node, models: Sequence[Model]) -> list[Shape] | None:
     """The shapes of a layer's blobs, if a model has them all."""
+    indices = range(node.layer.blob_count)
     for model in models:
-        blobs = model.layers.get(layer.proto.name)
-        if blobs and set(blobs) == set(range(layer.blob_count)):
-            return [blobs[index].shape for index in range(layer.blob_count)]
+        blobs = model.layers.get(node.name)
+        if blobs and set(blobs) == set(indices):
+            return [blobs[index].shape for index in indices]
     return None
 
 
-def needs_bottoms(layer: Layer, models: Sequence[Model]) -> bool:
+def needs_bottoms(node: Node, models: Sequence[Model]) -> bool:
     """Whether only the shapes of its bottoms can tell what tensors it has."""
+    layer = node.layer
     if layer.needs_shapes or isinstance(layer, ModuleLayer):
         return layer.needs_shapes
-    return bool(layer.blob_count) and stored_shapes(layer, models) is None
+    return bool(layer.blob_count) and stored_shapes(node, models) is None
 
 
 class Parameters:
-    """The tensors of one net. `learnables` is in the order of a solver state's history."""
+    """The tensors of one net. `learnables` is in the order of a solver state's history.
+
+    The models that it is given have been through `match_model`.
+    """
 
     def __init__(self, graph: Graph, force_backward: bool) -> None:
         self.learnables: list[Learnable] = []
@@ -74,7 +81,8 @@ class Parameters:
         self._named: dict[str, Learnable] = {}
         self._of_layer: dict[str, list[Learnable]] = {}
         #: Torch modules are shared whole: by the name of their layer, and of their `param` block.
-        self._modules: dict[tuple[str, str], ModuleLayer] = {}
+        self._module_layers: dict[str, ModuleLayer] = {}
+        self._named_modules: dict[str, ModuleLayer] = {}
         self._loaded_modules: set[nn.Module] = set()
         self._borrowed_modules: set[nn.Module] = set()
 
@@ -86,19 +94,15 @@ class Parameters:
         for node in self._graph.nodes:
             with located(node.place):
                 planned.append((node, self._specs(node, shapes, models)))
+        donated_tensors, donated_modules = donor._offer(self._graph) if donor else ({}, {})
         for node, specs in planned:
             if not node.layer.blob_count:
                 continue
             with located(node.place):
-                require(
-                    node.name not in self._of_layer,
-                    "another layer with weights has this name, and a model stores weights by "
-                    "name. Rename one.",
-                )
                 if isinstance(node.layer, ModuleLayer):
-                    self._adopt(node.layer, donor)
+                    self._adopt(node.name, node.layer, donated_modules.get(node.name))
                 else:
-                    self._allocate(node, specs, donor._of_layer.get(node.name) if donor else None)
+                    self._allocate(node, specs, donated_tensors.get(node.name))
         for each in self.learnables:
             each.tensor.requires_grad_(
                 each.spec.learned and (each.lr_mult != 0 or self._force_backward)
@@ -109,8 +113,8 @@ class Parameters:
         nodes = [node for node in self._graph.nodes if node.layer.blob_count]
         for node in nodes:
             with located(node.place):
-                if inline := node.layer.proto.blobs:
-                    self._load(node, dict(enumerate(map(blob_to_array, inline))), "the prototxt")
+                if node.layer.proto.blobs:
+                    self._load(node, _inline_blobs(node), "the prototxt")
                 for model in models:
                     if node.name in model.layers:
                         self._load(node, model.layers[node.name], model.name)
@@ -130,14 +134,32 @@ class Parameters:
         report.skipped = [name for name in stored if name not in self._of_layer]
         return report
 
+    def _offer(self, graph: Graph) -> tuple[dict[str, list[Learnable]], dict[str, ModuleLayer]]:
+        """This net's tensors and modules, by the names of the nodes of `graph` that use them."""
+        sources = match_layers(graph.identities, self._graph.identities)
+        tensors = {name: self._of_layer[source] for name, source in sources.items()}
+        modules = {
+            name: self._module_layers[source]
+            for name, source in sources.items()
+            if source in self._module_layers
+        }
+        return tensors, modules
+
     def _specs(
         self, node: Node, shapes: Mapping[Slot, Shape], models: Sequence[Model]
     ) -> Sequence[BlobSpec]:
         layer, given = node.layer, len(node.layer.proto.param)
         if isinstance(layer, ModuleLayer) and layer.blob_count:
             return ()
+        inline = len(layer.proto.blobs)
+        if inline > layer.blob_count:
+            warn_once(
+                f"{node.place}: the prototxt gives it {format_count(inline, 'blob')} for "
+                f"{format_count(layer.blob_count, 'tensor')}, and the extra ones have no effect, "
+                "here as in Caffe."
+            )
         require(
-            given <= layer.blob_count,
+            given <= max(layer.blob_count, inline),
             f"it has {format_count(given, 'param block')} for "
             f"{format_count(layer.blob_count, 'tensor')}. Remove the extra ones.",
         )
@@ -146,9 +168,10 @@ class Parameters:
         if all(slot in shapes for slot in node.bottoms):
             specs = layer.blob_specs(*(shapes[slot] for slot in node.bottoms))
         else:
-            specs = layer.blob_specs_from(stored_shapes(layer, models) or ())
+            specs = layer.blob_specs_from(stored_shapes(node, models) or ())
         for spec in specs:
             check_shape(spec.shape, "its weights")
+        for spec in specs[inline:]:
             check_filler(spec.filler)
         return specs
 
@@ -176,14 +199,16 @@ class Parameters:
             own.append(learnable)
             node.layer.add_blob(learnable.tensor, spec.shape)
 
-    def _adopt(self, layer: ModuleLayer, donor: "Parameters | None") -> None:
+    def _adopt(self, name: str, layer: ModuleLayer, donated: ModuleLayer | None) -> None:
         """One `param` block is for all of the module's parameters. Several are one for each."""
-        name, blocks = layer.proto.name, layer.proto.param
-        own, shared = ("layer", name), ("param", blocks[0].name if blocks else "")
-        self._of_layer[name], self._modules[own] = [], layer
-        owner = self._modules.setdefault(shared, layer) if shared[1] else layer
-        if owner is layer and donor and own in donor._modules:
-            owner = donor._modules[own]
+        blocks = layer.proto.param
+        self._of_layer[name] = []
+        self._module_layers[name] = layer
+        owner = layer
+        if blocks and blocks[0].name:
+            owner = self._named_modules.setdefault(blocks[0].name, layer)
+        if owner is layer and donated is not None:
+            owner = donated
             self._borrowed_modules.add(owner.module)
         if owner is not layer:
             layer.share(owner)
@@ -224,6 +249,21 @@ class Parameters:
             if any(own[index] is each for each in self.learnables):
                 tensor.copy_(torch.from_numpy(array).reshape(tensor.shape))
                 own[index].loaded = True
+
+
+def _inline_blobs(node: Node) -> Blobs:
+    """The weights that the prototxt holds. As in Caffe, any shape of the right size will do."""
+    stored = node.layer.proto.blobs[: node.layer.blob_count]
+    blobs: Blobs = dict(enumerate(map(blob_to_array, stored)))
+    for index, shape in enumerate(node.layer.blob_shapes[: len(blobs)]):
+        array = blobs[index]
+        if array.size == math.prod(shape) and not fits(array.shape, shape):
+            warn_once(
+                f"{node.place}: its blob of {format_shape(array.shape)} in the prototxt is read "
+                f"as {format_shape(shape)}, row by row. Give it that shape."
+            )
+            blobs[index] = array.reshape(shape)
+    return blobs
 
 
 def _share(owner: Learnable, spec: BlobSpec, rules: pb.ParamSpec) -> Learnable:

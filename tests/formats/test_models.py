@@ -1,5 +1,7 @@
 from dataclasses import replace
+from pathlib import Path
 
+import h5py
 import numpy as np
 import pytest
 
@@ -7,7 +9,7 @@ from sparkdl.formats import caffe_pb2 as pb
 from sparkdl.formats.blobs import blob_to_array
 from sparkdl.formats.models import SavedLayer, parse_model, serialize_model
 from sparkdl.formats.states import State, parse_state, serialize_state
-from tests.support import FIXTURES, refusal
+from tests.support import FIXTURES, input_layer, make_net, refusal
 
 BLOBS = [np.arange(600, dtype=np.float32).reshape(2, 300), np.array(1.5, np.float32)]
 STATE = State(
@@ -68,6 +70,57 @@ def test_wrong_and_damaged_files_are_called_what_they_are(as_hdf5):
 )
 def test_other_files_saved_as_a_model(data, message):
     assert f"m is {message}" in refusal(parse_model, data, "m")
+
+
+def dense_net(weights, names=("ip",)):
+    layers = [
+        f'layer {{ name: "{name}" type: "InnerProduct" bottom: "x" top: "y{index}" '
+        "inner_product_param { num_output: 1 } }"
+        for index, name in enumerate(names)
+    ]
+    net = make_net(input_layer("x", 1, 2) + "".join(layers), weights=weights)
+    return [top.item() for top in net({"x": [[1, 2]]}).values()]
+
+
+def dense_model(name="ip"):
+    blobs = [np.float32([[3, 4]]), np.float32([5])]
+    return serialize_model("n", [SavedLayer(pb.LayerParameter(name=name), blobs)], as_hdf5=False)
+
+
+def test_a_damaged_layer_fails_only_a_net_that_has_it():
+    proto = pb.NetParameter.FromString(dense_model())
+    proto.layer.add(name="other").blobs.add().shape.dim.append(3)
+    Path("m").write_bytes(proto.SerializeToString())
+    assert dense_net("m") == [16]
+    assert 'm, layer "other": a blob of 3 holds 0' in refusal(dense_net, "m", ["ip", "other"])
+
+
+def test_a_name_that_is_not_utf8_finds_its_layer():
+    Path("m").write_bytes(dense_model("cafe").replace(b"cafe", b"caf\xe9"))
+    assert dense_net("m", [r"caf\351"]) == [16]
+
+
+def test_hdf5_models_of_other_writers():
+    with h5py.File("m.h5", "w", userblock_size=512) as file:
+        file["data/ip/0"] = [[3.0, 4.0]]
+        file["data/ip/1"] = [5]
+        file["data/hard"] = file["data/ip"]
+        file["data/soft"] = h5py.SoftLink("/data/ip")
+        file["data/notes/circle"] = h5py.SoftLink("/data")
+        file["data/notes/author"] = "me"
+        file["history"] = [0.5]
+    assert dense_net("m.h5", ["ip", "hard", "soft"]) == [16, 16, 16]
+
+
+def test_an_hdf5_dataset_that_was_never_written_is_zeros_if_it_is_small(capsys):
+    with h5py.File("m.h5", "w") as file:
+        file["data/ip/0"] = [[3.0, 4.0]]
+        file.create_dataset("data/ip/1", (1,), "f4")
+    assert dense_net("m.h5") == [11]
+    assert "/data/ip/1 was never written" in capsys.readouterr().err
+    with h5py.File("m.h5", "a") as file:
+        file.create_dataset("data/huge/0", (2**30,), "f4")
+    assert "holds no values" in refusal(dense_net, "m.h5")
 
 
 def test_old_and_double_precision_blobs():

@@ -103,6 +103,67 @@ def test_old_data_options_move_to_the_transform():
     )
 
 
+@pytest.mark.parametrize(
+    ("spelled", "plain"),
+    [
+        ("power_param { scale: - 2 }", "power_param { scale: -2 }"),
+        ("power_param { scale: - # why\n inf }", "power_param { scale: -inf }"),
+        ("power_param { scale: 1e-05 shift: 0.01 }", "power_param { scale: 0.00001 shift: 1e-2 }"),
+        ("propagate_down: [00, 0x1]", "propagate_down: [false, true]"),
+        ("phase: 01", "phase: TEST"),
+        ("# a bell: \x07\n", ""),
+        ('name: "a\x01 - 00 #"', r'name: "a\001\040\055\040\060\060\040\043"'),
+        (r'name: "caf\351"', 'name: "caf\u00e9"'),
+        (r'name: "caf\303\251"', 'name: "caf\u00e9"'),
+        (r'name: "\ud83d\ude00"', 'name: "\U0001f600"'),
+        (r'name: "\\351"', r'name: "\134" "351"'),
+    ],
+)
+def test_spellings_that_caffe_takes(spelled, plain):
+    assert net(f"layer {{ {spelled} }}").proto == net(f"layer {{ {plain} }}").proto
+
+
+def test_a_sign_on_a_line_of_its_own_does_not_move_later_errors():
+    assert "line 3: " in refusal(net, "layer { loss_weight: -\n1\nnmae: 1 }")
+
+
+@pytest.mark.parametrize(
+    ("fields", "shape"),
+    [
+        ("input_dim: [1, 1, 1, 2, 7]", [1, 1, 1, 2]),
+        ("input_dim: [1, 1, 1, 2, 1, 1, 1, 3]", [1, 1, 1, 2]),
+        ("input_shape { dim: 2 } input_shape { dim: 3 }", [2]),
+        ("input_dim: [1, 1, 1, 3] input_shape { dim: 2 }", [2]),
+    ],
+)
+def test_an_old_input_takes_the_first_shape(fields, shape, capsys):
+    (layer,) = net(f'input: "x" {fields}').proto.layer
+    assert [list(each.dim) for each in layer.input_param.shape] == [shape]
+    assert "The extra ones have no effect" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "fields", ['input: "x"', 'input: "unread"', "input_dim: [1, 1, 1, 3]", "input_shape { dim: 3 }"]
+)
+def test_half_an_old_input_is_passed_over(fields, capsys):
+    layers = 'layer { type: "Input" top: "x" } layer { type: "ReLU" bottom: "x" top: "y" }'
+    assert net(fields + layers).proto == net(layers).proto
+    assert "no effect" in capsys.readouterr().err
+
+
+def test_an_old_input_that_a_layer_needs_may_get_its_shape_later():
+    text = 'input: "x" layer { type: "ReLU" bottom: "x" top: "y" }'
+    assert make_net(text, inputShapes={"x": [2]}).input_shapes == {"x": (2,)}
+
+
+def test_a_v0_option_of_another_type_is_pointed_out(capsys):
+    text = """input: "x" input_dim: [1, 1, 2, 2]
+    layers { bottom: "x" top: "y"
+      layer { name: "p" type: "pool" kernelsize: 2 pool: AVE num_output: 2 } }"""
+    assert make_net(text)({"x": [[[[1, 2], [3, 4]]]]})["y"].item() == 2.5
+    assert 'a "pool" layer does not read num_output' in capsys.readouterr().err
+
+
 def test_messages_pickle_and_leave_the_default_pool_alone():
     top = pb.CoSDataParameter.TopBlob(name="a")
     assert pickle.loads(pickle.dumps(top)) == top

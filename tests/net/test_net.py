@@ -109,6 +109,36 @@ def test_sharing():
     )
 
 
+def blob(*shape):
+    values = list(range(1, np.prod(shape) + 1))
+    return f"blobs {{ shape {{ dim: {list(shape)} }} data: {values} }}"
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "expected", "warning"),
+    [
+        (
+            "InnerProduct",
+            f"{blob(4)} {blob(1, 2)} inner_product_param {{ num_output: 2 }}",
+            [6, 13],
+            "its blob of 4 in the prototxt is read as 2 x 2",
+        ),
+        (
+            "InnerProduct",
+            f"{blob(1, 2)} {blob(1)} param {{}} param {{}} "
+            'inner_product_param { num_output: 1 bias_term: false weight_filler { type: "?" } }',
+            [5],
+            "2 blobs for 1 tensor",
+        ),
+        ("ReLU", f"{blob(1)} param {{}}", [1, 2], "1 blob for 0 tensors"),
+    ],
+)
+def test_weights_in_the_prototxt_give_caffes_values(kind, options, expected, warning, capsys):
+    net = make_net(input_layer("x", 1, 2) + layer(kind, options=options))
+    assert net({"x": [[1, 2]]})["y"].tolist() == [expected]
+    assert warning in capsys.readouterr().err
+
+
 def test_copies_and_double_precision():
     net = make_net(INPUTS + DROPOUT_BODY)
     expected = net({"data": X}, blobs=["ip"])["ip"]
