@@ -12,6 +12,7 @@ from sparkdl.engine.schedules import Schedule
 from sparkdl.engine.updater import Updater
 from sparkdl.engine.validation import Validator
 from sparkdl.errors import SparkdlError, format_names, located
+from sparkdl.logs import warn_once
 from sparkdl.net.graph import Route
 from sparkdl.net.net import Net
 from sparkdl.report.events import Plan
@@ -38,10 +39,7 @@ def assemble(job: TrainingJob, device: torch.device) -> Assembly:
         tests = [build_net(fed, job.models, donor=net) for fed in job.tests]
     _check_weights(job, net)
     if not net.graph.loss_weights:
-        raise SparkdlError(
-            f"{net.definition.title} has no loss in the TRAIN phase, so there is nothing to train. "
-            "Add a loss layer, such as SoftmaxWithLoss. A deploy net has none."
-        )
+        _run_without_loss(job, net)
     route = net.route(tuple(net.graph.loss_weights), with_effects=True)
     check_fed(net, route, job.train)
     for each in (net, *tests):
@@ -101,6 +99,25 @@ def starting_notes(job: TrainingJob, parts: Assembly) -> list[str]:
         if models and job.reports_weights
         else []
     )
+
+
+def _run_without_loss(job: TrainingJob, net: Net) -> None:
+    """Caffe runs such a net, to gather BatchNorm's statistics or to write blobs to a file."""
+    graph = net.graph
+    title = net.definition.title
+    is_fed = all(name in job.train.input_shapes() for name in graph.inputs)
+    has_work = any(node.layer.blob_count or node.layer.has_effects for node in graph.nodes)
+    if not (is_fed and has_work):
+        raise SparkdlError(
+            f"{title} has no loss in the TRAIN phase, so there is nothing to train. "
+            "Add a loss layer, such as SoftmaxWithLoss. A deploy net has none."
+        )
+    warn_once(
+        f"{title} has no loss in the TRAIN phase, so its layers run but learn nothing. To train "
+        "it, add a loss layer, such as SoftmaxWithLoss."
+    )
+    # With a weight of 0 on every blob, each layer runs and each gradient is 0.
+    graph.loss_weights = dict.fromkeys(range(len(graph.names)), 0.0)
 
 
 def _check_weights(job: TrainingJob, net: Net) -> None:

@@ -21,7 +21,7 @@ class Rule:
     takes_momentum: ClassVar[bool] = True
     #: Weight decay acts on the weights, and not through the gradient.
     decouples_decay: ClassVar[bool] = False
-    #: The solver's fields that must be at least 0 and below 1.
+    #: The solver's fields that are meant to be at least 0 and below 1.
     decays: ClassVar[tuple[str, ...]] = ()
 
     def __init__(self, solver: pb.SolverParameter) -> None:
@@ -29,12 +29,14 @@ class Rule:
         if solver.momentum and not self.takes_momentum:
             raise SparkdlError(f"{solver.type} takes no momentum. Remove it.")
         for name in self.decays:
-            if not 0 <= (value := getattr(solver, name)) < 1:
+            if not self.takes_decay(name, value := getattr(solver, name)):
                 raise SparkdlError(f"{name} is {value:g}, but {solver.type} needs it in [0, 1).")
-        if solver.delta < 0:
-            raise SparkdlError(f"delta is {solver.delta:g}. Make it 0 or more.")
         # A weight with no gradient so far would otherwise change by 0 / 0.
-        self.delta = max(solver.delta, torch.finfo(torch.float32).tiny)
+        self.delta = solver.delta or torch.finfo(torch.float32).tiny
+
+    def takes_decay(self, name: str, value: float) -> bool:
+        """Whether the rule runs with this value in one of its `decays`."""
+        return 0 <= value < 1
 
     def change(self, gradient: Tensor, history: Sequence[Tensor], rate: float, step: int) -> Tensor:
         """What to subtract from the weights at `step`, from 1. May overwrite `gradient`."""
@@ -71,6 +73,9 @@ class RMSProp(Rule):
 class AdaDelta(Rule):
     buffers, decays = 2, ("momentum",)
 
+    def takes_decay(self, name: str, value: float) -> bool:
+        return True
+
     def change(self, gradient: Tensor, history: Sequence[Tensor], rate: float, step: int) -> Tensor:
         squares = _average_square(history[0], gradient, self.solver.momentum)
         gradient.mul_((history[1] + self.delta).div_(squares + self.delta).sqrt_())
@@ -82,6 +87,10 @@ class Adam(Rule):
     """Caffe adds `delta` before the correction of the bias, and torch after."""
 
     buffers, decays = 2, ("momentum", "momentum2")
+
+    def takes_decay(self, name: str, value: float) -> bool:
+        """With any other value, the correction of the bias is not a number."""
+        return abs(value) != 1 if name == "momentum" else abs(value) <= 1
 
     def epsilon(self, step: int) -> float:
         return self.delta
@@ -100,6 +109,9 @@ class AdamW(Adam):
 
     decouples_decay = True
 
+    def takes_decay(self, name: str, value: float) -> bool:
+        return 0 <= value < 1
+
     def epsilon(self, step: int) -> float:
         return self.delta * math.sqrt(1 - self.solver.momentum2**step)
 
@@ -111,6 +123,21 @@ def _average_square(average: Tensor, values: Tensor, decay: float) -> Tensor:
 RULES: dict[str, type[Rule]] = {
     rule.__name__: rule for rule in (SGD, Nesterov, AdaGrad, RMSProp, AdaDelta, Adam, AdamW)
 }
+
+
+def odd_settings(solver: pb.SolverParameter) -> list[str]:
+    """A warning for each value that the rule runs with, as in Caffe, but was not made for."""
+    rule = create_rule(solver)
+    warnings = [
+        f"{name} is {getattr(solver, name):g}, but {solver.type} is made for one in [0, 1)."
+        for name in rule.decays
+        if not 0 <= getattr(solver, name) < 1
+    ]
+    if solver.delta < 0 and not isinstance(rule, SGD):
+        warnings.append(
+            f"delta is {solver.delta:g}, so an update may divide by 0. Make it positive."
+        )
+    return warnings
 
 
 def create_rule(solver: pb.SolverParameter) -> Rule:

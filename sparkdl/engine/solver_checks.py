@@ -2,22 +2,13 @@
 
 import math
 
-from sparkdl.engine.rules import create_rule
+from sparkdl.engine.rules import create_rule, odd_settings
 from sparkdl.engine.schedules import Schedule
 from sparkdl.errors import SparkdlError, located
 from sparkdl.formats import caffe_pb2 as pb
 from sparkdl.logs import warn_once
 
-_LEAST = {
-    "average_loss": 1,
-    "base_lr": 0,
-    "display": 0,
-    "iter_size": 1,
-    "max_iter": 0,
-    "snapshot": 0,
-    "test_interval": 0,
-    "warmup_iter": 0,
-}
+_LEAST = {"average_loss": 1, "iter_size": 1, "warmup_iter": 0}
 #: Fields that only some values of `lr_policy` or `type` read.
 _READ_BY = {
     "gamma": ("lr_policy", "step exp inv multistep sigmoid"),
@@ -31,30 +22,96 @@ _READ_BY = {
 
 
 def check_solver(solver: pb.SolverParameter, name: str) -> None:
+    """Negative counts in `solver` are replaced with those that act as they do in Caffe."""
+    warnings = _replace_negative_counts(solver)
     with located(name):
         _check_values(solver)
-    for field, _ in solver.ListFields():
-        chooser, readers = _READ_BY.get(field.name, ("", ""))
-        if chooser and (choice := getattr(solver, chooser)) not in readers.split():
-            warn_once(
-                f'{name}: {field.name} has no effect under {chooser} "{choice}", here as in Caffe.'
-            )
-    if solver.test_interval and not solver.test_iter:
-        warn_once(f"{name}: test_interval has no effect without test_iter.")
+    warnings += _fields_without_effect(solver)
+    warnings += _odd_rates(solver)
+    warnings += odd_settings(solver)
+    for warning in warnings:
+        warn_once(f"{name}: {warning}")
+
+
+def _replace_negative_counts(solver: pb.SolverParameter) -> list[str]:
+    """Returns a warning for each one."""
+    replacements = {
+        "display": -solver.display,
+        "snapshot": -solver.snapshot,
+        "max_iter": 0,
+    }
+    if not solver.test_iter:
+        replacements["test_interval"] = 0
+    warnings = []
+    for name, replacement in replacements.items():
+        if (value := getattr(solver, name)) < 0:
+            warnings.append(f"{name} is {value}, which acts as {replacement}, here as in Caffe.")
+            setattr(solver, name, replacement)
+    for index, value in enumerate(solver.test_iter):
+        if value < 0:
+            warnings.append(f"test_iter is {value}, which acts as 0, here as in Caffe.")
+            solver.test_iter[index] = 0
+    return warnings
 
 
 def _check_values(solver: pb.SolverParameter) -> None:
     for field, value in solver.ListFields():
-        if isinstance(value, float) and math.isnan(value):
+        if isinstance(value, float) and math.isnan(value) and _is_read(solver, field.name):
             raise SparkdlError(f"{field.name} is not a number.")
     for name, least in _LEAST.items():
         if getattr(solver, name) < least:
             raise SparkdlError(f"{name} is {getattr(solver, name):g}. Make it {least} or more.")
-    if min(solver.test_iter, default=0) < 0:
-        raise SparkdlError("test_iter is negative. Make it 0 or more.")
-    if not solver.HasField("base_lr"):
-        raise SparkdlError("it sets no base_lr, so nothing would be learned. Set one.")
-    if solver.regularization_type not in ("L1", "L2"):
+    if solver.test_interval < 0:
+        raise SparkdlError(f"test_interval is {solver.test_interval}. Make it 0 or more.")
+    if solver.regularization_type not in ("L1", "L2") and solver.weight_decay:
         raise SparkdlError(f'regularization_type is "{solver.regularization_type}", not L1 or L2.')
     Schedule(solver)
     create_rule(solver)
+
+
+def _is_read(solver: pb.SolverParameter, name: str) -> bool:
+    if name == "clip_gradients":
+        return solver.clip_gradients >= 0
+    if name not in _READ_BY:
+        return True
+    chooser, readers = _READ_BY[name]
+    return getattr(solver, chooser) in readers.split()
+
+
+def _fields_without_effect(solver: pb.SolverParameter) -> list[str]:
+    warnings = []
+    for field, _ in solver.ListFields():
+        if field.name in _READ_BY and not _is_read(solver, field.name):
+            chooser = _READ_BY[field.name][0]
+            warnings.append(
+                f'{field.name} has no effect under {chooser} "{getattr(solver, chooser)}", here '
+                "as in Caffe."
+            )
+    if math.isnan(solver.clip_gradients):
+        warnings.append("clip_gradients is not a number, so nothing is clipped, here as in Caffe.")
+    if solver.regularization_type not in ("L1", "L2"):
+        warnings.append("regularization_type has no effect without weight_decay, here as in Caffe.")
+    if solver.test_interval and not solver.test_iter:
+        warnings.append("test_interval has no effect without test_iter.")
+    return warnings
+
+
+def _odd_rates(solver: pb.SolverParameter) -> list[str]:
+    """Caffe runs with these learning rates, but they are most likely mistakes."""
+    policy = solver.lr_policy
+    warnings = []
+    if not solver.HasField("base_lr"):
+        warnings.append("it sets no base_lr, so the rate is 0 and nothing is learned. Set one.")
+    if solver.base_lr < 0:
+        warnings.append("base_lr is negative, so training raises the loss. Make it positive.")
+    multiplies = policy in ("step", "exp") or (policy == "multistep" and solver.stepvalue)
+    if multiplies and solver.gamma <= 0:
+        warnings.append(
+            f'gamma is {solver.gamma:g}, so lr_policy "{policy}" takes the rate to 0 or below at '
+            "its first drop. Set a gamma above 0."
+        )
+    if policy == "inv" and solver.gamma < 0:
+        warnings.append('gamma is negative, so lr_policy "inv" raises the rate. Make it positive.')
+    if policy == "step" and solver.stepsize < 0:
+        warnings.append("stepsize is negative, so the rate is divided by gamma. Make it positive.")
+    return warnings

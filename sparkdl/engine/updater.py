@@ -10,7 +10,7 @@ from torch import Tensor
 from sparkdl.engine.rules import create_rule
 from sparkdl.errors import SparkdlError, format_shape
 from sparkdl.formats import caffe_pb2 as pb
-from sparkdl.formats.blobs import Array, fits
+from sparkdl.formats.blobs import Array
 from sparkdl.net.parameters import Learnable
 
 #: Each tensor begins on a cache line.
@@ -175,7 +175,8 @@ class Updater:
                 "from its model with -weights."
             )
         for index, (array, tensor) in enumerate(zip(history, own, strict=True)):
-            if not fits(array.shape, tuple(tensor.shape)):
+            # As in Caffe, only the number of values must agree.
+            if array.size != tensor.numel():
                 layer = self._learnables[index % len(self._learnables)].layer
                 raise SparkdlError(
                     f'its history for layer "{layer}" is {format_shape(array.shape)}, but the '

@@ -64,7 +64,7 @@ def _parse_binary(data: bytes, name: str) -> State:
         proto = pb.SolverState.FromString(data)
     except DecodeError:
         raise _not_a_state(name) from None
-    if not proto.HasField("iter"):
+    if not (proto.HasField("iter") or proto.history):
         raise _not_a_state(name)
     with located(name):
         history = [blob_to_array(blob) for blob in proto.history]
