@@ -14,10 +14,17 @@ from sparkdl.data.specs import DataSpec, Decoding, ImageSpec, TopSpec
 from sparkdl.errors import BadRecord, SparkdlError, format_names, format_shape, located
 from sparkdl.formats import caffe_pb2 as pb
 from sparkdl.formats.blobs import Array, Shape, check_shape, parse_blob_file
-from sparkdl.formats.declared import IMAGE_COLUMNS, batch_size, column_shape, declared_shapes
+from sparkdl.formats.declared import (
+    IMAGE_COLUMNS,
+    batch_size,
+    column_shape,
+    declared_shapes,
+    own_block,
+)
 from sparkdl.formats.definitions import PlacedLayer
 from sparkdl.formats.labels import Classes
 from sparkdl.formats.storage import Storage, display
+from sparkdl.logs import warn_once
 
 
 @dataclass(frozen=True)
@@ -43,19 +50,19 @@ def describe(layer: PlacedLayer, dataset: Dataset, reading: Reading) -> DataSpec
         raise SparkdlError("batch_size must be 1 or more.")
     if proto.HasField("phase"):
         reading = replace(reading, training=proto.phase == pb.TRAIN)
-    describer = _Describer(proto, dataset, dataset.sample(), reading)
+    describer = _Describer(proto, layer.place, dataset, dataset.sample(), reading)
     tops = list(describer.tops())
     for top in tops:
         check_shape((size, *top.shape), "a batch")
-    own = [proto.image_data_param, proto.hdf5_data_param, proto.cos_data_param]
+    given = {field.name: value for field, value in own_block(proto).ListFields()}
     return DataSpec(
         place=layer.place,
         source=dataset.name,
         tops=tuple(top for top in tops if top.column < len(describer.sample.columns)),
         batch_size=size,
         prefetch=max(1, proto.data_param.prefetch),
-        shuffle=next((each.shuffle for each in own if each.HasField("shuffle")), None),  # type: ignore[attr-defined]
-        rand_skip=proto.image_data_param.rand_skip,
+        shuffle=given.get("shuffle"),
+        rand_skip=proto.image_data_param.rand_skip if proto.type == "ImageData" else 0,
         skips_bad_records=reading.skips_bad_records,
         lacking=tuple(top.name for top in tops[len(describer.sample.columns) :]),
     )
@@ -88,15 +95,30 @@ def read_mean(path: str, storage: Storage, named_in: str | None = None) -> Array
         except (ValueError, EOFError, MemoryError):
             raise SparkdlError(f"{display(found)} is not a whole array of numbers.") from None
     else:
-        mean = parse_blob_file(data, display(found))
+        mean = _first_image(parse_blob_file(data, display(found)), display(found))
     if mean.ndim not in (3, 4) or mean.size != np.prod(mean.shape[-3:]):
         raise SparkdlError(f"{display(found)} is {format_shape(mean.shape)}, not one image.")
     return mean.reshape(mean.shape[-3:])
 
 
+def _first_image(blob: Array, name: str) -> Array:
+    """Caffe takes the first axis for the images, and gives missing axes a size of 1."""
+    if blob.ndim < 3 and blob.shape[:1] == (1,):
+        return blob.reshape(-1, 1, 1)
+    if blob.ndim != 4:
+        return blob
+    if len(blob) > 1:
+        warn_once(
+            f"{name} is {format_shape(blob.shape)}, and only the first of its {len(blob)} images "
+            "is the mean, here as in Caffe."
+        )
+    return blob[:1]
+
+
 @dataclass(frozen=True)
 class _Describer:
     proto: pb.LayerParameter
+    place: str
     dataset: Dataset
     sample: Records
     reading: Reading
@@ -118,9 +140,36 @@ class _Describer:
         elif len(names) not in (1, 2):
             raise SparkdlError(f"it has {len(names)} tops. Name one for data and one for labels.")
         else:
-            image = self._image(0, proto.transform_param, *self._declared())
+            image = self._image(0, self._effective_transform(), *self._declared())
             yield TopSpec(names[0], 0, image.sample_shape, image)
             yield from (label_top(name, self.dataset, self.reading.classes) for name in names[1:])
+
+    def _effective_transform(self) -> pb.TransformationParameter:
+        """The layer's transform, without force_color and force_gray where Caffe ignores them."""
+        transform = pb.TransformationParameter()
+        transform.CopyFrom(self.proto.transform_param)
+        flags = [name for name in ("force_color", "force_gray") if getattr(transform, name)]
+        if self.proto.type == "ImageData":
+            for name in flags:
+                warn_once(
+                    f"{self.place}: {name} has no effect in an ImageData layer, here as in Caffe. "
+                    "Set is_color."
+                )
+            transform.force_color = transform.force_gray = False
+        elif flags and not self.dataset.photos and self._sample_is_raw():
+            for name in flags:
+                warn_once(f"{self.place}: {name} has no effect on raw pixels, here as in Caffe.")
+            # One of them alone still applies to any encoded record that comes later.
+            if len(flags) == 2:
+                transform.force_color = transform.force_gray = False
+        return transform
+
+    def _sample_is_raw(self) -> bool:
+        for index in range(self.sample.count):
+            with suppress(BadRecord):
+                if isinstance(self.sample.value(0, index), Encoded):
+                    return False
+        return self.sample.count > 0
 
     def _declared(self) -> tuple[Shape, bool]:
         """The records' shape, with 0 for what the layer leaves open, and whether to resize."""
@@ -129,9 +178,11 @@ class _Describer:
             if not all(shape := (memory.channels, memory.height, memory.width)):
                 raise SparkdlError("memory_data_param needs channels, height and width.")
             return shape, self.reading.resize
+        if self.proto.type != "ImageData":
+            return (0, 0, 0), self.reading.resize
         if bool(listed.new_height) != bool(listed.new_width):
             raise SparkdlError("give both new_height and new_width, or neither.")
-        channels = (3 if listed.is_color else 1) if self.proto.type == "ImageData" else 0
+        channels = 3 if listed.is_color else 1
         sizes = (listed.new_height, listed.new_width)
         return (channels, *sizes), self.reading.resize or all(sizes)
 
@@ -188,6 +239,9 @@ class _Describer:
             sizes = decoding.resize_to or sizes
             first = (first[0], *sizes)
         shape = (declared[0] or first[0], *sizes)
+        if transform.mean_file and mean is not None and (*mean.shape, 1) == (1, *shape):
+            # Caffe takes a blob of three axes for images that are one pixel wide.
+            mean = mean.reshape(shape)
         training = self.reading.training
         spec = ImageSpec(
             decoding,

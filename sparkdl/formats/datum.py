@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from functools import lru_cache
 
 import numpy as np
@@ -10,6 +11,7 @@ from google.protobuf.message import DecodeError
 from sparkdl.errors import BadRecord, format_shape
 from sparkdl.formats import caffe_pb2 as pb
 from sparkdl.formats.blobs import Array, Shape
+from sparkdl.logs import warn_once
 
 # float_data is not packed: on the wire, each value follows a one-byte tag.
 _TAGGED_FLOAT = np.dtype([("tag", "u1"), ("value", "<f4")])
@@ -25,10 +27,20 @@ def parse_datum(value: bytes | memoryview) -> pb.Datum:
     try:
         datum = pb.Datum.FromString(bytes(value))
     except DecodeError:
-        datum = pb.Datum()
+        datum = _parse_padded(bytes(value))
     if not (datum.channels or datum.encoded or datum.HasField("data")):
         raise BadRecord("it is not a Caffe Datum. Each value in the LMDB must be one.")
     return datum
+
+
+def _parse_padded(value: bytes) -> pb.Datum:
+    """Caffe stops at a zero where a field should begin, as in a value padded with zeros."""
+    end = len(value.rstrip(b"\0"))
+    # The Datum's own last bytes may be zeros too: a label of 0, or a float.
+    for size in range(end, min(end + 5, len(value))):
+        with suppress(DecodeError):
+            return pb.Datum.FromString(value[:size])
+    return pb.Datum()
 
 
 def is_encoded(datum: pb.Datum, by_default: bool) -> bool:
@@ -44,12 +56,17 @@ def raw_pixels(datum: pb.Datum) -> Array:
         alone = pb.Datum()
         alone.float_data.MergeFrom(datum.float_data)
         values = np.frombuffer(alone.SerializeToString(), _TAGGED_FLOAT)["value"]
-    if min(shape) < 1 or values.size != shape[0] * shape[1] * shape[2]:
+    if min(shape) < 1 or values.size < math.prod(shape):
         raise BadRecord(
             f"it declares {format_shape(shape)} but holds {values.size:,} values. Correct its "
             "channels, height and width, or set `encoded` if it holds an image file."
         )
-    return values.reshape(shape)
+    if values.size > math.prod(shape):
+        warn_once(
+            f"a Datum declares {format_shape(shape)} but holds more values. Only the first ones "
+            "are read, here as in Caffe. Check its channels, height and width."
+        )
+    return values[: math.prod(shape)].reshape(shape)
 
 
 def join_raw(values: Sequence[bytes]) -> tuple[Array, Array] | None:

@@ -1,5 +1,7 @@
 """The shapes of a data layer's tops, as far as its prototxt alone gives them."""
 
+from typing import Any
+
 from sparkdl.errors import SparkdlError
 from sparkdl.formats import caffe_pb2 as pb
 from sparkdl.formats.blobs import Shape
@@ -21,8 +23,13 @@ IMAGE_COLUMNS = (
 )
 
 
+def own_block(layer: pb.LayerParameter) -> Any:
+    """The block that names the layer's source and its batch size, such as `data_param`."""
+    return getattr(layer, DATA_OPTIONS[layer.type].split()[0])
+
+
 def batch_size(layer: pb.LayerParameter) -> int:
-    return int(getattr(layer, DATA_OPTIONS[layer.type].split()[0]).batch_size)
+    return int(own_block(layer).batch_size)
 
 
 def record_columns(layer: pb.LayerParameter) -> list[tuple[str, bool]]:

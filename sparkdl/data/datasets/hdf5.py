@@ -1,5 +1,6 @@
 """The rows of the HDF5 files that a text file lists."""
 
+import math
 from bisect import bisect_right
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -17,6 +18,7 @@ from sparkdl.formats.blobs import Array, Shape, check_shape
 from sparkdl.formats.hdf5 import is_hdf5
 from sparkdl.formats.storage import Storage, base_name, display
 from sparkdl.formats.text import decode_text
+from sparkdl.logs import warn_once
 
 #: The window of a shuffle is a process's own memory here, and not the page cache.
 _WINDOW_BYTES = 256 << 20
@@ -29,6 +31,8 @@ class Hdf5Dataset(Dataset):
     labels: Sequence[str]
     starts: Sequence[int]
     tops: Sequence[str]
+    #: The shape of each top's rows, which is the one that they have in the first file.
+    row_shapes: Sequence[Shape]
 
     def open(self, shuffled: bool = False) -> Reader:
         return partial(self._read, BlockCache(self.blocks, shuffled, self._load))
@@ -57,7 +61,9 @@ class Hdf5Dataset(Dataset):
         ):
             span = slice(max(0, rows.start - self.starts[at]), rows.stop - self.starts[at])
             with _opened(self.paths[at]) as file:
-                parts.append([np.asarray(file[top][span], np.float32) for top in self.tops])
+                arrays = [np.asarray(file[top][span], np.float32) for top in self.tops]
+            pairs = zip(arrays, self.row_shapes, strict=True)
+            parts.append([array.reshape(len(array), *shape) for array, shape in pairs])
         return [np.concatenate(column) for column in zip(*parts, strict=True)]
 
 
@@ -65,8 +71,8 @@ def index_hdf5(source: str, tops: Sequence[str], storage: Storage) -> Hdf5Datase
     """`source` may be one HDF5 file in place of the list."""
     paths = [source]
     if not is_hdf5(storage.head(source, 8)):
-        lines = [line.strip().strip('"') for line in decode_text(storage.read(source)).split("\n")]
-        listed = [line.replace("\\", "/") for line in lines if line and not line.startswith("#")]
+        lines = decode_text(storage.read(source)).split("\n")
+        listed = [path for line in lines for path in _paths_on(line, source, storage)]
         paths = [storage.find(path, "HDF5 file", source) for path in listed]
     labels, paths = list(map(base_name, paths)), list(map(storage.local_copy, paths))
     counts, shapes = [], dict[str, Shape]()
@@ -75,12 +81,19 @@ def index_hdf5(source: str, tops: Sequence[str], storage: Storage) -> Hdf5Datase
             found = {top: _shape(file, top, display(path)) for top in tops}
         counts.append(found[tops[0]][0])
         for top, shape in found.items():
-            if shape != (needed := (counts[-1], *shapes.setdefault(top, shape[1:]))):
+            needed = (counts[-1], *shapes.setdefault(top, shape[1:]))
+            if shape == needed:
+                continue
+            found_words = f'"{top}" in {display(path)} is {format_shape(shape)}'
+            if shape[0] != needed[0] or math.prod(shape) != math.prod(needed):
                 raise SparkdlError(
-                    f'"{top}" in {display(path)} is {format_shape(shape)}, but should be '
-                    f"{format_shape(needed)}. A file's datasets need equally many rows, and all "
-                    "files need rows of one shape."
+                    f"{found_words}, but should be {format_shape(needed)}. A file's datasets need "
+                    "equally many rows, and all files need rows of one shape."
                 )
+            warn_once(
+                f"{found_words}, and is read as {format_shape(needed)}, here as in Caffe. Give "
+                "all files rows of one shape."
+            )
     if not sum(counts):
         raise SparkdlError(
             f"{display(source)} gives no rows. List the HDF5 files, one on each line."
@@ -95,7 +108,21 @@ def index_hdf5(source: str, tops: Sequence[str], storage: Storage) -> Hdf5Datase
         labels=labels if len(set(labels)) == len(labels) else list(map(display, paths)),
         starts=[0, *accumulate(counts)],
         tops=tuple(tops),
+        row_shapes=[shapes[top] for top in tops],
     )
+
+
+def _paths_on(line: str, source: str, storage: Storage) -> list[str]:
+    """Caffe takes each word for a path. Where those do not exist, the whole line is one."""
+    words = line.split()
+    whole = line.strip().strip('"').replace("\\", "/")
+    paths = [whole] if whole and not whole.startswith("#") else []
+
+    def exists(path: str) -> bool:
+        places = filter(storage.can_reach, storage.places(path, source))
+        return any(storage.exists(place) and not storage.is_folder(place) for place in places)
+
+    return words if words != paths and all(map(exists, words)) else paths
 
 
 def _shape(file: Any, top: str, name: str) -> Shape:
