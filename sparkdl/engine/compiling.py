@@ -47,13 +47,15 @@ def _average_pool(
     """avg_pool2d as a user's module may call it, in a form that the compiler gets right.
 
     With both ceil_mode and count_include_pad, the compiled backward pass divides an overhanging
-    window by the whole kernel. Padding beforehand gives the same means without the second.
+    window by the whole kernel. For large windows it calls CUDA's channels-last kernel, which is
+    wrong if it pads. Padding beforehand gives the same means and avoids both.
     """
-    if not (ceil_mode and count_include_pad) or divisor_override:
+    is_at_risk = count_include_pad and (ceil_mode or any(padding))
+    if divisor_override or not is_at_risk:
         return NotImplemented
     stride = stride or kernel
     padded = F.pad(x, (padding[-1], padding[-1], padding[0], padding[0]))
-    means = torch.ops.aten.avg_pool2d(padded, kernel, stride, [0, 0], True, False)
+    means = torch.ops.aten.avg_pool2d(padded, kernel, stride, [0, 0], ceil_mode, False)
     # torch has no window that starts in the far padding.
     rows = math.ceil((x.shape[-2] + padding[0]) / stride[0])
     columns = math.ceil((x.shape[-1] + padding[-1]) / stride[-1])

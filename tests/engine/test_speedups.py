@@ -122,14 +122,15 @@ def test_the_real_compiler_trains_as_eager_steps_do(body, capsys):
 def test_a_modules_average_pooling_is_rewritten_to_the_same_values(monkeypatch):
     monkeypatch.setattr(torch, "compile", lambda graph, **_: graph)
     inputs = {"x": torch.randn(1, 2, 5, 6)}
-    for kernel, stride, padding in itertools.product([2, (3, 4)], [None, 2, 3], [0, 1, (1, 0)]):
-        pooling = nn.AvgPool2d(kernel, stride, padding, ceil_mode=True)
+    edges = [(0, True), (1, True), ((1, 0), True), (1, False)]
+    for kernel, stride, (padding, ceil_mode) in itertools.product([2, (3, 4)], [None, 3], edges):
+        pooling = nn.AvgPool2d(kernel, stride, padding, ceil_mode)
         graph = compiling.compile_function(lambda given, pool=pooling: pool(given["x"]), inputs)
         torch.testing.assert_close(graph(inputs), pooling(inputs["x"]))
         (call,) = graph.graph.find_nodes(
             op="call_function", target=torch.ops.aten.avg_pool2d.default
         )
-        assert call.args[3:] == ([0, 0], True, False)
+        assert call.args[3:] == ([0, 0], ceil_mode, False)
 
 
 def test_what_cannot_be_compiled_or_replayed_falls_back(capsys):

@@ -1,10 +1,14 @@
 """Averages never use the two forms of torch's avg_pool2d whose gradients are wrong."""
 
+import io
+
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from sparkdl.net.exporting import Exported, onnx_bytes, program_bytes
 from tests.parity.layer_cases import LAYER_CASES
+from tests.parity.layers import agree
 from tests.parity.modes import make_trial
 
 AVERAGING = [
@@ -37,3 +41,15 @@ def test_the_faulty_kernels_are_avoided(name):
     for padding, ceil_mode, count_include_pad in passes.seen:
         assert not any(padding), "CUDA's channels-last kernel would misplace the gradient"
         assert not (ceil_mode and count_include_pad), "the compiler would divide by too much"
+
+
+@pytest.mark.parametrize("name", ["pool_ave", "pool_ave_overhanging", "pool_global"])
+def test_exported_averages_are_caffes(name):
+    runtime = pytest.importorskip("onnxruntime")
+    trial = make_trial(name)
+    module = Exported(trial.net, ["y"])
+    x = trial.inputs["x"].detach()
+    program = torch.export.load(io.BytesIO(program_bytes(module)))
+    agree("the program's top", program.module()(x), trial.answer["out:y"])
+    (y,) = runtime.InferenceSession(onnx_bytes(module)).run(None, {"x": x.numpy()})
+    agree("ONNX's top", torch.from_numpy(y), trial.answer["out:y"])
