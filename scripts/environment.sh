@@ -1,4 +1,4 @@
-# Sourced by scripts/demo and scripts/test: makes .venv, finds Java, and activates both.
+# Sourced by the scripts that install packages: makes .venv, finds Java, and activates both.
 
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 
@@ -59,15 +59,24 @@ make_venv() {
   fail "the pinned packages need Python 3.11 or newer. Install it, or name one in PYTHON."
 }
 
-# prepare FILE: installs the pins in requirements/FILE and sparkdl, unless that has been done.
-prepare() {
+require_java() {
   use_java || { install_java && use_java; } ||
     fail "Spark needs Java 17 or newer. Install it (sudo apt-get install default-jre-headless," \
       "or brew install openjdk@17), and set JAVA_HOME if it is not on the PATH."
-  "$root/.venv/bin/python" -c 'import pip' 2>/dev/null || make_venv
-  export PATH="$root/.venv/bin:$PATH" PYSPARK_PYTHON="$root/.venv/bin/python"
-  # A Spark from elsewhere would not match the pinned pyspark.
+}
+
+# use_environment DIR: makes that virtual environment the Python of this shell and of Spark.
+use_environment() {
+  export PATH="$1/bin:$PATH" PYSPARK_PYTHON="$1/bin/python"
+  # A Spark from elsewhere would not match the environment's pyspark.
   unset SPARK_HOME PYSPARK_DRIVER_PYTHON
+}
+
+# prepare FILE: installs the pins in requirements/FILE and sparkdl, unless that has been done.
+prepare() {
+  require_java
+  "$root/.venv/bin/python" -c 'import pip' 2>/dev/null || make_venv
+  use_environment "$root/.venv"
   local stamp="$root/.venv/installed-$1" wanted
   wanted="$root $(cat "$root"/requirements/*.txt "$root/pyproject.toml" | cksum)"
   if [ "$(cat "$stamp" 2>/dev/null)" != "$wanted" ]; then

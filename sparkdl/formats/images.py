@@ -20,7 +20,8 @@ _ORIENTATION = 0x0112
 
 # Images are decoded in threads of our own, which OpenCV's pool would only compete with.
 cv2.setNumThreads(0)
-cv2.utils.logging.setLogLevel(cv2.utils.logging.LOG_LEVEL_SILENT)
+# OpenCV 4.13 moved this function. The level 0 is silent.
+getattr(cv2.utils, "logging", cv2).setLogLevel(0)
 
 
 class Header(NamedTuple):

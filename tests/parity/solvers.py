@@ -4,11 +4,11 @@ import os
 import re
 import subprocess
 import tempfile
-from contextlib import chdir
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 from sparkdl import Net
 from sparkdl.engine.snapshots import model_bytes
@@ -59,7 +59,8 @@ def train_with_caffe(caffe, *flags):
 
 
 def record(caffe, run):
-    with tempfile.TemporaryDirectory() as folder, chdir(folder):
+    with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
+        patch.chdir(folder)
         run.write()
         start: Net = make_solver().net
         Path("start.caffemodel").write_bytes(model_bytes(start, as_hdf5=False))
