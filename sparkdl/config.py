@@ -1,10 +1,9 @@
 """Config: every setting of a job, each declared once."""
 
-import copy
 import logging
 from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from sparkdl.errors import SettingError, UnknownSettingError, suggest
 from sparkdl.flags import parse_flags, parse_mapping
@@ -13,6 +12,7 @@ from sparkdl.settings import (
     Setting,
     boolean,
     choice,
+    name_or_number,
     names,
     one_of,
     port_range,
@@ -32,6 +32,27 @@ _CONNECTIONS = {"none": 0, "infiniband": 1, "rdma": 1, "ethernet": 2, "socket": 
 _EXCLUDES = {"isTest": "isFeature", "isFeature": "isTest"}
 
 
+class _AddedLabel(str):
+    """The label blob, where `features` shows it although the user did not list it."""
+
+
+def _without_added_label(value: object) -> list[str]:
+    if isinstance(value, list | tuple):
+        value = [name for name in value if not isinstance(name, _AddedLabel)]
+    return names(value)
+
+
+class _Features(Setting[list[str]]):
+    """A list that ends with the label blob, and stays the same list so that edits take effect."""
+
+    def _value(self, config: "Config") -> list[str]:
+        blobs = config._values.setdefault(self.name, [])
+        blobs[:] = [name for name in blobs if not isinstance(name, _AddedLabel)]
+        if blobs and config.label and config.label not in blobs:
+            blobs.append(_AddedLabel(config.label))
+        return cast(list[str], blobs)
+
+
 class Config:
     """The settings of a job.
 
@@ -47,7 +68,7 @@ class Config:
     isTraining = Setting("train", boolean, False, "Train.")
     isTest = Setting("test", boolean, False, "Score the model on the test data.")
     isFeature = Setting(None, boolean, False, "Extract features. The flag -features sets it.")
-    features = Setting[list[str]]("features", names, [], "Extract these blobs.", "A,B")
+    features = _Features("features", _without_added_label, [], "Extract these blobs.", "A,B")
     label = Setting[str | None]("label", text, None, "The label blob, added to features.", "BLOB")
     modelPath = Setting[str | None](
         "model", text, None,
@@ -115,6 +136,9 @@ class Config:
         "imageRoot", text, None, "Images to read in place of the data layer's source.", "DIR")
     labelFile = Setting[str | None](
         "labelFile", text, None, "Their label list. Without one, subfolders are classes.", "FILE")
+    labelColumn = Setting[str | None](
+        "labelColumn", name_or_number, None,
+        "The column of labels in a list or a DataFrame: its name, or its number in a list.", "NAME")
     classes = Setting[str | None](
         "classes", text, None, "The names of the classes, one on each line, from class 0.", "FILE")
     onBadRecord = Setting(
@@ -214,8 +238,6 @@ class Config:
         if setting.name == "clusterSize" and self._sc is not None:
             context = getattr(self._sc, "sparkContext", self._sc)
             return max(1, int(context.getConf().get("spark.executor.instances", "1")))
-        if setting.name == "features":  # Kept, so that `conf.features.append(...)` works.
-            return self._values.setdefault(setting.name, copy.copy(setting.default))
         return setting.default
 
     def _store(self, name: str, value: object) -> None:

@@ -17,6 +17,10 @@ class BadRecord(SparkdlError):
         return BadRecord(f"{place}: {self} To leave out such records, use -onBadRecord skip.")
 
 
+class DiskFull(SparkdlError):
+    """A write failed for lack of space, or of quota."""
+
+
 class SettingError(SparkdlError, ValueError):
     """A flag or a setting's value that cannot be used."""
 

@@ -42,6 +42,9 @@ class Setting(Generic[T]):
     def __get__(self, config: Any, owner: type) -> Any:
         if config is None:
             return self
+        return self._value(config)
+
+    def _value(self, config: Any) -> Any:
         return config._values[self.name] if config._is_set(self.name) else config._default(self)
 
     def __set__(self, config: Any, value: object) -> None:
@@ -115,6 +118,10 @@ def text(value: object) -> str:
     if not isinstance(value, str | os.PathLike):
         raise SettingError(f"must be text, not {value!r}.")
     return os.fsdecode(value)
+
+
+def name_or_number(value: object) -> str:
+    return str(value) if isinstance(value, int) else text(value)
 
 
 def names(value: object) -> list[str]:

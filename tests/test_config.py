@@ -118,7 +118,11 @@ def test_configs_share_no_state():
     first.features.append("a")
     second = copy.copy(first)
     second.features.append("b")
-    assert (first.features, second.features, Config().features) == (["a"], ["a", "b"], [])
+    assert (first.features, second.features, Config().features) == (
+        ["a", "label"],
+        ["a", "b", "label"],
+        [],
+    )
 
 
 def test_data_layer_ids():
@@ -170,3 +174,16 @@ def test_the_docs_list_every_setting():
 def test_imports_stay_light(code, unwanted):
     check = f"{code}; import sys; sys.exit(bool(sys.modules.keys() & {unwanted.split()}))"
     assert subprocess.run([sys.executable, "-c", check], capture_output=True).returncode == 0
+
+
+def test_features_show_the_label():
+    conf = Config(["-features", "a,b", "-label", "y"])
+    assert conf.features == ["a", "b", "y"]
+    conf.features.append("c")
+    conf.features += ["d"]
+    conf.label = "z"
+    assert conf.features == ["a", "b", "c", "d", "z"]
+    conf.features = ["z", "a"]
+    assert conf.features == ["z", "a"]
+    conf.label = None
+    assert conf.features == ["z", "a"]

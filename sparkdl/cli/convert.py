@@ -6,6 +6,7 @@ from contextlib import nullcontext
 from sparkdl.cli.options import ToolFlags
 from sparkdl.config import Config
 from sparkdl.errors import SettingError, SparkdlError, format_count
+from sparkdl.formats.storage import Storage
 from sparkdl.logs import log
 from sparkdl.settings import Setting, boolean, choice, image_size, text, whole
 
@@ -20,7 +21,10 @@ class Flags(ToolFlags):
     # fmt: off
     input = Setting[str | None]("input", text, None, "What to read. Its kind is detected.", "PATH")
     imageRoot = Setting[str | None]("imageRoot", text, None, "The same as -input.", "PATH")
-    labelFile, classes, onBadRecord = Config.labelFile, Config.classes, Config.onBadRecord
+    labelFile = Config.labelFile
+    labelColumn = Config.labelColumn
+    classes = Config.classes
+    onBadRecord = Config.onBadRecord
     output = Setting[str | None]("output", text, None, "The folder to write.", "PATH")
     outputFormat = Setting[str | None](
         "outputFormat", choice("lmdb", "parquet", "sequence"), None, "What to write.", "FORMAT")
@@ -57,10 +61,13 @@ def run(args: Sequence[str]) -> None:
 
 def _convert(flags: Flags, source: str) -> None:
     from sparkdl.data.opening import detect_origin
+    from sparkdl.data.read_paths import add_source
+    from sparkdl.data.summary import summarize
     from sparkdl.formats.blobs import serialize_image_blob
-    from sparkdl.formats.image_folders import refuse_to_replace_images, split_folder
+    from sparkdl.formats.image_folders import split_folders
     from sparkdl.formats.labels import read_classes
-    from sparkdl.formats.storage import absolute, contains, display
+    from sparkdl.formats.protection import ReadPaths, prepare_output_file
+    from sparkdl.formats.storage import absolute, display
     from sparkdl.spark.conversion import Converter, Request
     from sparkdl.spark.outputs import OutputFolder
     from sparkdl.spark.startup import command_session
@@ -68,33 +75,31 @@ def _convert(flags: Flags, source: str) -> None:
 
     with command_session(flags.master, 1, flags.verbose) as session:
         storage, mean = HadoopStorage(session), flags.mean and absolute(flags.mean)
-        inputs = list(filter(None, (source, flags.labelFile, flags.classes)))
+        origin = detect_origin(storage, source, flags.labelFile)
+        read = ReadPaths()
+        read.add(flags.classes)
+        add_source(read, origin, storage)
         output = flags.output and OutputFolder(
             session, flags.output, flags.overwrite, flags.outputFormat != "lmdb"
         )
         if output:
-            output.check(inputs)
-        inside = bool(mean and output and contains(output.path, mean))
+            output.check(read)
+        if output and mean and storage.contains(mean, output.path):
+            raise SettingError(
+                "-mean names the folder of -output. Name a file inside or beside it."
+            )
+        inside = bool(mean and output and storage.contains(output.path, mean))
         if mean and not inside:
-            storage.check_file_path(mean)
-            refuse_to_replace_images(storage, mean)
-            if storage.exists(mean) and (not flags.overwrite or mean in map(absolute, inputs)):
-                raise SparkdlError(
-                    f"{display(mean)} exists already. Add -overwrite, or give another -mean."
-                )
-            storage.check_writable(mean)
-        origin = detect_origin(storage, source, flags.labelFile)
-        if (
-            origin.kind == "images"
-            and not origin.label_file
-            and split_folder(storage, origin.path, True)
-        ):
+            prepare_output_file(storage, mean, read, "-mean", flags.overwrite)
+        is_folder = origin.kind == "images" and not origin.label_file
+        if is_folder and (split := split_folders(storage, origin.path)):
             raise SparkdlError(
-                f"{source} has a folder for training and one for testing, which are not classes. "
-                "Convert each by itself."
+                f"{source} has the folders {split.training} and {split.test}, which are not "
+                "classes. Convert each by itself."
             )
         request = Request(
             origin=origin,
+            label_column=flags.labelColumn,
             format=flags.outputFormat,
             encoding=flags.encoding,
             size=flags.resize,
@@ -105,15 +110,17 @@ def _convert(flags: Flags, source: str) -> None:
             classes=read_classes(storage, flags.classes) if flags.classes else (),
         )
         converter = Converter(session, request)
-        log.info(
-            "Converting %s of %s.",
-            format_count(len(converter.dataset), "record"),
-            converter.dataset.name,
-        )
+        log.info("%s", summarize("Converting", converter.dataset))
         with output.drafting() if output else nullcontext() as draft:
             converter.write(draft)
             if mean:
-                target = f"{draft}{mean.removeprefix(output.path)}" if output and inside else mean
+                target = mean
+                if output and inside:
+                    target = f"{draft}/{_path_within(storage, output.path, mean)}"
+                    if storage.exists(target):
+                        raise SettingError(
+                            "-mean names one of the output's own files. Give another."
+                        )
                 storage.publish(target, serialize_image_blob(converter.mean))
     if output:
         named = f", with {len(converter.classes):,} class names" * bool(converter.classes)
@@ -126,3 +133,11 @@ def _convert(flags: Flags, source: str) -> None:
     if mean:
         values = ", ".join(f"{each:.4g}" for each in converter.mean[0].mean((1, 2))[:4])
         log.info("Wrote the mean to %s. By channel it is %s.", display(mean), values)
+
+
+def _path_within(storage: Storage, folder: str, path: str) -> str:
+    """The part of `path` below `folder`, which it may spell otherwise."""
+    parent, _, name = path.rpartition("/")
+    if storage.contains(parent or "/", folder):
+        return name
+    return f"{_path_within(storage, folder, parent)}/{name}"

@@ -16,8 +16,9 @@ from sparkdl.cli.options import read_options
 from sparkdl.config import Config
 from sparkdl.errors import SparkdlError
 from sparkdl.formats.datum import image_records
+from sparkdl.formats.drafts import drafting
 from sparkdl.formats.lmdb_file import write_database
-from sparkdl.formats.storage import Storage, absolute, display, local_path, temporary_sibling
+from sparkdl.formats.storage import Storage, absolute, display, local_path
 from sparkdl.logs import log
 from sparkdl.spark.startup import command_session
 
@@ -78,11 +79,9 @@ def _lay_out(folder: Path) -> None:
     sample = np.load(io.BytesIO((shipped / "fashion_mnist.npz").read_bytes()))
     for split in ("train", "test"):
         if not os.path.exists(target := str(folder / f"{split}_lmdb")):
-            draft = temporary_sibling(target)
-            write_database(
-                draft, image_records(sample[f"{split}_images"], sample[f"{split}_labels"])
-            )
-            storage.rename(draft, target)
+            records = image_records(sample[f"{split}_images"], sample[f"{split}_labels"])
+            with drafting(storage, target) as draft:
+                write_database(draft, records)
 
 
 def _spark_submit() -> str:

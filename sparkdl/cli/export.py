@@ -59,20 +59,21 @@ def run(args: Sequence[str]) -> None:
 
 
 def _export(flags: Flags, kind: str, storage: Storage) -> None:
+    from sparkdl.data.read_paths import add_model, add_net
     from sparkdl.engine.snapshots import to_array
     from sparkdl.formats.models import Blobs, Model
+    from sparkdl.formats.protection import ReadPaths, prepare_output_file
+    from sparkdl.formats.stages import stage_files
     from sparkdl.formats.weight_files import serialize_safetensors
     from sparkdl.net.exporting import Exported, onnx_bytes, program_bytes
 
-    storage.check_file_path(flags.output)
-    if absolute(flags.output) in map(absolute, (flags.model, flags.net or ".")):
-        raise SparkdlError(f"the output would replace {flags.output}, an input. Give another.")
-    if storage.exists(flags.output) and not flags.overwrite:
-        raise SparkdlError(
-            f"the output {flags.output} exists already. Add -overwrite to replace it."
-        )
-    storage.check_writable(flags.output)
     net, outputs = _load(flags, storage)
+    read = ReadPaths()
+    add_model(read, flags.model)
+    add_net(read, net.definition, storage)
+    if storage.is_folder(flags.model):
+        read.add(*stage_files(storage, absolute(flags.model)))
+    prepare_output_file(storage, flags.output, read, "-output", flags.overwrite)
     blobs = flags.blobs or outputs
     # By name, since a submodule's blob comes from a stand-in for its layer.
     reached = {step.node.name for step in net.route(tuple(map(net.graph.find, blobs))).steps}

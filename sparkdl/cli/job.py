@@ -1,12 +1,14 @@
 """CaffeOnSpark's job: train, then test or extract features."""
 
-from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from sparkdl.config import Config
+from sparkdl.data.read_paths import add_model
 from sparkdl.engine.planning import feature_blobs, plan_inference, validates
-from sparkdl.errors import SettingError, SparkdlError, format_count
-from sparkdl.formats.storage import absolute, contains, display
+from sparkdl.engine.protection import add_starting_point, paths_read
+from sparkdl.errors import SettingError, format_count
+from sparkdl.formats.protection import prepare_output_file
+from sparkdl.formats.storage import display
 from sparkdl.logs import log
 from sparkdl.spark.driver import CaffeOnSpark
 from sparkdl.spark.frames import Frames
@@ -30,23 +32,19 @@ def run_job(session: "SparkSession", conf: Config) -> None:
         driver.train(training)
     if rehearsal is None:
         return
-    records = (
-        format_count(rehearsal.count, "record")
-        if rehearsal.count
-        else rehearsal.job.fed.feeds[0].spec.source
-    )
     if conf.isTest:
-        log.info("Testing on %s.", records)
         scores = driver.test(testing)
         lines = [f"{name}: {','.join(f'{x:.7g}' for x in mean)}\n" for name, mean in scores.items()]
         print("".join(lines), end="", flush=True)
         storage.publish(conf.outputPath, "".join(lines).encode())
         log.info("Wrote the results to %s.", display(conf.outputPath))
     else:
-        log.info("Extracting %s from %s.", ", ".join(rehearsal.blobs), records)
-        output.write(driver.features(testing), conf.outputFormat)
-        driver._skips.summarize()
-        log.info("Wrote the features to %s.", display(output.path))
+        inference = driver._inference(testing, rehearsal.blobs)
+        log.info("Extracting %s.", ", ".join(inference.blobs))
+        output.write(inference.features(), conf.outputFormat)
+        inference.skips.summarize()
+        records = format_count(inference.records_read, "record")
+        log.info("Wrote the features of %s to %s.", records, display(output.path))
 
 
 def _rehearse(session: "SparkSession", source: Source, output: OutputFolder) -> Inference:
@@ -56,34 +54,13 @@ def _rehearse(session: "SparkSession", source: Source, output: OutputFolder) -> 
     blobs = feature_blobs(conf) if conf.isFeature else None
     job = plan_inference(source._inputs(frames), False, blobs, with_model=False)
     inference = Inference(job, frames, conf.lmdb_partitions)
+    read = paths_read(conf)
+    add_starting_point(read, conf)
+    add_model(read, conf.modelPath)
+    read.add(conf.reportPath, conf.logDir)
     if blobs:
-        output.check(_paths_in_use(conf))
+        output.check(read)
         output.check_format(conf.outputFormat, feature_schema(blobs))
-        return inference
-    for path in _paths_in_use(conf):
-        if contains(conf.outputPath, path):
-            raise SparkdlError(
-                f"the test results, in {display(conf.outputPath)}, would replace {display(path)}. "
-                "Give -output a file of its own."
-            )
-    conf._storage.check_file_path(conf.outputPath)
-    conf._storage.check_writable(conf.outputPath)
+    else:
+        prepare_output_file(conf._storage, conf.outputPath, read, "-output")
     return inference
-
-
-def _paths_in_use(conf: Config) -> Iterator[str]:
-    """The job's own inputs and models, which no output may replace."""
-    files, storage = conf._files, conf._storage
-    yield files.solver().path
-    yield from filter(None, (conf.modelPath, conf.snapshotModelFile, conf.snapshotStateFile))
-    yield from filter(None, (conf.imageRoot, conf.labelFile, conf.classes))
-    for net in (files.train_net(), files.test_net()):
-        named_in = net.definition.path or files.solver().path
-        yield absolute(named_in)
-        for layer in net.definition.proto.layer:
-            blocks = [block for field, block in layer.ListFields() if field.name.endswith("_param")]
-            sources = [
-                getattr(block, name, "") for block in blocks for name in ("source", "root_folder")
-            ]
-            for path in filter(None, (*sources, layer.transform_param.mean_file)):
-                yield from storage.places(path, named_in)

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING
 from sparkdl.cli.options import ToolFlags
 from sparkdl.config import Config
 from sparkdl.errors import SettingError, SparkdlError, format_count
-from sparkdl.formats.image_folders import refuse_to_replace_images
-from sparkdl.formats.storage import Storage, absolute, display, local_path
+from sparkdl.formats.protection import ReadPaths, prepare_output_file
+from sparkdl.formats.storage import Storage, display, local_path
 from sparkdl.logs import log
-from sparkdl.settings import Setting, boolean, choice, number, positive, text
+from sparkdl.settings import Setting, boolean, choice, image_size, number, positive, text
 
 if TYPE_CHECKING:
     from sparkdl.data.opening import Opener
@@ -26,7 +26,7 @@ Answer = tuple[str, Sequence[str | int], Sequence[float]]
 class Flags(ToolFlags):
     """sparkdl predict -net deploy.prototxt -model M -input DIR [-output O]
 
-    Gives each image's best classes and their scores. Images are resized to the net's input.
+    Gives each image's best classes and their scores. Images are prepared as the net's own input is.
     """
 
     required = ("net", "model", "input")
@@ -43,6 +43,9 @@ class Flags(ToolFlags):
         "mean", text, None, "The mean that training used: a file, or as in 104,117,123.", "MEAN")
     scale = Setting[float | None](
         "scale", number, None, "The scale that training used, as in 1/256.", "S")
+    resize = Setting[tuple[int, int] | None](
+        "resize", image_size, None,
+        "The size of training's images before the crop, as in 256 or 240x320.", "SIZE")
     topK = Setting("topK", positive, 5, "How many classes to give.", "K")
     blob = Setting[str | None]("blob", text, None, "The scores, if not the last output.", "BLOB")
     classes, onBadRecord, accelerator = Config.classes, Config.onBadRecord, Config.accelerator
@@ -78,7 +81,7 @@ def run(args: Sequence[str]) -> None:
     ):
         origin = detect_origin(storage := Storage(), flags.input)
         if origin.kind in ("images", "lmdb"):
-            _check_file(flags, storage)
+            _check_file(flags, storage, origin)
             _deliver(flags, storage, _answer_here(flags, storage, origin))
             return
     _run_on_spark(flags)
@@ -90,24 +93,18 @@ def _plan(flags: Flags, storage: Storage, opener: "Opener") -> "InferenceJob":
 
     names = flags.classes or classes_beside(flags.model)
     classes = read_classes(storage, names) if flags.classes or storage.exists(names) else ()
-    skips = flags.onBadRecord == "skip"
     question = Question(
-        flags.net,
-        flags.model,
-        flags.mean,
-        flags.scale,
-        flags.blob,
-        classes,
-        flags.accelerator,
-        skips,
+        net=flags.net,
+        model=flags.model,
+        mean=flags.mean,
+        scale=flags.scale,
+        blob=flags.blob,
+        classes=classes,
+        accelerator=flags.accelerator,
+        skips_bad_records=flags.onBadRecord == "skip",
+        size=flags.resize,
     )
-    job = plan_prediction(question, storage, opener)
-    image = job.fed.feeds[0].spec.tops[0].image
-    if image and image.mean is None and image.scale == 1 and flags.scale is None:
-        log.warning(
-            "the pixels go in as 0 to 255. If training had a mean or a scale, give -mean or -scale."
-        )
-    return job
+    return plan_prediction(question, storage, opener)
 
 
 def _answer_here(flags: Flags, storage: Storage, origin: "Origin") -> Iterator[Answer]:
@@ -150,16 +147,18 @@ def _run_on_spark(flags: Flags) -> None:
             if flags.output and flags.format != "csv"
             else None
         )
+        origin = detect_origin(storage, flags.input)
         if folder:
-            folder.check(flags.files)
+            folder.check(_paths_read(flags, storage, origin))
         else:
-            _check_file(flags, storage)
-        job = _plan(flags, storage, frames.opener(Replacement(detect_origin(storage, flags.input))))
+            _check_file(flags, storage, origin)
+        job = _plan(flags, storage, frames.opener(Replacement(origin)))
         inference = Inference(job, frames, session.sparkContext.defaultParallelism)
         frame = predictions(inference, flags.topK)
         if folder:
             folder.write(frame, flags.format)
-            log.info("Wrote the predictions to %s.", display(folder.path))
+            images = format_count(inference.records_read, "image")
+            log.info("Wrote the classes of %s to %s.", images, display(folder.path))
         else:
             with explained("classify the images"):
                 rows = frame.collect()
@@ -172,17 +171,22 @@ def _run_on_spark(flags: Flags) -> None:
         inference.skips.summarize()
 
 
-def _check_file(flags: Flags, storage: Storage) -> None:
+def _check_file(flags: Flags, storage: Storage, origin: "Origin") -> None:
     if flags.output:
-        storage.check_file_path(flags.output)
-        refuse_to_replace_images(storage, flags.output)
-        if absolute(flags.output) in map(absolute, flags.files):
-            raise SparkdlError(f"the output would replace {flags.output}, an input. Give another.")
-        if storage.exists(flags.output) and not flags.overwrite:
-            raise SparkdlError(
-                f"the output {flags.output} exists already. Add -overwrite to replace it."
-            )
-        storage.check_writable(flags.output)
+        read = _paths_read(flags, storage, origin)
+        prepare_output_file(storage, flags.output, read, "-output", flags.overwrite)
+
+
+def _paths_read(flags: Flags, storage: Storage, origin: "Origin") -> ReadPaths:
+    from sparkdl.data.read_paths import add_model, add_net, add_source
+    from sparkdl.formats.definitions import parse_net
+
+    read = ReadPaths(flags.files)
+    add_model(read, storage.find(flags.model, "model"))
+    add_source(read, origin, storage)
+    net_path = storage.find(flags.net, "net")
+    add_net(read, parse_net(storage.read(net_path), net_path), storage)
+    return read
 
 
 def _deliver(flags: Flags, storage: Storage, answers: Iterable[Answer]) -> None:

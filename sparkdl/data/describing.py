@@ -175,6 +175,10 @@ class _Describer:
         """The records' shape, with 0 for what the layer leaves open, and whether to resize."""
         memory, listed = self.proto.memory_data_param, self.proto.image_data_param
         if self.proto.type == "MemoryData":
+            crop = self.proto.transform_param.crop_size
+            if crop and memory.channels and not (memory.height or memory.width):
+                # Images of any size are cropped as they are.
+                return (memory.channels, crop, crop), self.reading.resize
             if not all(shape := (memory.channels, memory.height, memory.width)):
                 raise SparkdlError("memory_data_param needs channels, height and width.")
             return shape, self.reading.resize
@@ -255,6 +259,10 @@ class _Describer:
             transform.rgb,
             transform.min_crop_area or None,
         )
+        is_alone = self.proto.type in ("Data", "ImageData") and batch_size(self.proto) == 1
+        if is_alone and not (crop or resize or spec.has_mean_image):
+            # Caffe reshapes the net for each batch.
+            spec = replace(spec, sizes_vary=True)
         if spec.min_crop_area and training:
             first = (first[0], crop, crop)
         with located(f'{self.dataset.name}, record "{first_id}"'):

@@ -9,7 +9,7 @@ from sparkdl.data.loader import Feed
 from sparkdl.data.records import Dataset
 from sparkdl.errors import SparkdlError, located
 from sparkdl.formats import caffe_pb2 as pb
-from sparkdl.formats.data_layers import Origin, read_origin
+from sparkdl.formats.data_layers import Origin, read_origin, warn_about_unused_fields
 from sparkdl.formats.declared import record_columns
 from sparkdl.formats.definitions import PlacedLayer
 from sparkdl.formats.labels import read_classes
@@ -24,19 +24,40 @@ Opener = Callable[[PlacedLayer, Reading], Dataset]
 
 @dataclass(frozen=True)
 class Replacement:
-    """Records that take the place of those that the data layer names."""
+    """What the settings put in the place of what the data layer says."""
 
+    #: Other records.
     origin: Origin | None = None
+    label_column: str | None = None
+    #: A validation source may be of another kind than that for which `label_column` is meant.
+    may_lack_columns: bool = False
 
-    def origin_of(self, layer: PlacedLayer) -> Origin:
-        if self.origin and layer.proto.type in ("CoSData", "HDF5Data"):
+    def origin_of(self, layer: PlacedLayer, storage: Storage, named_in: str | None) -> Origin:
+        is_for_images = layer.proto.type not in ("CoSData", "HDF5Data")
+        if self.origin and not is_for_images:
             raise SparkdlError(
                 f"-imageRoot gives images and labels, which {layer.proto.type} does not read."
             )
-        return self.origin or read_origin(layer.proto, layer.place)
+        if not self.origin:
+            warn_about_unused_fields(layer.proto, layer.place)
+        origin = self.origin or read_origin(layer.proto)
+        if not self.label_column:
+            return origin
+        has_list = origin.label_file is not None and not storage.is_folder(
+            storage.find(origin.label_file, "label list", named_in)
+        )
+        if is_for_images and (has_list or origin.kind == "frame"):
+            return replace(origin, label_column=self.label_column)
+        if self.may_lack_columns:
+            return origin
+        raise SparkdlError(
+            "-labelColumn chooses the labels of a label list or of a DataFrame of images, and "
+            f"{origin.path or origin.label_file} is not read as either. Remove -labelColumn."
+        )
 
     def __call__(self, layer: PlacedLayer, reading: Reading) -> Dataset:
-        return open_dataset(self.origin_of(layer), layer.proto, reading)
+        origin = self.origin_of(layer, reading.storage, reading.named_in)
+        return open_dataset(origin, layer.proto, reading)
 
 
 def open_feeds(layers: Sequence[PlacedLayer], reading: Reading, opener: Opener) -> list[Feed]:
@@ -67,7 +88,10 @@ def open_dataset(origin: Origin, layer: pb.LayerParameter, reading: Reading) -> 
 
         path = storage.find(origin.path, "LMDB", named_in)
         dataset = index_database(storage.local_copy(path), origin.encoded)
-        return with_saved_classes(replace(dataset, name=display(path)), path, reading)
+        dataset = replace(
+            dataset, name=display(path), column_summary="each Datum's image and label"
+        )
+        return with_saved_classes(dataset, path, reading)
     if origin.kind == "images":
         from sparkdl.data.datasets.files import index_files
 
@@ -77,9 +101,8 @@ def open_dataset(origin: Origin, layer: pb.LayerParameter, reading: Reading) -> 
     if origin.kind == "hdf5":
         from sparkdl.data.datasets.hdf5 import index_hdf5
 
-        return index_hdf5(
-            storage.find(origin.path, "list of HDF5 files", named_in), layer.top, storage
-        )
+        source = storage.find(origin.path, "list of HDF5 files", named_in)
+        return replace(index_hdf5(source, layer.top, storage), column_summary=", ".join(layer.top))
     if origin.kind == "custom":
         from sparkdl.data.datasets.custom import index_custom
 

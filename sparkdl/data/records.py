@@ -2,7 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Generic, NamedTuple, TypeAlias, TypeVar
 
 from sparkdl.data.order import Blocks
@@ -51,6 +51,10 @@ class Dataset:
     labels_are_names: bool = False
     #: Its images are as users keep them: turned by EXIF, and some perhaps grey or with alpha.
     photos: bool = False
+    #: Where its data, labels and ids were found, in words for the user.
+    column_summary: str = ""
+    #: The different labels in rising order, where they are numbers and are all at hand.
+    label_numbers: tuple[float, ...] = field(default=(), repr=False)
 
     def __len__(self) -> int:
         return self.blocks.count

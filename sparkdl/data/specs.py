@@ -75,6 +75,8 @@ class ImageSpec:
     rgb: bool = False
     #: With `random_crop`: the least share of the area that a crop is resized from.
     min_crop_area: float | None = None
+    #: Each batch is one image, which keeps its own height and width.
+    sizes_vary: bool = False
 
     def random_part(self, value: Value, draws: Array) -> Array:
         """`draws` is four numbers in [0, 1). The aspect ratio is from 3:4 to 4:3."""
@@ -120,6 +122,8 @@ class ImageSpec:
                 f"it is {format_shape(shape)}, smaller than crop_size {self.crop_size}. "
                 "Lower crop_size, or add -resize."
             )
+        if self.sizes_vary:
+            return
         if shape != self.record_shape and (self.has_mean_image or not self.crop_size):
             raise SparkdlError(
                 f"it is {format_shape(shape)}, but the data layer takes "

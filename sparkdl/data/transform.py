@@ -21,7 +21,7 @@ class Transform:
         for top, values in zip(self._tops, batch.tops, strict=False):
             if isinstance(values, Images):
                 tensor = self._images[top.name](values)
-                if tensor.shape[1:] != top.shape:
+                if tensor.shape[1:] != top.shape and not (top.image and top.image.sizes_vary):
                     tensor = tensor.reshape(-1, *top.shape)
             else:
                 tensor = torch.from_numpy(values).to(self._device)
@@ -61,7 +61,8 @@ class _ImageTransform:
 
     def _coordinates(self, batch: Images) -> tuple[Tensor, Tensor]:
         """The source of each output pixel: rows as N x H x 1, and columns as N x 1 x W."""
-        _, height, width = self._spec.sample_shape
+        shape = batch.pixels.shape[1:] if self._spec.sizes_vary else self._spec.sample_shape
+        _, height, width = shape
         rows = torch.arange(height, device=self._device).expand(len(batch.pixels), -1)
         columns = torch.arange(width, device=self._device).expand(len(batch.pixels), -1)
         if batch.mirrored is not None:

@@ -28,8 +28,9 @@ def check_fed(net: Net, route: Route, fed: FedNet) -> None:
         for spec in (feed.spec for feed in fed.feeds if name in feed.spec.lacking):
             raise SparkdlError(
                 f'{spec.source} has no labels, but this job needs the blob "{name}". Give it a '
-                "label column, a -labelFile, or a subfolder for each class with no image outside "
-                "them. For features without labels, leave out -label."
+                'column "label" or one that -labelColumn names, a -labelFile, or a subfolder for '
+                "each class with no image outside them. For features without labels, leave out "
+                "-label."
             )
         if name not in fed.input_shapes():
             raise SparkdlError(

@@ -60,7 +60,7 @@ class Predictor:
     def __init__(self, job: InferenceJob, device: torch.device) -> None:
         self.fed, self._device = job.fed, device
         with GENERATOR_LOCK, engine_settings(torch.device("cpu")):
-            self._net = net = build_net(job.fed, job.models).to(device)
+            self.net = net = build_net(job.fed, job.models).to(device)
         self.blobs = net.graph.outputs if job.blobs is None else list(job.blobs)
         with located(net.definition.title):
             self._slots = tuple(map(net.graph.find, self.blobs))
@@ -95,7 +95,7 @@ class Predictor:
     def row_size(self, index: int) -> int:
         """How many values one of `blobs` has for each record."""
         slot = self._slots[index]
-        return math.prod(self._net.shapes[slot]) // (
+        return math.prod(self.net.shapes[slot]) // (
             1 if self._axes[slot] is None else self.batch_size
         )
 
@@ -114,7 +114,7 @@ class Predictor:
 
     def score(self, records: range, dataset: Dataset | None = None) -> dict[str, Mean]:
         """The means that one batch of all the records would give."""
-        graph, means = self._net.graph, dict[str, Mean]()
+        graph, means = self.net.graph, dict[str, Mean]()
         nodes = [graph.producers[slot] for slot in self._slots]
         wanted = (*self._slots, *(slot for node in nodes for slot in node.bottoms))
         for positions, _, tensors in self._run(records, dataset, wanted):
@@ -153,7 +153,7 @@ class Predictor:
         if dataset is not None:
             fed = replace(fed, feeds=(Feed(fed.feeds[0].spec, dataset),))
         spans = [records[at : at + size] for at in range(0, len(records), size)]
-        feeder = Feeder(self._net, self._route, fed, device, lambda *_: spans, self.skipped.update)
+        feeder = Feeder(self.net, self._route, fed, device, lambda *_: spans, self.skipped.update)
         with closing(feeder):
             for span, (inputs, batch) in zip(spans, feeder, strict=False):
                 if not (positions := [span[row] for row in batch.rows] if batch else list(span)):
@@ -167,7 +167,7 @@ class Predictor:
                 precision = forward_precision(device, self._precision)
                 with engine_settings(device, self._precision), precision, torch.no_grad():
                     seed_draws(device, span.start)
-                    values = self._net.run(inputs, wanted, self._effects)
+                    values = self.net.run(inputs, wanted, self._effects)
                 yield positions, batch, values
 
     def _rows(self, slot: Slot, value: Tensor, count: int) -> Tensor:
@@ -186,7 +186,7 @@ class Predictor:
 
     def _find_batch_axes(self) -> tuple[bool, dict[Slot, int | None]]:
         """Whether the net takes only whole batches, and the axis of each blob's records."""
-        net, size, other = self._net, self.batch_size, None
+        net, size, other = self.net, self.batch_size, None
         if self.fed.feeds:
             with suppress(SparkdlError):
                 other = net.check_route(self._route, self.fed.input_shapes(size + 1))
@@ -203,7 +203,7 @@ class Predictor:
 
     def _inseparable(self, slot: Slot, shape: Sequence[int], count: int) -> SparkdlError:
         return SparkdlError(
-            f'the blob "{self._net.graph.names[slot]}" is {format_shape(shape)} for {count} '
+            f'the blob "{self.net.graph.names[slot]}" is {format_shape(shape)} for {count} '
             "records, "
             "so its values cannot be told apart by record. Choose another blob, or end this one "
             "with a Silence layer."

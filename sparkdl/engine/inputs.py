@@ -10,7 +10,7 @@ from sparkdl.engine.jobs import FedNet
 from sparkdl.errors import SparkdlError
 from sparkdl.formats import caffe_pb2 as pb
 from sparkdl.formats.data_layers import Origin, read_origin
-from sparkdl.formats.image_folders import split_folder
+from sparkdl.formats.image_folders import split_folders
 from sparkdl.formats.labels import Classes, classes_beside, read_classes
 from sparkdl.formats.solver_files import StatedNet
 from sparkdl.logs import warn_once
@@ -46,8 +46,13 @@ class Inputs:
             if conf.classes
             else self.classes or classes,
         )
-        origin = self._images(net, training_data, beside_training or conf.isTraining)
-        feeds = open_feeds(net.data_layers(), reading, self.wrap(Replacement(origin)))
+        trains = beside_training or conf.isTraining
+        replacement = Replacement(
+            origin=self._images(net, training_data, trains),
+            label_column=conf.labelColumn,
+            may_lack_columns=trains and not training_data,
+        )
+        feeds = open_feeds(net.data_layers(), reading, self.wrap(replacement))
         known = reading.classes or next((each.dataset.classes for each in feeds), ())
         return FedNet(net, tuple(feeds), conf.transform_thread_per_device, known)
 
@@ -62,8 +67,8 @@ class Inputs:
             )
         if conf.imageRoot and not conf.labelFile:
             root = conf._storage.find(conf.imageRoot, "image folder")
-            if part := split_folder(conf._storage, root, training_data):
-                return Origin("images", part)
+            if split := split_folders(conf._storage, root):
+                return Origin("images", f"{root}/{split.training if training_data else split.test}")
         if trains and not training_data:
             if self._has_own_source(net):
                 return None
@@ -76,7 +81,7 @@ class Inputs:
     def _has_own_source(self, net: StatedNet) -> bool:
         (layer,), storage = net.data_layers(), self.conf._storage
         try:
-            origin = read_origin(layer.proto, layer.place)
+            origin = read_origin(layer.proto)
             storage.find(origin.label_file or origin.path, "source", net.definition.path)
         except SparkdlError:
             return False

@@ -5,9 +5,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from sparkdl.config import Config
+from sparkdl.data.read_paths import add_model
 from sparkdl.engine.devices import DeviceRequest
 from sparkdl.engine.inputs import Inputs, saved_classes
 from sparkdl.engine.jobs import InferenceJob, Outputs, Resume, TrainingJob
+from sparkdl.engine.protection import check_layer_outputs, check_training_outputs, paths_read
 from sparkdl.engine.shelf import Shelf
 from sparkdl.engine.solver_checks import check_solver
 from sparkdl.engine.sync.plans import plan_sync
@@ -38,6 +40,8 @@ def plan_training(inputs: Inputs, validation: Inputs | None) -> TrainingJob:
         recovery_interval_s=conf.recoveryInterval,
     )
     resume, models = _starting_point(conf, definition, outputs)
+    if not resume:
+        outputs = replace(outputs, starting_weights=tuple(absolute(each.name) for each in models))
     train = inputs.feed(
         conf._files.train_net(), True, saved_classes(conf, models[0].name if resume else None)
     )
@@ -54,7 +58,7 @@ def plan_training(inputs: Inputs, validation: Inputs | None) -> TrainingJob:
         seed = resume.state.resume.seed
     else:
         seed = solver.random_seed if solver.random_seed >= 0 else secrets.randbits(63)
-    return TrainingJob(
+    job = TrainingJob(
         solver=solver,
         solver_name=display(definition.path),
         train=train,
@@ -69,6 +73,8 @@ def plan_training(inputs: Inputs, validation: Inputs | None) -> TrainingJob:
         devices=_device_request(conf),
         outputs=replace(outputs, classes=train.classes),
     )
+    check_training_outputs(conf, job, validation.conf if validation else conf)
+    return job
 
 
 def plan_inference(
@@ -104,6 +110,10 @@ def plan_inference(
     feeds = tuple(replace(feed, spec=feed.spec.for_inference()) for feed in fed.feeds)
     if with_model and not path:
         raise SettingError("no model is given. Name it with -model (modelPath) or -weights.")
+    if blobs is None:
+        read = paths_read(conf)
+        add_model(read, path)
+        check_layer_outputs(conf._storage, [fed], read)
     return InferenceJob(
         fed=replace(fed, feeds=feeds),
         models=_read_models(conf._storage, [path]) if with_model and path else (),
@@ -116,7 +126,7 @@ def plan_inference(
 def feature_blobs(conf: Config) -> list[str]:
     if not conf.features:
         raise SettingError("no features are named. List their blobs, as in -features ip1,ip2.")
-    return list(dict.fromkeys([*conf.features, *filter(None, [conf.label])]))
+    return list(dict.fromkeys(map(str, conf.features)))
 
 
 def _with_data_of(source: StatedNet, net: StatedNet) -> StatedNet:

@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from sparkdl.engine.jobs import Outputs, Resume, TrainingJob
 from sparkdl.engine.messages import Saved
 from sparkdl.errors import SparkdlError
+from sparkdl.formats import caffe_pb2 as pb
+from sparkdl.formats.drafts import clear_drafts
 from sparkdl.formats.labels import classes_beside, serialize_classes
 from sparkdl.formats.models import Model, parse_model
 from sparkdl.formats.states import parse_state
@@ -36,10 +38,17 @@ class Shelf:
             raise SparkdlError(f"{job.solver_name} sets no max_iter. Set how long to train.")
         target = self._outputs.model_path or self._outputs.snapshot_prefix
         self._storage.check_writable(target)
-        for name in self._storage.names(self._folder):
-            drafted = (drafted_name(name) or "").removesuffix(classes_beside(""))
-            if self._own.fullmatch(drafted) or drafted == base_name(target):
-                self._storage.delete(sibling(target, name))
+        names = self._storage.names(self._folder)
+        for drafted in set(filter(None, map(drafted_name, names))):
+            model_name = drafted.removesuffix(classes_beside(""))
+            if self._own.fullmatch(model_name) or model_name == base_name(target):
+                clear_drafts(self._storage, sibling(target, drafted))
+        as_hdf5 = job.solver.snapshot_format == job.solver.HDF5
+        for match in filter(None, map(self._own.fullmatch, names)):
+            iteration = int(match[1])
+            if _takes_snapshot(job.solver, iteration):
+                model_path, _ = self._outputs.snapshot_paths(iteration, as_hdf5)
+                self._refuse_starting_weights(model_path)
 
     def publish(self, saved: Saved) -> None:
         outputs, mark = self._outputs, (saved.iteration, saved.as_hdf5)
@@ -49,8 +58,11 @@ class Shelf:
             self._publish_model(saved, outputs.model_path)
             self._tell("Saved the model as %s.", display(outputs.model_path))
         else:
-            # The state goes first and comes last: where there is one, its model is whole, and its
-            # own.
+            # The next snapshot for recovery has another name, so this one can be left out.
+            if saved.temporary and self._is_starting_weights(model_path):
+                return
+            self._refuse_starting_weights(model_path)
+            # Delete the state file first and write it last, so that a state always has its model.
             self._storage.delete(state_path)
             self._publish_model(saved, model_path)
             self._storage.publish(state_path, saved.state)
@@ -88,9 +100,21 @@ class Shelf:
 
     def _delete(self, mark: Mark) -> None:
         model_path, state_path = self._outputs.snapshot_paths(*mark)
+        if self._is_starting_weights(model_path):
+            return
         for path in (state_path, model_path, classes_beside(model_path)):
             if path != self._outputs.model_path:
                 self._storage.delete(path)
+
+    def _is_starting_weights(self, path: str) -> bool:
+        return any(self._storage.contains(path, each) for each in self._outputs.starting_weights)
+
+    def _refuse_starting_weights(self, snapshot_path: str) -> None:
+        if self._is_starting_weights(snapshot_path):
+            raise SparkdlError(
+                f"a snapshot would replace {display(snapshot_path)}, the weights that this run "
+                "starts from. Give the solver another snapshot_prefix, or -model another folder."
+            )
 
     def _publish_model(self, saved: Saved, path: str) -> None:
         self._storage.publish(path, saved.model)
@@ -98,6 +122,13 @@ class Shelf:
             self._storage.publish(classes_beside(path), serialize_classes(self._outputs.classes))
         else:  # Those of the model that this one replaces would mislabel its results.
             self._storage.delete(classes_beside(path))
+
+
+def _takes_snapshot(solver: pb.SolverParameter, iteration: int) -> bool:
+    if iteration == solver.max_iter and solver.snapshot_after_train:
+        return True
+    is_due = solver.snapshot > 0 and iteration % solver.snapshot == 0
+    return is_due and 0 < iteration <= solver.max_iter
 
 
 def as_resume(state: bytes, model: bytes, state_path: str, model_path: str) -> tuple[Resume, Model]:

@@ -17,6 +17,7 @@ from sparkdl.engine.planning import plan_training, validates
 from sparkdl.engine.reviewing import review
 from sparkdl.engine.snapshots import model_bytes
 from sparkdl.engine.stopping import StopRequests
+from sparkdl.engine.summaries import summarize_training_sources
 from sparkdl.engine.sync.world import World
 from sparkdl.engine.training import Training
 from sparkdl.errors import SettingError
@@ -63,7 +64,7 @@ class Solver:
         world = World(torch.device(placement.devices[0]))
         self._parts = assemble(job, world.device)
         self._plan = replace(describe(job, self._parts), devices=placement.devices)
-        for note in starting_notes(job, self._parts):
+        for note in summarize_training_sources(job, self._parts) + starting_notes(job, self._parts):
             log.info("%s", note)
         # Nothing refers back to the Solver, so it frees its threads and its data when dropped.
         self._desk = Desk(conf, job, self._storage)

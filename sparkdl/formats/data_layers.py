@@ -41,9 +41,17 @@ class Origin:
     select: tuple[str, ...] = ()
     #: What a record that does not say is taken for.
     encoded: bool = False
+    #: The heading or the number of a list's column of labels, or the name of a DataFrame's.
+    label_column: str | None = None
 
 
-def read_origin(layer: pb.LayerParameter, place: str) -> Origin:
+def warn_about_unused_fields(layer: pb.LayerParameter, place: str) -> None:
+    for field, value in layer.data_param.ListFields():
+        if field.name in ("rand_skip", "force_encoded_color") and value:
+            warn_once(f"{place}: {field.name} has no effect, here as in Caffe 1.0.")
+
+
+def read_origin(layer: pb.LayerParameter) -> Origin:
     if layer.type == "WindowData":
         raise SparkdlError(
             "WindowData is not supported. Cut the windows out beforehand and list them for an "
@@ -63,9 +71,6 @@ def read_origin(layer: pb.LayerParameter, place: str) -> Origin:
                 raise SparkdlError(f"{field.name} applies only to a DataFrame. Remove it.")
     if layer.data_param.HasField("backend") and layer.data_param.backend != pb.DataParameter.LMDB:
         raise SparkdlError(f"LevelDB is not supported. {USE_CONVERT}")
-    for field, value in layer.data_param.ListFields():
-        if field.name in ("rand_skip", "force_encoded_color") and value:
-            warn_once(f"{place}: {field.name} has no effect, here as in Caffe 1.0.")
     reader = (
         layer.source_class if kind == "custom" else getattr(param, "dataframe_format", "parquet")
     )

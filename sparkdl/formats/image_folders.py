@@ -1,11 +1,13 @@
 """The images in a folder, and the classes that its subfolders give them."""
 
 import re
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from sparkdl.errors import SparkdlError, format_count
+from sparkdl.errors import SparkdlError, format_count, format_names
 from sparkdl.formats.labels import Classes, are_names, as_number
+from sparkdl.formats.splits import Split, find_split, has_split_word, is_split_name
 from sparkdl.formats.storage import Storage, base_name, display
 from sparkdl.logs import warn_once
 
@@ -17,7 +19,6 @@ _LITTER = re.compile(
 _NOTES = re.compile(
     r"(\.(txt|csv|tsv|json|xml|md|ya?ml|xmp|aae)|(^|/)(readme|licen[cs]e))$", re.IGNORECASE
 )
-_TEST_FOLDERS = ("val", "valid", "validation", "test")
 
 
 @dataclass(frozen=True)
@@ -26,22 +27,25 @@ class ImageList:
     paths: Sequence[str]
     labels: Sequence[float] | Sequence[str] | None
     ids: Sequence[str]
+    #: Where the files, the labels and the ids were found, in words for the user.
+    column_summary: str = "image files"
 
 
 def is_image_name(name: str) -> bool:
     return _IMAGE_NAME.fullmatch(name) is not None
 
 
-def split_folder(storage: Storage, root: str, training: bool) -> str | None:
-    """The subfolder for a phase, where `root` holds one for training and one for testing."""
-    tests = [f"{root}/{name}" for name in _TEST_FOLDERS if storage.is_folder(f"{root}/{name}")]
-    if tests and storage.is_folder(f"{root}/train"):
-        return f"{root}/train" if training else tests[0]
-    return None
+def split_folders(storage: Storage, root: str) -> Split | None:
+    """The subfolders for training and for testing, where `root` has both."""
+    names = [name for name in storage.names(root) if has_split_word(name)]
+    return find_split(name for name in names if storage.is_folder(f"{root}/{name}"))
 
 
-def list_images(storage: Storage, root: str, classes: Classes = ()) -> ImageList:
-    """Each image's label is its first subfolder. If any lies in `root` itself, none has one."""
+def list_images(storage: Storage, root: str, classes: Classes | None = ()) -> ImageList:
+    """Each image's label is its first subfolder. If any lies in `root` itself, none has one.
+
+    `classes` are the names known already. With None for those, only the files are wanted.
+    """
     if not storage.is_folder(root):
         return ImageList([""], None, [base_name(root)])
     files = [
@@ -56,27 +60,44 @@ def list_images(storage: Storage, root: str, classes: Classes = ()) -> ImageList
             f"{display(root)} has {format_count(len(others), 'file')} not named like an image, "
             f"such as {others[0]}. They are left out."
         )
-    if not all("/" in path for path in paths):
+    if classes is None or not all("/" in path for path in paths):
         return ImageList(paths, None, paths)
     names = [path.partition("/")[0] for path in paths]
-    if len(set(names)) == 1 and all(path.count("/") > 1 for path in paths):
+    if split := find_split(set(names)):
         warn_once(
-            f'all images in {display(root)} have the class "{names[0]}". Is that the folder of '
-            "classes?"
+            f"{display(root)} has the folders {split.training} and {split.test}, which are not "
+            "classes, so its images have no labels. Name one of the two, or give it as -imageRoot."
         )
+        return ImageList(paths, None, paths)
+    _warn_about_odd_classes(display(root), paths, classes)
+    labels = folder_labels(names, classes)
+    return ImageList(paths, labels, paths, "image files, labels from their first subfolders")
+
+
+def folder_labels(names: list[str], classes: Classes) -> list[float] | list[str]:
+    """Folders that are all named by numbers stand for those, unless `classes` has these names."""
     numbers = [number for name in names if (number := as_number(name)) is not None]
-    return ImageList(
-        paths,
-        numbers if len(numbers) == len(names) and not are_names(names, classes) else names,
-        paths,
-    )
+    return numbers if len(numbers) == len(names) and not are_names(names, classes) else names
 
 
-def refuse_to_replace_images(storage: Storage, output: str) -> None:
-    """No output of ours is or holds an image, so such a path is a slip, even with -overwrite."""
-    names = storage.walk(output) if storage.is_folder(output) else [output] * storage.exists(output)
-    if found := next(filter(is_image_name, names), None):
-        raise SparkdlError(
-            f"the output {display(output)} would replace images, such as {base_name(found)}. Give "
-            "another."
+def _warn_about_odd_classes(root: str, paths: Sequence[str], classes: Classes) -> None:
+    """Announces the layouts in which the first subfolder is often not the class."""
+    names = {path.partition("/")[0] for path in paths}
+    if names.issubset(classes):
+        return
+    nested = {tuple(path.split("/", 2)[:2]) for path in paths if path.count("/") > 1}
+    counts = Counter(inner for _, inner in nested)
+    repeated = sorted(inner for inner, count in counts.items() if count > 1)
+    parts = sorted(outer for outer, _ in nested if is_split_name(outer))
+    if len(names) == 1:
+        warn_once(
+            f'all images in {root} have the class "{min(names)}", their first subfolder. Is {root} '
+            "the folder that holds a folder for each class?"
+        )
+    elif len(repeated) > 1 or parts:
+        inner_names = repeated or sorted(inner for outer, inner in nested if outer in parts)
+        warn_once(
+            f"the classes in {root} are its first subfolders ({format_names(sorted(names), 5)}), "
+            f"not the folders inside those ({format_names(inner_names, 5)}). If that is wrong, "
+            "name a subfolder, or give a -labelFile."
         )

@@ -1,6 +1,7 @@
 """Opens and writes LMDB databases."""
 
 import os
+import shutil
 import threading
 import weakref
 from collections.abc import Iterable
@@ -9,7 +10,10 @@ from itertools import islice
 import lmdb
 
 from sparkdl.errors import SparkdlError
-from sparkdl.formats.storage import display
+from sparkdl.formats.storage import disk_full, display
+
+#: A disk with less free space than this is taken to be full.
+_FULL_DISK_BYTES = 1 << 20
 
 
 class Database:
@@ -76,11 +80,17 @@ def write_database(path: str, records: Iterable[tuple[bytes, bytes]]) -> None:
     """Write (key, value) pairs to a new LMDB in the folder `path`."""
     os.makedirs(path)
     remaining = iter(records)
-    with lmdb.open(path, map_size=1 << 40, lock=False, sync=False, mode=0o666) as env:
-        while chunk := list(islice(remaining, 256)):
-            with env.begin(write=True) as transaction:
-                transaction.cursor().putmulti(chunk)
-        env.sync(True)
+    try:
+        with lmdb.open(path, map_size=1 << 40, lock=False, sync=False, mode=0o666) as env:
+            while chunk := list(islice(remaining, 256)):
+                with env.begin(write=True) as transaction:
+                    transaction.cursor().putmulti(chunk)
+            env.sync(True)
+    except lmdb.Error as error:
+        # LMDB reports a write that the disk took only in part as an input/output error.
+        if isinstance(error, lmdb.DiskError) or shutil.disk_usage(path).free < _FULL_DISK_BYTES:
+            raise disk_full(path) from None
+        raise SparkdlError(f"cannot write the LMDB {display(path)} ({error}).") from None
 
 
 def data_file_of(path: str) -> str:

@@ -16,6 +16,9 @@ from sparkdl.formats.weight_files import parse_safetensors, serialize_safetensor
 
 STAGE_VERSION = 1
 MANIFEST = "sparkdl.json"
+#: Spark's own record of the Params, and the pickle of those that JSON cannot hold.
+METADATA = "metadata/part-00000"
+CODE = "params.pkl"
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,6 +76,13 @@ def read_manifest(storage: Storage, folder: str) -> dict[str, Any]:
             f"up to {STAGE_VERSION}. Upgrade sparkdl."
         )
     return manifest
+
+
+def stage_files(storage: Storage, folder: str) -> list[str]:
+    """The paths of a fitted stage's own files."""
+    layer_files = read_manifest(storage, folder)["trained"]["files"]
+    names = [MANIFEST, METADATA, CODE, "net.prototxt", "weights.safetensors", *layer_files]
+    return [f"{folder}/{name}" for name in names]
 
 
 def read_trained(storage: Storage, folder: str, entry: dict[str, Any]) -> Trained:

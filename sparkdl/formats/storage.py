@@ -1,16 +1,21 @@
 """Paths as users write them, and files on the local disk."""
 
+import errno
 import os
 import re
 import secrets
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from pathlib import PurePath
 from urllib.parse import unquote
 
-from sparkdl.errors import SparkdlError
+from sparkdl.errors import DiskFull, SparkdlError
 
 _SCHEME = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+:/")
+#: The ending of an output that has been set aside while a new one takes its place.
+PREVIOUS_ENDING = ".previous"
+_DRAFT_NAME = re.compile(r"\.sparkdl-[0-9a-f]{12}-(.*)\.(?:tmp|previous)", re.DOTALL)
 
 
 def local_path(path: str) -> str | None:
@@ -46,25 +51,43 @@ def base_name(path: str) -> str:
     return absolute(path).rpartition("/")[2]
 
 
-def temporary_sibling(path: str) -> str:
+def draft_stem(path: str) -> str:
+    """As much of the name of `path` as fits in that of its draft."""
+    return os.fsencode(base_name(path))[:150].decode(errors="ignore")
+
+
+def temporary_sibling(path: str, ending: str = ".tmp") -> str:
     """A hidden, unused name beside `path`, from which a rename is atomic."""
-    stem = base_name(path).encode()[:150].decode(errors="ignore")
-    return sibling(path, f".sparkdl-{secrets.token_hex(6)}-{stem}.tmp")
+    return sibling(path, f".sparkdl-{secrets.token_hex(6)}-{draft_stem(path)}{ending}")
 
 
 def drafted_name(name: str) -> str | None:
-    """The name that a `temporary_sibling` is the draft of."""
-    match = re.fullmatch(r"(?:\.sparkdl-[0-9a-f]{12}-)+(.*?)(?:\.tmp)+", name, re.DOTALL)
-    return match[1] if match else None
+    """The name that a `temporary_sibling` is the draft of, through any drafts of drafts."""
+    match = _DRAFT_NAME.fullmatch(name)
+    return (drafted_name(match[1]) or match[1]) if match else None
 
 
 def contains(folder: str, path: str) -> bool:
-    """Whether `path` is `folder` or lies inside it."""
-    outer, inner = (
-        absolute(each) if local_path(each) is None else os.path.realpath(absolute(each))
-        for each in (folder, path)
-    )
-    return f"{inner}/".startswith(f"{outer.rstrip('/')}/")
+    """Whether `path` is `folder` or lies inside it, by its name or through a link."""
+    return any(_lies_in(outer, inner) for outer in _spellings(folder) for inner in _spellings(path))
+
+
+def _spellings(path: str) -> set[str]:
+    """Python resolves "link/.." by its text and the system by the link, and both are in use."""
+    local = local_path(path)
+    if local is None:
+        return {absolute(path)}
+    return {absolute(path), os.path.realpath(absolute(path)), os.path.realpath(local)}
+
+
+def _lies_in(outer: str, inner: str) -> bool:
+    if f"{inner}/".startswith(f"{outer.rstrip('/')}/"):
+        return True
+    if not (os.path.isabs(inner) and os.path.exists(outer)):
+        return False
+    # A second mount, or a disk that ignores case, gives one folder several real paths.
+    places = [inner, *map(str, PurePath(inner).parents)]
+    return any(os.path.exists(place) and os.path.samefile(outer, place) for place in places)
 
 
 def display(path: str) -> str:
@@ -85,13 +108,28 @@ class Storage:
     def is_folder(self, path: str) -> bool:
         return os.path.isdir(self._local(path))
 
+    def is_file(self, path: str) -> bool:
+        return os.path.isfile(self._local(path))
+
+    def contains(self, folder: str, path: str) -> bool:
+        """Whether `path` is `folder` or lies inside it, however either is spelled."""
+        return contains(folder, path)
+
+    def matches(self, pattern: str) -> list[str]:
+        """The paths that the wildcards in `pattern` match. Only Spark reads by patterns."""
+        return []
+
+    def spark_path(self, path: str) -> str:
+        """Where Spark's readers and writers take `path` to be."""
+        return absolute(path)
+
     def read(self, path: str) -> bytes:
-        with _explained("read", path), open(self._local(path), "rb") as file:
+        with explained_errors("read", path), open(self._local(path), "rb") as file:
             return file.read()
 
     def names(self, folder: str) -> list[str]:
         """What is directly in `folder`, if that exists."""
-        with _explained("read", folder):
+        with explained_errors("read", folder):
             return os.listdir(self._local(folder) or "/") if self.is_folder(folder or "/") else []
 
     def walk(self, folder: str) -> Iterator[str]:
@@ -101,7 +139,7 @@ class Storage:
         def refuse(error: OSError) -> None:
             raise error
 
-        with _explained("read", folder):
+        with explained_errors("read", folder):
             for place, folders, names in os.walk(top, onerror=refuse, followlinks=True):
                 links = [name for name in folders if os.path.islink(os.path.join(place, name))]
                 for name in links:
@@ -115,14 +153,14 @@ class Storage:
         return self._local(path)
 
     def head(self, path: str, size: int) -> bytes:
-        with _explained("read", path), open(self._local(path), "rb") as file:
+        with explained_errors("read", path), open(self._local(path), "rb") as file:
             return file.read(size)
 
     def publish(self, path: str, data: bytes) -> None:
         """Write a file whole or not at all, making its folder."""
         target = os.path.realpath(self._local(path))
         draft = temporary_sibling(target)
-        with _explained("write", path):
+        with explained_errors("write", path):
             os.makedirs(os.path.dirname(target), exist_ok=True)
             try:
                 with open(draft, "xb") as file:
@@ -135,7 +173,7 @@ class Storage:
                     os.unlink(draft)
 
     def rename(self, source: str, target: str) -> None:
-        with _explained("write", target):
+        with explained_errors("write", target):
             os.replace(self._local(source), self._local(target))
 
     def replace(self, draft: str, target: str) -> None:
@@ -143,7 +181,7 @@ class Storage:
         if not self.exists(target):
             self.rename(draft, target)
             return
-        old = temporary_sibling(target)
+        old = temporary_sibling(target, PREVIOUS_ENDING)
         self.rename(target, old)
         try:
             self.rename(draft, target)
@@ -155,7 +193,7 @@ class Storage:
     def delete(self, path: str) -> None:
         """Delete a file or a whole folder, if it is there."""
         local = self._local(path)
-        with _explained("delete", path):
+        with explained_errors("delete", path):
             if os.path.isdir(local) and not os.path.islink(local):
                 shutil.rmtree(local)
             elif os.path.lexists(local):
@@ -167,7 +205,7 @@ class Storage:
         try:
             self.publish(probe, b"")
         except SparkdlError as error:
-            raise SparkdlError(str(error).replace(display(probe), display(path))) from None
+            raise type(error)(str(error).replace(display(probe), display(path))) from None
         self.delete(probe)
 
     def check_file_path(self, path: str) -> None:
@@ -203,8 +241,16 @@ class Storage:
         return local
 
 
+def disk_full(path: str) -> DiskFull:
+    return DiskFull(
+        f"cannot write {display(path)}: No space left on device. The disk is full, or its quota is "
+        "used up. Free some space, or write to another disk."
+    )
+
+
 @contextmanager
-def _explained(verb: str, path: str) -> Iterator[None]:
+def explained_errors(verb: str, path: str) -> Iterator[None]:
+    """Turns the system's errors into messages that begin "cannot VERB PATH"."""
     try:
         yield
     except (FileExistsError, NotADirectoryError):
@@ -212,7 +258,9 @@ def _explained(verb: str, path: str) -> Iterator[None]:
             f"cannot {verb} {display(path)}: a part of that path is a file, not a folder."
         ) from None
     except OSError as error:
-        cause = error.strerror
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            raise disk_full(path) from None
+        cause = error.strerror or str(error)
         if verb == "write" and not os.path.isdir(os.path.dirname(absolute(path))):
             cause = f"its folder cannot be made ({cause})"
         raise SparkdlError(f"cannot {verb} {display(path)}: {cause}.") from None

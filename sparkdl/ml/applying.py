@@ -17,6 +17,7 @@ from pyspark.sql.pandas.functions import pandas_udf
 
 from sparkdl.data.datasets.columns import StoreDataset, dataset_of, to_store
 from sparkdl.data.describing import Reading
+from sparkdl.data.image_input import resizes
 from sparkdl.data.opening import open_feeds
 from sparkdl.data.order import Blocks
 from sparkdl.engine.devices import DeviceRequest
@@ -113,7 +114,7 @@ def _plan(trained: Trained, blob: str, settings: Mapping[str, Any]) -> Inference
     net = StatedNet(trained.net, pb.NetState(phase=pb.TEST))
     reading = Reading(
         Storage(),
-        resize=not trained.net.proto.layer[0].transform_param.resize_shorter,
+        resize=resizes(trained.net.proto.layer[0]),
         skips_bad_records=settings.get("onBadRecord") == "skip",
         attached=trained.net.files.contents,
     )

@@ -11,7 +11,8 @@ import torch
 from torch import nn
 
 from sparkdl import user_code
-from sparkdl.data.describing import read_mean
+from sparkdl.data.describing import Reading, read_mean
+from sparkdl.data.image_input import ImageInput, UnknownImageSize
 from sparkdl.errors import SparkdlError, format_shape, suggest_or_list
 from sparkdl.formats import caffe_pb2 as pb
 from sparkdl.formats.blobs import serialize_image_blob
@@ -148,28 +149,12 @@ def _from_prototxt(wanted: Wanted, storage: Storage) -> Trained:
             f"{definition.title} must have one input, the image, but has {len(route.inputs)}."
         )
     ((top, slot),) = route.inputs.items()
-    source = graph.producers[slot].layer.proto
     shape = find_input_shapes(graph, Blueprint(stated, {}), needed=False).get(top)
-    crop = source.transform_param.crop_size
-    if not (size := wanted.size or (shape[2:] if shape else (crop, crop) if crop else None)):
-        raise SparkdlError(
-            f"{definition.title} does not tell the size of its images. Give imageSize."
-        )
-    data = image_layer(shape[1] if shape else 3, (size[0], size[1]), source.transform_param, top)
+    source = ImageInput(graph.producers[slot].placed, top, shape, Reading(storage, path))
+    data = _data_layer(source, wanted.size)
     files = dict(stated.definition.files.contents)
-    data.transform_param.mirror = False
-    data.transform_param.ClearField("min_crop_area")
-    records = (source.memory_data_param.height, source.memory_data_param.width)
-    if tuple(size) != (crop, crop):
-        data.transform_param.ClearField("crop_size")
-        data.transform_param.ClearField("resize_shorter")
-    elif all(records):
-        data.memory_data_param.height, data.memory_data_param.width = records
     if name := data.transform_param.mean_file:
-        mean = read_mean(name, storage, path)
-        files[name] = serialize_image_blob(mean[None])
-        data.memory_data_param.height, data.memory_data_param.width = mean.shape[1:]
-        data.transform_param.crop_size = size[0] if tuple(size) != mean.shape[1:] else 0
+        files[name] = serialize_image_blob(read_mean(name, storage, path)[None])
     proto = pb.NetParameter(
         name=definition.proto.name, layer=[data, *(step.node.layer.proto for step in route.steps)]
     )
@@ -178,6 +163,29 @@ def _from_prototxt(wanted: Wanted, storage: Storage) -> Trained:
     net = NetDefinition(proto, files=NetFiles(stated.definition.files.folder, files))
     trained = Trained(net, weights, graph.names[result])
     return _for_classes(trained, wanted) if wanted.classes else trained
+
+
+def _data_layer(source: ImageInput, size: tuple[int, int] | None) -> pb.LayerParameter:
+    """`size` is the Param imageSize, which is what the net takes after any crop."""
+    transform = source.own_transform()
+    crop = transform.crop_size
+    if size and size != (crop, crop):
+        transform.ClearField("crop_size")
+        transform.ClearField("resize_shorter")
+        return source.resized(size).as_memory_data(transform)
+    try:
+        layer = source.as_memory_data(transform)
+    except UnknownImageSize as error:
+        if not crop:
+            raise SparkdlError(
+                f"{error}\nOnly that data tells the size of the images. Give imageSize."
+            ) from None
+        if not size:
+            source.warn_of_unknown_size()
+        return source.as_memory_data(transform, (crop, crop))
+    if size and not layer.memory_data_param.height:
+        layer.memory_data_param.height, layer.memory_data_param.width = size
+    return layer
 
 
 def _for_classes(trained: Trained, wanted: Wanted) -> Trained:
@@ -221,4 +229,4 @@ def _for_classes(trained: Trained, wanted: Wanted) -> Trained:
         raise SparkdlError(
             f"{trained.weights.name} has no weights for any layer of {wanted.model}."
         )
-    return replace(trained, weights=Model(trained.weights.name, weights))
+    return replace(trained, weights=replace(trained.weights, layers=weights))

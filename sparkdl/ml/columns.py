@@ -10,11 +10,9 @@ from pyspark.sql import types as T
 
 from sparkdl.data.datasets.columns import IMAGE_FIELDS
 from sparkdl.errors import SparkdlError, format_names
-from sparkdl.spark.columns import ColumnNames, column, numbers, require_column
+from sparkdl.spark.columns import ColumnNames, default_image_column, numbers, require_column
 from sparkdl.spark.failures import explained
 from sparkdl.spark.session import context_of
-
-_IMAGE_COLUMNS = ("data", "content", "image")
 
 
 def require_frame(frame: object, verb: str) -> None:
@@ -30,13 +28,13 @@ def require_fittable(frame: DataFrame) -> None:
 
 
 def image_column(schema: T.StructType, name: str | None) -> str:
-    present = {each.lower() for each in schema.names}
-    if not (name := name or next(filter(present.__contains__, _IMAGE_COLUMNS), None)):
+    found = require_column(schema, name) if name else default_image_column(schema)
+    if found is None:
         raise SparkdlError(
             "name the column of images in inputCol. The DataFrame has "
             f"{format_names(schema.names, 30)}."
         )
-    return require_column(schema, name).name
+    return found.name
 
 
 @dataclass(frozen=True)
@@ -62,11 +60,11 @@ def readable(schema: T.StructType, inputs: Mapping[str, str]) -> Readable:
         return Readable(ColumnNames(inputs))
     found = {key: require_column(schema, name) for key, name in inputs.items()}
     hidden = [name for name in schema.names if name.lower() in IMAGE_FIELDS]
-    moved = {key: f"sparkdl_{key}" for key, each in found.items() if each.name in hidden}
+    moved = {key: f"sparkdl_{key}" for key, each in found.items() if each.path[0] in hidden}
     return Readable(
         ColumnNames({**inputs, **moved}, encoded=found["data"].dataType == T.BinaryType()),
         hidden,
-        {name: column(found[key].name) for key, name in moved.items()},
+        {name: found[key].values for key, name in moved.items()},
     )
 
 
@@ -79,7 +77,7 @@ def element_type(frame: DataFrame, name: str) -> T.DataType:
 
 def present_values(frame: DataFrame, name: str) -> DataFrame:
     """The column as `value`, without nulls and NaN."""
-    return frame.select(column(require_column(frame.schema, name).name).alias("value")).dropna()
+    return frame.select(require_column(frame.schema, name).values.alias("value")).dropna()
 
 
 def value_shape(frame: DataFrame, name: str) -> tuple[int, ...]:
@@ -107,7 +105,7 @@ def first_stranger(frame: DataFrame, name: str, classes: int) -> float | None:
 
 def digest_rows(frame: DataFrame, names: Iterable[str]) -> list[Any]:
     """The same for the same rows, in any order and in any process."""
-    values: list[Column] = [column(require_column(frame.schema, name).name) for name in names]
+    values: list[Column] = [require_column(frame.schema, name).values for name in names]
     with explained("read the DataFrame"):
         (row,) = frame.agg(F.count("*"), F.sum(F.xxhash64(*values).cast("decimal(38)"))).collect()
     return list(row)

@@ -16,6 +16,7 @@ from pyspark.sql import functions as F
 from torch import nn
 
 from sparkdl.config import SYNC_SETTINGS, Config
+from sparkdl.data.image_input import resizes
 from sparkdl.engine.inputs import Inputs
 from sparkdl.engine.jobs import FedNet
 from sparkdl.engine.messages import Event, Saved
@@ -31,7 +32,7 @@ from sparkdl.ml.params import Training
 from sparkdl.ml.wording import naming_params
 from sparkdl.report.events import Validation
 from sparkdl.report.history import History
-from sparkdl.spark.columns import column, require_column
+from sparkdl.spark.columns import require_column
 from sparkdl.spark.failures import explained
 from sparkdl.spark.frames import Frames, Live
 from sparkdl.spark.supervision import Supervisor
@@ -53,9 +54,7 @@ def fit(
     session, (net, proto) = frame.sparkSession, start.edited()
     _add_labels(proto.layer[0], stage._get("batchSize"), columns, frame)
     proto.layer.extend(judges)
-    resize = (
-        proto.layer[0].type == "MemoryData" and not proto.layer[0].transform_param.resize_shorter
-    )
+    resize = resizes(proto.layer[0])
     source, parts = readable(frame.schema, columns), _split(stage, frame)
     if source.names.encoded:
         proto.layer[0].memory_data_param.image_encoded = True
@@ -161,7 +160,7 @@ def _split(stage: Training, frame: DataFrame) -> list[DataFrame]:
         raise SparkdlError(
             f'the column "{name}" is {found.dataType.simpleString()}, but must be boolean.'
         )
-    validates = F.coalesce(column(found.name), F.lit(False))
+    validates = F.coalesce(found.values, F.lit(False))
     parts = [frame.where(~validates), frame.where(validates)]
     for part, value, verb in zip(parts, ("false", "true"), ("train", "validate"), strict=True):
         with explained("read the DataFrame"):

@@ -10,6 +10,7 @@ from google.protobuf import text_format
 from google.protobuf.descriptor import FieldDescriptor
 
 from sparkdl.config import SETTINGS, Config
+from sparkdl.data.read_paths import PATH_FIELDS
 from sparkdl.errors import SettingError, SparkdlError, suggest, suggest_or_list
 from sparkdl.formats import caffe_pb2 as pb
 from sparkdl.formats.definitions import NetDefinition, parse_net
@@ -29,7 +30,6 @@ _NET_FIELDS: Final = (
 )
 #: The empty blocks that an index may add, as `param.1` does to a layer that lists no `param`.
 _MOST_ADDED = 8
-_PATH_FIELDS = ("source", "mean_file", "root_folder", "pickle")
 
 
 @dataclass
@@ -219,7 +219,7 @@ def _located(definition: NetDefinition, conf: Config) -> pb.NetParameter:
     net, storage = definition.frozen().proto, conf._storage
     for layer in net.layer:
         blocks = [value for field, value in layer.ListFields() if field.name.endswith("_param")]
-        for block, name in itertools.product(blocks, _PATH_FIELDS):
+        for block, name in itertools.product(blocks, PATH_FIELDS):
             if (path := getattr(block, name, "")) and local_path(path):
                 found = next(filter(storage.exists, storage.places(path, definition.path)), None)
                 if found:

@@ -3,7 +3,9 @@
 from collections.abc import Sequence
 
 from sparkdl.errors import SparkdlError
+from sparkdl.formats.drafts import drafting
 from sparkdl.formats.labels import classes_beside
+from sparkdl.formats.protection import ReadPaths, refuse_to_replace
 from sparkdl.formats.spreadsheets import to_csv
 from sparkdl.formats.storage import (
     Storage,
@@ -11,7 +13,6 @@ from sparkdl.formats.storage import (
     base_name,
     display,
     drafted_name,
-    temporary_sibling,
 )
 from sparkdl.search.candidates import Candidate
 
@@ -31,7 +32,7 @@ class Folder:
     def model(self, stage: str, number: int) -> str:
         return f"{self.trial(stage, number)}/{_MODEL}"
 
-    def check(self) -> None:
+    def check(self, read: ReadPaths) -> None:
         """That it can be written, and that nothing of the user's own would be replaced."""
         if not self.storage.exists(self.study):
             for path in (self.best, self._trials, self.table, self._plot):
@@ -40,6 +41,8 @@ class Folder:
                         f"{display(self._path)} is not a search's, and has its own "
                         f"{base_name(path)}. Give another output."
                     )
+        for path in (self.best, self._trials, self.table, self.study):
+            refuse_to_replace(self.storage, path, read, "the output")
         self.storage.check_writable(self.study)
 
     def clear_leftovers(self) -> None:
@@ -62,7 +65,6 @@ class Folder:
         files = {"solver.prototxt": solver, "net.prototxt": net, _MODEL: storage.read(model)}
         if storage.exists(classes_beside(model)):
             files[classes_beside(_MODEL)] = storage.read(classes_beside(model))
-        draft = temporary_sibling(self.best)
-        for name, data in files.items():
-            storage.publish(f"{draft}/{name}", data)
-        storage.replace(draft, self.best)
+        with drafting(storage, self.best) as draft:
+            for name, data in files.items():
+                storage.publish(f"{draft}/{name}", data)

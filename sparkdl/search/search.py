@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from sparkdl.config import Config
 from sparkdl.engine.devices import usable_cores
+from sparkdl.engine.protection import add_starting_point, paths_read
 from sparkdl.errors import SettingError, SparkdlError
 from sparkdl.formats.storage import display
 from sparkdl.logs import log
@@ -98,7 +99,9 @@ class Search:
             cores=self._cores_of_a_task(base),
         )
         self._trials.rehearse()
-        self._folder.check()
+        read = paths_read(conf, with_nets=not build)
+        add_starting_point(read, conf)
+        self._folder.check(read)
 
         identity = {
             "metric": self._metric,

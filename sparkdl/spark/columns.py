@@ -1,6 +1,6 @@
 """Selects what a data layer reads from a DataFrame, as the columns "id", "0", "1" and so on."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from pyspark.sql import Column, DataFrame
@@ -11,7 +11,8 @@ from sparkdl.errors import SparkdlError, suggest_or_list
 from sparkdl.formats import caffe_pb2 as pb
 from sparkdl.formats.declared import record_columns
 
-_USUAL_NAMES = {"data": ("data", "content", "image"), "id": ("id", "SampleID", "path")}
+_IMAGE_NAMES = ("data", "content", "image")
+_ID_NAMES = ("id", "SampleID", "path")
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,41 @@ class ColumnNames:
 def column(name: str) -> Column:
     """A name is taken as it is, dots and all."""
     return F.col("`" + name.replace("`", "``") + "`")
+
+
+@dataclass(frozen=True)
+class Field:
+    """A column of a DataFrame, or a field inside a column that is a struct."""
+
+    #: The column's name, and those of the fields down to this one.
+    path: tuple[str, ...]
+    dataType: T.DataType
+
+    @property
+    def name(self) -> str:
+        return ".".join(self.path)
+
+    @property
+    def values(self) -> Column:
+        values = column(self.path[0])
+        for name in self.path[1:]:
+            values = values[name]
+        return values
+
+
+def describe_columns(schema: T.StructType, layer: pb.LayerParameter, names: ColumnNames) -> str:
+    """Which columns the layer reads, in words for the user."""
+    selector = _Selector(schema, names)
+    roles = {"data": "images", "label": "labels", "id": "ids"}
+    wanted = [name for name, _ in record_columns(layer)]
+    if layer.type in ("CoSData", "HDF5Data"):
+        roles = {"id": "ids"}
+    else:
+        wanted += ["channels", "height", "width", "encoded"]
+    found = {name: selector.find(name) for name in (*wanted, "id")}
+    return ", ".join(
+        f'{roles.get(name, name)} in "{each.name}"' for name, each in found.items() if each
+    )
 
 
 def select_records(frame: DataFrame, layer: pb.LayerParameter, names: ColumnNames) -> DataFrame:
@@ -53,7 +89,7 @@ def record_expressions(
             selected.append(selector.image(found, layer, index))
         elif found:
             selected.append(numbers(found))
-    kept = [column(require_column(schema, name).name) for name in names.kept]
+    kept = [require_column(schema, name).values for name in names.kept]
     return [
         selector.id(number).alias("id"),
         *(each.alias(str(index)) for index, each in enumerate(selected)),
@@ -61,9 +97,9 @@ def record_expressions(
     ]
 
 
-def numbers(source: T.StructField) -> Column:
+def numbers(source: Field) -> Column:
     """As a double, as text or as array<float>."""
-    kind, values = source.dataType, column(source.name)
+    kind, values = source.dataType, source.values
     if type(kind).__name__ == "VectorUDT":
         from pyspark.ml.functions import vector_to_array
 
@@ -77,22 +113,60 @@ def numbers(source: T.StructField) -> Column:
         return values
     raise SparkdlError(
         f'the column "{source.name}" is {kind.simpleString()}, but must be a number, text, an '
-        "array "
-        "of numbers or a vector."
+        "array of numbers or a vector."
     )
 
 
-def _look_up(schema: T.StructType, name: str) -> T.StructField | None:
-    alike = [each for each in schema if each.name.lower() == name.lower()]
-    return next((each for each in alike if each.name == name), next(iter(alike), None))
+def _look_up(schema: T.StructType, name: str) -> Field | None:
+    """A column of that very name comes before a nested field, such as "image.bytes"."""
+    exact_first = sorted(schema.fields, key=lambda each: not name.startswith(each.name))
+    for each in exact_first:
+        if each.name.lower() == name.lower():
+            return Field((each.name,), each.dataType)
+    for each in exact_first:
+        prefix = f"{each.name.lower()}."
+        if isinstance(each.dataType, T.StructType) and name.lower().startswith(prefix):
+            inner = _look_up(each.dataType, name[len(prefix) :])
+            if inner:
+                return Field((each.name, *inner.path), inner.dataType)
+    return None
 
 
-def require_column(schema: T.StructType, name: str) -> T.StructField:
+def _all_names(schema: T.StructType) -> Iterator[str]:
+    for each in schema.fields:
+        yield each.name
+        if isinstance(each.dataType, T.StructType):
+            yield from (f"{each.name}.{inner}" for inner in _all_names(each.dataType))
+
+
+def require_column(schema: T.StructType, name: str) -> Field:
     if (found := _look_up(schema, name)) is None:
         raise SparkdlError(
-            f'the DataFrame has no column "{name}".{suggest_or_list(name, schema.names)}'
+            f'the DataFrame has no column "{name}".{suggest_or_list(name, _all_names(schema))}'
         )
     return found
+
+
+def default_image_column(schema: T.StructType) -> Field | None:
+    """The first with a usual name, or else the only one whose type is that of images."""
+    for name in _IMAGE_NAMES:
+        if found := _look_up(schema, name):
+            return found
+    typed = [
+        Field((each.name,), each.dataType)
+        for each in schema.fields
+        if _is_sparks_image(each.dataType) or _is_hub_image(each.dataType)
+    ]
+    return typed[0] if len(typed) == 1 else None
+
+
+def _is_sparks_image(kind: T.DataType) -> bool:
+    return isinstance(kind, T.StructType) and {"nChannels", "data"}.issubset(kind.names)
+
+
+def _is_hub_image(kind: T.DataType) -> bool:
+    """Hugging Face's data sets store an image file as a struct of its bytes and its path."""
+    return isinstance(kind, T.StructType) and {"bytes", "path"}.issubset(kind.names)
 
 
 @dataclass(frozen=True)
@@ -100,42 +174,45 @@ class _Selector:
     schema: T.StructType
     names: ColumnNames
 
-    def find(self, name: str, required: bool = False) -> T.StructField | None:
+    def find(self, name: str, required: bool = False) -> Field | None:
         if name in self.names.renamed:
             return require_column(self.schema, self.names.renamed[name])
-        found = (_look_up(self.schema, each) for each in _USUAL_NAMES.get(name, [name]))
-        return next(filter(None, found), None) or (
-            require_column(self.schema, name) if required else None
-        )
+        if name == "data":
+            found = default_image_column(self.schema)
+        else:
+            usual_names = _ID_NAMES if name == "id" else [name]
+            found = next(filter(None, (_look_up(self.schema, each) for each in usual_names)), None)
+        return found or (require_column(self.schema, name) if required else None)
 
     def id(self, number: Column) -> Column:
-        images = self.find("data")
         if found := self.find("id"):
-            return column(found.name).cast("string")
-        if (
-            images
-            and isinstance(images.dataType, T.StructType)
-            and "origin" in images.dataType.names
-        ):
-            return column(images.name)["origin"]
+            return found.values.cast("string")
+        images = self.find("data")
+        if images and isinstance(images.dataType, T.StructType):
+            if "origin" in images.dataType.names:
+                return images.values["origin"]
+            if _is_hub_image(images.dataType):
+                return F.coalesce(images.values["path"].cast("string"), number.cast("string"))
         return number.cast("string")
 
-    def image(self, source: T.StructField, layer: pb.LayerParameter, index: int) -> Column:
+    def image(self, source: Field, layer: pb.LayerParameter, index: int) -> Column:
         """A struct of data, channels, height, width and encoded."""
-        kind, data = source.dataType, column(source.name)
+        kind, data = source.dataType, source.values
         declared = (
             layer.cos_data_param.top[index] if layer.type == "CoSData" else layer.memory_data_param
         )
         sizes = {name: F.lit(getattr(declared, name)) for name in ("channels", "height", "width")}
-        if isinstance(kind, T.StructType) and {"nChannels", "data"}.issubset(kind.names):
+        if _is_sparks_image(kind):
             sizes = {
                 "channels": data["nChannels"],
                 "height": data["height"],
                 "width": data["width"],
             }
             return _image_struct(data["data"], sizes, F.lit(False))
-        if isinstance(kind, T.StructType) and "image" in kind.names:
-            kind, data = kind["image"].dataType, data["image"]
+        if isinstance(kind, T.StructType):
+            inner = "bytes" if _is_hub_image(kind) else "image"
+            if inner in kind.names:
+                kind, data = kind[inner].dataType, data[inner]
         if isinstance(kind, T.StringType) and self.names.base64:
             kind, data = T.BinaryType(), F.try_to_binary(data, F.lit("base64"))
         if type(kind).__name__ == "VectorUDT":
@@ -146,18 +223,20 @@ class _Selector:
                 f'the column "{source.name}" is {kind.simpleString()}, not an image. Read image '
                 'files with spark.read.format("binaryFile"), and use the column "content".'
             )
+        if _is_hub_image(source.dataType):
+            return _image_struct(data, sizes, F.lit(True))
         if isinstance(declared, pb.CoSDataParameter.TopBlob):
             return _image_struct(data, sizes, F.lit(declared.type != pb.CoSDataParameter.RAW_IMAGE))
         for name in sizes:
             if found := self.find(name):
-                sizes[name] = F.coalesce(column(found.name).try_cast("int"), sizes[name])
+                sizes[name] = F.coalesce(found.values.try_cast("int"), sizes[name])
         # With nothing to say which it is, bytes that cannot be the pixels are a file.
         encoded = F.lit(self.names.encoded)
         if not (self.names.encoded or is_array):
             count = sizes["channels"].cast("double") * sizes["height"] * sizes["width"]
             encoded = (F.length(data) != count) | _begins_as_image_file(data)
         if found := self.find("encoded"):
-            encoded = F.coalesce(column(found.name).try_cast("boolean"), encoded)
+            encoded = F.coalesce(found.values.try_cast("boolean"), encoded)
         return _image_struct(data, sizes, encoded)
 
 

@@ -31,12 +31,12 @@ from sparkdl.report.progress import RecordCounter
 from sparkdl.report.skips import SkipLog
 from sparkdl.spark.failures import explained
 from sparkdl.spark.frames import RECORD_SCHEMA, Frames
-from sparkdl.spark.outputs import spark_uri, write_frame
+from sparkdl.spark.outputs import write_frame
 from sparkdl.spark.scans import Piece, Tally, scan, tallies
 from sparkdl.spark.sharding import in_partitions, numbered
 from sparkdl.spark.sources import record_batch
 from sparkdl.spark.staging import Shipment, shares_folder, ship
-from sparkdl.spark.storage import HadoopStorage
+from sparkdl.spark.storage import HadoopStorage, spark_uri
 
 #: The driver takes an LMDB's records a partition at a time.
 _PARTITION_BYTES = 32 << 20
@@ -56,6 +56,7 @@ class Request:
     wants_mean: bool = False
     skips_bad_records: bool = False
     classes: Classes = ()
+    label_column: str | None = None
 
 
 class Converter:
@@ -68,7 +69,8 @@ class Converter:
             self._storage, skips_bad_records=request.skips_bad_records, classes=request.classes
         )
         layer = PlacedLayer(pb.LayerParameter(type="Data"), 0, "the input", NetFiles())
-        self.dataset = dataset = self._frames.opener(Replacement(request.origin))(layer, reading)
+        opener = self._frames.opener(Replacement(request.origin, request.label_column))
+        self.dataset = dataset = opener(layer, reading)
         self.classes, sample = request.classes or dataset.classes, dataset.sample()
         self.has_labels = len(sample.columns) > 1
         label = label_top("label", dataset, request.classes)

@@ -47,7 +47,7 @@ def table_frame(
 def _cell(value: Any, beside: dict[str, Any]) -> object:
     if isinstance(value, Row):
         fields = value.asDict()
-        image = fields.get("data", fields.get("image"))
+        image = fields.get("data") or fields.get("image") or fields.get("bytes")
         if isinstance(image, bytes | bytearray):
             return _cell(image, fields)
     if isinstance(value, bytes | bytearray):

@@ -8,7 +8,8 @@ from pyspark.sql.types import StructType
 
 from sparkdl.config import Config
 from sparkdl.engine.planning import feature_blobs, plan_inference, plan_training, validates
-from sparkdl.errors import SparkdlError
+from sparkdl.errors import SparkdlError, format_count
+from sparkdl.logs import log
 from sparkdl.report.events import Validation
 from sparkdl.report.history import History
 from sparkdl.report.skips import SkipLog
@@ -55,7 +56,10 @@ class CaffeOnSpark:
 
     def test(self, source: Source) -> dict[str, list[float]]:
         """The mean of each of the test net's outputs, over every record once."""
-        return self._inference(source, None).scores()
+        inference = self._inference(source, None)
+        scores = inference.scores()
+        log.info("Tested on %s.", format_count(inference.records_read, "record"))
+        return scores
 
     def features(self, source: Source) -> DataFrame:
         """A row for each record: `SampleID`, then an array<float> for each blob.
@@ -91,6 +95,8 @@ class CaffeOnSpark:
         job = plan_inference(source._inputs(frames), source.isTraining, blobs)
         inference = Inference(job, frames, conf.lmdb_partitions, conf.timeout)
         self._skips = inference.skips
+        for text in inference.summaries:
+            log.info("%s", text)
         return inference
 
 

@@ -24,12 +24,14 @@ from sparkdl.formats.data_layers import Origin
 from sparkdl.formats.definitions import PlacedLayer
 from sparkdl.formats.labels import Classes, are_names, as_number, sorted_classes
 from sparkdl.formats.sequence_keys import Key, parse_key
+from sparkdl.formats.splits import find_split
 from sparkdl.formats.storage import display, local_path
-from sparkdl.spark.columns import ColumnNames, column, select_records
+from sparkdl.logs import warn_once
+from sparkdl.spark.columns import ColumnNames, column, describe_columns, select_records
 from sparkdl.spark.failures import explained
 from sparkdl.spark.session import is_local, prepare_workers
 from sparkdl.spark.staging import unseen_files
-from sparkdl.spark.storage import HadoopStorage
+from sparkdl.spark.storage import HadoopStorage, escape_pattern, is_pattern, spark_uri
 
 RECORD_SCHEMA = (
     "id string, label string, channels int, height int, width int, encoded boolean, data binary"
@@ -95,18 +97,28 @@ class Frames:
         if live:
             frame = live.frame if persisted is None else _persist(persisted, "live", live.frame)
             names = replace(live.names, encoded=layer.proto.memory_data_param.image_encoded)
+            names = _with_label_column(names, replacement.label_column)
             return self._describe("the DataFrame", frame, layer.proto, names, reading)
-        origin = replacement.origin_of(layer)
+        origin = replacement.origin_of(layer, reading.storage, reading.named_in)
         if origin.kind not in ("frame", "sequence"):
             return open_dataset(origin, layer.proto, reading)
         path = self._find(origin, reading)
         if local_path(path) and not is_local(self.session.sparkContext):
             self._check_shared(path, reading)
+        _warn_about_splits(path, reading)
+        uri = spark_uri(path)
+        # Spark would take a folder called "set[1]" for a pattern, and read "set1".
+        if is_pattern(path) and reading.storage.exists(path):
+            uri = escape_pattern(uri)
         with explained(f"read {display(path)}"):
-            frame, start = self._read(origin, f"file:{path}" if local_path(path) else path, reading)
+            frame, start = self._read(origin, uri, reading)
         if persisted is not None:
             frame = _persist(persisted, (origin, path, reading.skips_bad_records), frame)
         names = ColumnNames(encoded=origin.encoded, base64=origin.reader == "json")
+        names = _with_label_column(names, origin.label_column)
+        if names.renamed.get("label", "label") != "label":
+            # The names that `convert` saves are those of the column "label".
+            return self._describe(display(path), frame, layer.proto, names, reading, start)
         return with_saved_classes(
             self._describe(display(path), frame, layer.proto, names, reading, start), path, reading
         )
@@ -115,7 +127,7 @@ class Frames:
         """A plain path that is not on the driver is on Spark's default file system."""
         storage = HadoopStorage(self.session)
         default = storage.spark_path(origin.path) if origin.path else ""
-        if default and (any(mark in default for mark in "*?{") or storage.exists(default)):
+        if default and (storage.exists(default) or storage.matches(default)):
             return default
         return storage.find(origin.path, "source", reading.named_in)
 
@@ -171,9 +183,28 @@ class Frames:
             classes=reading.classes or _classes(frame.records, name) if named else (),
             labels_are_names=named,
             photos=True,
+            column_summary=describe_columns(source.schema, layer, names),
             store=store,
             token=token,
         )
+
+
+def _with_label_column(names: ColumnNames, label_column: str | None) -> ColumnNames:
+    """A column that fromDataFrame was given comes before the Config's."""
+    if not label_column:
+        return names
+    return replace(names, renamed={"label": label_column, **names.renamed})
+
+
+def _warn_about_splits(path: str, reading: Reading) -> None:
+    """Files such as train-00000-of-00004.parquet and test-00000-of-00001.parquet, side by side."""
+    if reading.storage.is_folder(path):
+        names = {name.partition("-")[0] for name in reading.storage.names(path)}
+        if split := find_split(names):
+            warn_once(
+                f"{display(path)} has both {split.training} and {split.test}, and they are read "
+                f'as one source. To read one, name it, as in "{display(path)}/{split.training}*".'
+            )
 
 
 def store_of(batch: Any) -> Store:

@@ -6,7 +6,7 @@ import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -28,6 +28,7 @@ from sparkdl.engine.devices import (
 from sparkdl.engine.inference import Mean, Predictor, add_means
 from sparkdl.engine.jobs import InferenceJob
 from sparkdl.engine.reviewing import review
+from sparkdl.engine.summaries import summarize_sources
 from sparkdl.errors import SparkdlError
 from sparkdl.formats.blobs import Array
 from sparkdl.formats.row_files import RowFiles
@@ -77,6 +78,10 @@ class Inference:
             predictor.count,
             predictor.batch_size,
         )
+        #: What to print about the sources.
+        self.summaries = summarize_sources("Data", job.fed, predictor.net)
+        #: By partition: the records that its task has read, of a DataFrame that was not counted.
+        self._counts: dict[int, int] = {}
         found = [frames.of(feed.dataset) for feed in job.fed.feeds]
         if any(found) and len(found) > 1:
             raise SparkdlError(
@@ -89,6 +94,11 @@ class Inference:
             warning := place(job.devices, [local_census(job.devices)]).warning
         ):
             warn_once(warning)
+
+    @property
+    def records_read(self) -> int:
+        """How many records there are. For a DataFrame, it is known once the job has run."""
+        return self.count or sum(self._counts.values())
 
     def features(
         self, kept: Sequence[str] = (), then: tuple[Step, StructType | str] | None = None
@@ -147,13 +157,13 @@ class Inference:
         return sum((pickle.loads(result) for (result,) in rows), Review())
 
     def _task(self, columns: Sequence[str]) -> "InferenceTask":
-        context, skips = self._session.sparkContext, self.skips
+        context = self._session.sparkContext
         threads = task_threads(
             context, None if isinstance(self._source, DataFrame) else sum(map(bool, self._source))
         )
-        mail = None
-        if any(feed.spec.skips_bad_records for feed in self.job.fed.feeds):
-            mail = tallies(context, lambda tally: skips.add(tally.skipped))
+        # The listener must not refer to this object, which holds the model.
+        listener = partial(_note_tally, self.skips, self._counts)
+        mail = tallies(context, listener)
         return InferenceTask(
             ship(context, self.job, self._timeout_s),
             uuid.uuid4().hex,
@@ -162,6 +172,11 @@ class Inference:
             not is_local(context),
             mail,
         )
+
+
+def _note_tally(skips: SkipLog, counts: dict[int, int], tally: Tally) -> None:
+    skips.add(tally.skipped)
+    counts[tally.partition] = tally.count
 
 
 _MOST_LOADED = 2
@@ -177,17 +192,20 @@ class InferenceTask:
     threads: int
     #: In local mode the driver has given any warning about devices already.
     warns: bool
-    mail: "Accumulator[Any] | None"
+    mail: "Accumulator[Any]"
     _held: list[Predictor] = field(default_factory=list)
 
     def score(self, pieces: Iterable[Piece]) -> Iterator[Any]:
         """Bad input is returned, not raised: Spark would log its stacks, and try it again."""
         result: Any = ({}, [], {})
+        count = 0
         try:
             for number, piece in enumerate(pieces):
+                count += len(piece.records)
                 predictor = self._predictor(fresh=number == 0)
                 means = add_means(result[0], predictor.score(piece.records, piece.dataset))
                 result = (means, predictor.rows, predictor.skipped)
+            self.mail.add([Tally({}, count)])
         except SparkdlError as error:
             result = SparkdlError(str(error))
         yield pa.record_batch([pa.array([pickle.dumps(result)], pa.binary())], self.columns)
@@ -199,7 +217,10 @@ class InferenceTask:
         yield pa.record_batch([pa.array([pickle.dumps(found)], pa.binary())], self.columns)
 
     def features(self, pieces: Iterable[Piece]) -> Iterator[Any]:
+        count = 0
+        skipped: dict[str, str] = {}
         for number, piece in enumerate(pieces):
+            count += len(piece.records)
             predictor = self._predictor(fresh=number == 0)
             names = piece.rows.schema.names if piece.rows else []
             kept = [piece.rows.column(name) for name in names if name.startswith("kept")]
@@ -207,8 +228,8 @@ class InferenceTask:
                 columns = [pa.array(found.ids, pa.string()), *map(list_column, found.blobs)]
                 columns += [each.take(found.positions) for each in kept]
                 yield pa.record_batch(columns, self.columns)
-            if self.mail and predictor.skipped:
-                self.mail.add([Tally(dict(predictor.skipped))])
+            skipped = predictor.skipped
+        self.mail.add([Tally(dict(skipped), count)])
 
     def _predictor(self, fresh: bool) -> Predictor:
         """`fresh` says that a task begins, so that nothing of the last one may be left."""

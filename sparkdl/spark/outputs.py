@@ -3,26 +3,24 @@
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql.types import StructType
 
-from sparkdl.errors import SparkdlError, suggest
-from sparkdl.formats.image_folders import refuse_to_replace_images
-from sparkdl.formats.storage import absolute, contains, display, local_path, temporary_sibling
+from sparkdl.errors import DiskFull, SparkdlError, suggest
+from sparkdl.formats.drafts import clear_drafts, drafting, scratch_beside
+from sparkdl.formats.protection import ReadPaths, refuse_existing, refuse_to_replace
+from sparkdl.formats.storage import absolute, display, local_path
 from sparkdl.spark.failures import explained
 from sparkdl.spark.staging import shares_folder
-from sparkdl.spark.storage import HadoopStorage
+from sparkdl.spark.storage import HadoopStorage, spark_uri
 
 _BUILT_IN = ("json", "parquet", "orc")
 #: Spark reads a row group of parquet at once, so those of images are kept small.
 _ROW_GROUP_BYTES = 32 << 20
-
-
-def spark_uri(path: str) -> str:
-    return f"file:{path}" if local_path(path) else path
 
 
 class OutputFolder:
@@ -34,53 +32,50 @@ class OutputFolder:
         self.path = self._storage.spark_path(path) if by_spark else absolute(path)
         self._overwrite = overwrite
 
-    def check(self, precious: Iterable[str]) -> None:
-        """Fail if the write would. `precious` paths must not be in the folder that it replaces."""
-        for path in (os.getcwd(), *precious):
-            if contains(self.path, path):
-                raise SparkdlError(
-                    f"the output {display(self.path)} would replace {display(path)}. "
-                    "Give -output a folder of its own."
-                )
-        refuse_to_replace_images(self._storage, self.path)
+    def check(self, read: ReadPaths) -> None:
+        """Fail if the write would, or if it would change what the job reads."""
+        read = replace(read, paths=[os.getcwd(), *read.paths])
+        refuse_to_replace(self._storage, self.path, read, "-output")
+        clear_drafts(self._storage, self.path)
         self._refuse_existing()
         self._storage.check_writable(self.path)
 
     def check_format(self, format: str, schema: StructType) -> None:
-        if format.lower() not in _BUILT_IN:
-            draft = temporary_sibling(self.path)
+        if format.lower() in _BUILT_IN:
+            return
+        with scratch_beside(self._storage, self.path) as scratch:
             try:
-                write_frame(self._session.createDataFrame([], schema), format, draft)
+                write_frame(self._session.createDataFrame([], schema), format, scratch)
+            except DiskFull:
+                raise
             except SparkdlError as error:
                 hint = suggest(format, _BUILT_IN) or " Use json, parquet or orc."
                 cause = str(error).partition(": ")[2].partition(" SQLSTATE")[0]
                 raise SparkdlError(
                     f'the output cannot be written as "{format}": {cause}{hint}'
                 ) from None
-            finally:
-                self._storage.delete(draft)
 
     @contextmanager
     def drafting(self) -> Iterator[str]:
         """A free path, which becomes the output if the block ends well."""
-        draft = temporary_sibling(self.path)
         try:
-            yield draft
-            self._refuse_existing()
-            self._storage.replace(draft, self.path)
-        finally:
-            self._storage.delete(draft)
+            with drafting(self._storage, self.path) as draft:
+                yield draft
+                self._refuse_existing()
+        except DiskFull:
+            raise DiskFull(
+                f"cannot write {display(self.path)}: No space left on device. The output's disk is "
+                "full, or that of Spark's scratch folder (spark.local.dir). Free some space, or "
+                "use another disk."
+            ) from None
 
     def write(self, frame: DataFrame, format: str) -> None:
         with self.drafting() as draft:
             write_frame(frame, format, draft)
 
     def _refuse_existing(self) -> None:
-        if not self._overwrite and self._storage.exists(self.path):
-            raise SparkdlError(
-                f"the output {display(self.path)} exists already. Add -overwrite to replace it, or "
-                "give another -output."
-            )
+        if not self._overwrite:
+            refuse_existing(self._storage, self.path, "-output")
 
 
 def write_frame(frame: DataFrame, format: str, path: str) -> None:

@@ -2,18 +2,24 @@
 
 import hashlib
 import os
+import re
+import socket
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 from typing import Any
 
 from sparkdl.errors import SparkdlError
-from sparkdl.formats.storage import Storage, absolute, local_path, temporary_sibling
+from sparkdl.formats.storage import Storage, absolute, contains, local_path, temporary_sibling
 from sparkdl.logs import log
 from sparkdl.spark.failures import explained
 from sparkdl.spark.session import context_of, scratch_folder
 
 #: Py4J copies a byte array several times on its way, so large files go in pieces.
 _CHUNK_BYTES = 8 << 20
+#: The characters to which Hadoop gives a meaning in a pattern.
+_WILDCARD = re.compile(r"[*?\[\]{}\\]")
+#: A comma that is not between braces. SequenceFiles take several patterns with those between.
+_SEPARATOR = re.compile(r",(?![^{]*})")
 
 
 class HadoopStorage(Storage):
@@ -38,6 +44,31 @@ class HadoopStorage(Storage):
         with explained(f"reach {path}"):
             system, target = self._open(path)
             return bool(system.isDirectory(target))
+
+    def is_file(self, path: str) -> bool:
+        if _is_local(path):
+            return super().is_file(path)
+        with explained(f"reach {path}"):
+            system, target = self._open(path)
+            return bool(system.isFile(target))
+
+    def contains(self, folder: str, path: str) -> bool:
+        return any(
+            contains(outer, inner)
+            for outer in self._standard_forms(folder)
+            for inner in self._standard_forms(path)
+        )
+
+    def matches(self, pattern: str) -> list[str]:
+        found: list[str] = []
+        if not is_pattern(pattern):
+            return found
+        for part in {pattern, *filter(None, _SEPARATOR.split(pattern))}:
+            # A pattern that Hadoop cannot list is one that no job can read either.
+            with suppress(SparkdlError), explained(f"list {part}"):
+                system, target = self._open(spark_uri(self.spark_path(part)))
+                found += [each.getPath().toString() for each in system.globStatus(target) or ()]
+        return found
 
     def read(self, path: str) -> bytes:
         if _is_local(path):
@@ -137,10 +168,14 @@ class HadoopStorage(Storage):
             system.delete(target, True)
 
     def spark_path(self, path: str) -> str:
-        """Where Spark's writers put `path`: a plain one is on the default file system."""
+        """A plain path is on Spark's default file system."""
         default = self._sc._jsc.hadoopConfiguration().get("fs.defaultFS")
         if not _is_local(path) or path.startswith("file:") or default.startswith("file:"):
             return absolute(path)
+        return self.qualified(path)
+
+    def qualified(self, path: str) -> str:
+        """The full URI that Hadoop makes of `path`, from the JVM's own working directory."""
         with explained(f"reach {path}"):
             system, target = self._open(path)
             return str(system.makeQualified(target).toString())
@@ -154,9 +189,55 @@ class HadoopStorage(Storage):
             if super().exists(shipped):
                 yield shipped
 
+    def _standard_forms(self, path: str) -> list[str]:
+        """Spellings of `path` that can be compared as text: its own, and that behind a mount."""
+        forms = [path]
+        if _is_local(path):
+            return forms
+        # A net may name a file system that this cluster lacks, in a layer that is not run.
+        with suppress(SparkdlError), explained(f"reach {path}"):
+            system, target = self._open(path)
+            target = system.makeQualified(target)
+            forms.append(_standard_form(target.toUri()))
+            if "View" in system.getClass().getSimpleName():
+                # Only a path that exists can be resolved.
+                missing = ""
+                while not system.exists(target):
+                    missing = f"/{target.getName()}{missing}"
+                    target = target.getParent()
+                forms.append(_standard_form(system.resolvePath(target).toUri()) + missing)
+        return forms
+
     def _open(self, path: str) -> tuple[Any, Any]:
         target = self._sc._jvm.org.apache.hadoop.fs.Path(path)
         return target.getFileSystem(self._sc._jsc.hadoopConfiguration()), target
+
+
+def spark_uri(path: str) -> str:
+    return f"file:{path}" if local_path(path) else path
+
+
+def is_pattern(path: str) -> bool:
+    return _WILDCARD.search(path) is not None
+
+
+def escape_pattern(path: str) -> str:
+    """A pattern that matches `path` alone."""
+    return _WILDCARD.sub(r"\\\g<0>", path)
+
+
+def _standard_form(uri: Any) -> str:
+    """Without the scheme and the port, since s3 and s3a, or hdfs and webhdfs, reach one file."""
+    scheme = uri.getScheme().lower()
+    path = str(uri.getPath()).rstrip("/")
+    if scheme == "file":
+        return path or "/"
+    host = re.sub(r":\d+$", "", uri.getAuthority() or "").lower()
+    if scheme.endswith("hdfs"):
+        # A name service is no host, and stays as it is.
+        with suppress(OSError, UnicodeError):
+            host = socket.gethostbyname(host)
+    return f"hadoop://{host}{path}"
 
 
 def _is_local(path: str) -> bool:

@@ -18,6 +18,7 @@ from sparkdl.engine.messages import Event, Hello, Saved, Start
 from sparkdl.engine.network import Network
 from sparkdl.engine.shelf import as_resume
 from sparkdl.engine.stopping import StopRequests
+from sparkdl.engine.summaries import summarize_training_sources
 from sparkdl.errors import SettingError, SparkdlError, format_count
 from sparkdl.formats.models import parse_model
 from sparkdl.logs import log, warn_once
@@ -45,7 +46,10 @@ class Supervisor:
                 f"minClusterSize is {self._least}, above clusterSize, {conf.clusterSize}. Lower it."
             )
         parts = assemble(job, torch.device("cpu"))
-        self._plan, self._notes = describe(job, parts), starting_notes(job, parts)
+        for text in summarize_training_sources(job, parts):
+            log.info("%s", text)
+        self._plan = describe(job, parts)
+        self._notes = starting_notes(job, parts)
         self._deals = _deals(job, parts, frames)
         settings = self._session.sparkContext.getConf()
         on_gpu = job.devices.accelerator == "cuda" or (

@@ -1,7 +1,5 @@
 import csv
 import io
-import shlex
-from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -9,10 +7,8 @@ import pytest
 from PIL import Image
 
 from sparkdl import Net
-from sparkdl.cli.main import main
 from sparkdl.data.datasets.lmdb import index_database
 from sparkdl.formats.blobs import parse_blob_file
-from sparkdl.spark import startup
 from tests.data.test_batches import read
 from tests.data.test_sources import ANIMALS, IMAGES, LABELS, write_folders
 from tests.parity.solvers import train_with_caffe
@@ -28,20 +24,6 @@ from tests.support import (
 
 ORDER = LABELS.argsort(kind="stable")
 DEPLOY = input_layer("data", 1, 3, 8, 8) + BODY.partition('layer { name: "loss"')[0]
-
-
-@pytest.fixture
-def run(capsys):
-    def run(line, status=0):
-        assert main(shlex.split(line)) == status, capsys.readouterr().err
-        return capsys.readouterr()
-
-    return run
-
-
-@pytest.fixture
-def _on_spark(spark, monkeypatch):
-    monkeypatch.setattr(startup, "command_session", lambda *_: nullcontext(spark))
 
 
 def stored(path):

@@ -11,11 +11,13 @@ from tests.data.test_batches import open_feed, read
 from tests.support import (
     data_layer,
     encoded_datum,
+    make_solver,
     raw_datum,
     refusal,
     write_blob,
     write_datums,
     write_images,
+    write_project,
 )
 
 IMAGE = np.arange(12, dtype=np.uint8).reshape(3, 2, 2)
@@ -105,6 +107,17 @@ def test_a_datum_padded_with_zeros(label):
     data, labels = read()
     assert data.ravel().tolist() == [1, 0]
     assert labels.tolist() == [label or 0]
+
+
+@pytest.mark.parametrize("transform", ["", "mirror: true"])
+def test_batches_of_one_image_may_differ_in_size(transform):
+    write_datums("db", [raw_datum(IMAGE), raw_datum(IMAGE[:, :1, :1])])
+    body = """layer { name: "s" type: "Scale" bottom: "data" top: "s" loss_weight: 1 }"""
+    layer = data_layer(batch=1, transform=transform)
+    write_project(layer, body, base_lr=0.1, momentum=None, weight_decay=None)
+    solver = make_solver(shuffle=False)
+    solver.step(2)
+    assert solver.net.params["s"][0].tolist() == pytest.approx([0.4, -1.6, -3.6])
 
 
 def write_rows(name, rows):

@@ -56,7 +56,6 @@ def test_the_update_is_the_analytic_one(name):
         ({"type": '"AdaGrad"'}, "AdaGrad takes no momentum"),
         (rule("RMSProp") | {"rms_decay": 1}, "rms_decay is 1"),
         (rule("Adam") | {"momentum": 1}, "momentum is 1"),
-        (rule("Adam") | {"delta": -1}, "delta is -1"),
     ],
 )
 def test_settings_that_a_rule_cannot_take(settings, expected):

@@ -177,7 +177,6 @@ def test_a_nan_loss_stops_the_run_and_saves_nothing_more():
         ({"lr_policy": '"stp"'}, 'lr_policy "stp" is unknown. Did you mean "step"?'),
         ({"lr_policy": None}, "it sets no lr_policy"),
         ({"lr_policy": '"step"', "gamma": 0.1}, "needs a stepsize above 0"),
-        ({"base_lr": None}, "it sets no base_lr"),
         ({"iter_size": 0}, "iter_size is 0"),
         ({"type": '"SDG"'}, 'the solver type "SDG"'),
         ({"regularization_type": '"l3"'}, "not L1 or L2"),

@@ -124,7 +124,7 @@ def test_a_function_builds_the_net_and_limits_rule_candidates_out(spark):
         ({"train": TrainTrialSpec(settings={"max_iter": 2})}, 'Did you mean "solver.max_iter"?'),
         (
             {"build": print, "train": TrainTrialSpec(settings={"solver.lr_policy": "step"})},
-            'train trials: solver.prototxt: lr_policy "step" needs a gamma',
+            'train trials: solver.prototxt: lr_policy "step" needs a stepsize',
         ),
     ],
 )
