@@ -5,6 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import islice, pairwise
 from typing import NamedTuple
 
 from sparkdl.errors import SparkdlError
@@ -64,13 +65,16 @@ class _TableReader:
         self._is_file = exists
 
     def read(self, text: str, label_column: str | None) -> Table:
-        lines = [
-            (number, line)
-            for number, line in enumerate(text.rstrip("\x1a").split("\n"), 1)
-            if line.strip().strip(',;|"\t ') and not self._is_comment(line.strip())
+        lines = list(enumerate(text.rstrip("\x1a").split("\n"), 1))
+        sample = islice((line for _, line in lines if self._has_content(line)), SAMPLE_ROWS)
+        delimiter = self._delimiter(list(sample))
+        if delimiter != BLANKS:
+            lines = _with_quoted_lines_joined(lines, delimiter)
+        rows = [
+            Row(number, self._split(line, delimiter))
+            for number, line in lines
+            if self._has_content(line)
         ]
-        delimiter = self._delimiter([line for _, line in lines[:SAMPLE_ROWS]])
-        rows = [Row(number, self._split(line, delimiter)) for number, line in lines]
         if delimiter == "\t":
             rows = self._without_aligning_tabs(rows)
         header, rows = self._take_header(rows)
@@ -79,6 +83,9 @@ class _TableReader:
 
     def _exists(self, path: str) -> bool:
         return self._is_file(path.replace("\\", "/"))
+
+    def _has_content(self, line: str) -> bool:
+        return bool(line.strip().strip(',;|"\t ')) and not self._is_comment(line.strip())
 
     def _is_comment(self, line: str) -> bool:
         if not line.startswith("#"):
@@ -180,6 +187,22 @@ class _TableReader:
                 )
         header = rows[first - 1].fields if first else []
         return header, [row for row in rows[first:] if row.fields != header]
+
+
+def _with_quoted_lines_joined(
+    lines: list[tuple[int, str]], delimiter: str
+) -> list[tuple[int, str]]:
+    """A field in quotes, such as a caption, may span lines. Each line comes with its number."""
+    texts = [line for _, line in lines]
+    if not any(text.count('"') % 2 for text in texts):
+        return lines
+    reader = csv.reader(texts, delimiter=delimiter, skipinitialspace=True, strict=True)
+    try:
+        ends = [reader.line_num for _ in reader]
+    except csv.Error:
+        # The quotes do not pair up, so they are parts of names.
+        return lines
+    return [(start + 1, " ".join(texts[start:end])) for start, end in pairwise([0, *ends])]
 
 
 def _label_columns(header: Sequence[str], label_column: str | None) -> list[int]:

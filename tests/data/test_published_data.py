@@ -95,6 +95,16 @@ def test_a_column_without_a_heading_does_not_shift_the_others():
     assert labels_of(table("file,label", "1,{},4", "2,{},0", "3,{},4")) == [4, 0, 4]
 
 
+def test_a_caption_may_span_lines():
+    rows = ['{},"Seen twice,\n\n# 4, by the pond\n",ant', "{},none,bee", '{},"5"" long",ant']
+    assert labels_of(table("file,caption,label", *rows)) == ["ant", "bee", "ant"]
+    assert labels_of(table("file,label", '{},5" ant', "{},bee", '{},"ant')) == [
+        '5" ant',
+        "bee",
+        "ant",
+    ]
+
+
 def test_masks_are_not_class_names(capsys):
     write_images("pics", IMAGES[:3], FILES)
     Path("list").write_text("a.png a_mask.png\nb.png b_mask.png\n")
