@@ -37,6 +37,12 @@ class Mean:
 
 
 def add_means(first: dict[str, Mean], second: dict[str, Mean]) -> dict[str, Mean]:
+    for name in first.keys() & second.keys():
+        if first[name].total.shape != second[name].total.shape:
+            raise SparkdlError(
+                f'the size of the blob "{name}" changes from batch to batch, so it has no mean. '
+                "End it with a Silence layer."
+            )
     return first | {
         name: first[name] + mean if name in first else mean for name, mean in second.items()
     }

@@ -30,6 +30,7 @@ class Objective:
         self._loss: Callable[[Inputs], Tensor] = self._eager_loss
         self._graph: tuple[torch.cuda.CUDAGraph, dict[str, Tensor], Result] | None = None
         self._calls = 0
+        self._first_shapes: list[torch.Size] = []
         for node in (step.node for step in parts.route.steps):
             if (self._compiles or self._replays) and not is_repeatable(node.layer):
                 note(f'The step runs eagerly: layer "{node.name}" cannot be compiled or replayed.')
@@ -45,7 +46,10 @@ class Objective:
 
     def __call__(self, inputs: Inputs) -> Result:
         """The loss, and its gradient for each trained tensor. The next call may overwrite them."""
-        if self._net.debug:
+        shapes = [value.shape for value in inputs.values()]
+        self._first_shapes = self._first_shapes or shapes
+        # A compiled or captured step holds the sizes of its inputs, and batches of one may differ.
+        if self._net.debug or shapes != self._first_shapes:
             return self._differentiate(self._eager_loss(inputs))
         if self._compiles:
             self._compiles = False

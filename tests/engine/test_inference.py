@@ -11,7 +11,9 @@ from tests.support import (
     DROPOUT_BODY,
     data_layer,
     make_solver,
+    raw_datum,
     refusal,
+    write_datums,
     write_lmdb,
     write_project,
 )
@@ -70,3 +72,14 @@ def test_layers_with_no_weights_in_the_model_are_refused_only_if_needed():
     write_project(body=BODY.replace('name: "ip"', 'name: "head"'))
     assert predictor(["pool"]).blobs == ["pool"]
     assert "has no weights for head" in refusal(predictor, ["ip"])
+
+
+def test_images_that_differ_in_size_give_features_but_no_mean():
+    images = [np.full((1, size, size), size, np.uint8) for size in (1, 3, 2)]
+    write_datums("mixed", list(map(raw_datum, images)))
+    body = """layer { name: "s" type: "Scale" bottom: "data" top: "s" loss_weight: 1 }"""
+    write_project(data_layer("mixed", batch=1, transform=""), body)
+    make_solver().snapshot()
+    rows = [each.blobs[0][0].tolist() for each in predictor(["s"]).features(range(3))]
+    assert rows == [[1], [3] * 9, [2] * 4]
+    assert 'the blob "s" changes from batch to batch' in refusal(predictor().score, range(3))

@@ -19,8 +19,12 @@ from tests.support import (
     BODY,
     DROPOUT_BODY,
     assert_same_weights,
+    data_layer,
+    images_and_labels,
     make_net,
     make_solver,
+    raw_datum,
+    write_datums,
     write_project,
 )
 
@@ -97,6 +101,18 @@ def test_a_compiled_step_equals_an_eager_one(monkeypatch, capsys):
     write_project(body=NORMALIZED)
     assert_same_weights(trained(compile=True).net, trained().net, 1e-5)
     assert "eagerly" not in capsys.readouterr().err
+
+
+def test_a_compiled_step_is_not_used_for_an_image_of_another_size(monkeypatch):
+    """A traced global pooling keeps the first image's window."""
+    monkeypatch.setattr(torch, "compile", lambda graph, **_: graph)
+    images, labels = images_and_labels(4, (3, 12, 12))
+    sizes = [8, 12, 9, 8]
+    cut = [image[:, :size, :size] for image, size in zip(images, sizes, strict=True)]
+    write_datums("mixed", list(map(raw_datum, cut, labels)))
+    body = BODY.replace("kernel_size: 3 stride: 2", "pool: AVE global_pooling: true")
+    write_project(data_layer("mixed", batch=1), body)
+    assert_same_weights(trained(compile=True).net, trained().net, 1e-5)
 
 
 register_layer("TorchAverage", lambda: nn.AvgPool2d(3, 2, ceil_mode=True))

@@ -137,6 +137,19 @@ def test_a_wrong_key_is_named_before_anything_runs(spark, options, expected):
     assert not Path("out/study.journal").exists()
 
 
+def test_a_search_does_not_replace_the_net_that_it_starts_from(spark):
+    write_project()
+    Path("out/best").mkdir(parents=True)
+    Path("out/study.journal").touch()
+    for name in ("solver.prototxt", "net.prototxt"):
+        shutil.copy(name, "out/best")
+    conf = Config(spark, protoFile="out/best/solver.prototxt")
+    options = {"space": {"solver.base_lr": {"log": [0.01, 0.1]}}, "search": SearchTrialSpec(2)}
+    assert "would replace out/best/solver.prototxt" in refusal(
+        Search, spark, conf, "out", **options
+    )
+
+
 @pytest.mark.parametrize(
     ("text", "expected"),
     [
