@@ -176,8 +176,9 @@ class _Describer:
         memory, listed = self.proto.memory_data_param, self.proto.image_data_param
         if self.proto.type == "MemoryData":
             crop = self.proto.transform_param.crop_size
-            if crop and memory.channels and not (memory.height or memory.width):
-                # Images of any size are cropped as they are.
+            takes_any_size = crop or batch_size(self.proto) == 1
+            if takes_any_size and memory.channels and not (memory.height or memory.width):
+                # Images of any size are cropped as they are, or go through the net one by one.
                 return (memory.channels, crop, crop), self.reading.resize
             if not all(shape := (memory.channels, memory.height, memory.width)):
                 raise SparkdlError("memory_data_param needs channels, height and width.")
@@ -259,8 +260,8 @@ class _Describer:
             transform.rgb,
             transform.min_crop_area or None,
         )
-        is_alone = self.proto.type in ("Data", "ImageData") and batch_size(self.proto) == 1
-        if is_alone and not (crop or resize or spec.has_mean_image):
+        is_alone = self.proto.type != "CoSData" and batch_size(self.proto) == 1
+        if is_alone and not (any(declared[1:]) or crop or resize or spec.has_mean_image):
             # Caffe reshapes the net for each batch.
             spec = replace(spec, sizes_vary=True)
         if spec.min_crop_area and training:

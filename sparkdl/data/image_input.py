@@ -18,7 +18,7 @@ from sparkdl.formats.definitions import PlacedLayer
 from sparkdl.formats.storage import Storage
 from sparkdl.logs import warn_once
 
-#: The height and the width of images that are cropped at whatever size they come in.
+#: The height and the width of images that keep whatever size they come in, until any crop.
 ANY_SIZE = (0, 0)
 
 
@@ -38,6 +38,8 @@ class ImageInput:
     reading: Reading
     #: Whether a source on another file system may be fetched, just to learn its images' size.
     fetches_source: bool = False
+    #: Whether the net may be run on one image at a time, so that each keeps its own size.
+    may_run_singly: bool = False
 
     def own_transform(self) -> pb.TransformationParameter:
         """A copy of the layer's transform, without what only training does."""
@@ -156,7 +158,13 @@ class ImageInput:
         for index in range(sample.count):
             with suppress(BadRecord):
                 sizes.add(top.image.decoding.pixels(sample.value(top.column, index)).shape[1:])
-        if len(sizes) > 1 and top.image.crop_size:
+        if len(sizes) > 1 and top.image.sizes_vary and not self.may_run_singly:
+            warn_once(
+                f"{self.layer.place}: its images differ in size, but a stage takes one size, so "
+                f"they are resized to {format_shape(top.image.record_shape[1:])}. To choose "
+                "another, give imageSize."
+            )
+        elif len(sizes) > 1 and (top.image.crop_size or top.image.sizes_vary):
             return (top.image.record_shape[0], *ANY_SIZE)
         return top.image.record_shape
 

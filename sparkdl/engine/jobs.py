@@ -44,7 +44,7 @@ class Outputs:
     recovery_interval_s: float = math.inf
     #: They are scratch files, of which the user need not hear.
     quiet: bool = False
-    #: The files of the weights that a fresh run starts from. No snapshot replaces or prunes them.
+    #: The weights that the run first started from. No snapshot replaces or prunes them.
     starting_weights: tuple[str, ...] = ()
 
     def snapshot_paths(self, iteration: int, as_hdf5: bool) -> tuple[str, str]:

@@ -9,7 +9,12 @@ from sparkdl.data.read_paths import add_model
 from sparkdl.engine.devices import DeviceRequest
 from sparkdl.engine.inputs import Inputs, saved_classes
 from sparkdl.engine.jobs import InferenceJob, Outputs, Resume, TrainingJob
-from sparkdl.engine.protection import check_layer_outputs, check_training_outputs, paths_read
+from sparkdl.engine.protection import (
+    check_layer_outputs,
+    check_training_outputs,
+    named_weights,
+    paths_read,
+)
 from sparkdl.engine.shelf import Shelf
 from sparkdl.engine.solver_checks import check_solver
 from sparkdl.engine.sync.plans import plan_sync
@@ -40,8 +45,14 @@ def plan_training(inputs: Inputs, validation: Inputs | None) -> TrainingJob:
         recovery_interval_s=conf.recoveryInterval,
     )
     resume, models = _starting_point(conf, definition, outputs)
-    if not resume:
-        outputs = replace(outputs, starting_weights=tuple(absolute(each.name) for each in models))
+    starting_weights = [absolute(each.name) for each in models]
+    if resume:
+        # The model of the state is one of this run's own snapshots, even if -weights names it.
+        (resumed,) = starting_weights
+        starting_weights = [
+            path for path in named_weights(conf) if not conf._storage.contains(path, resumed)
+        ]
+    outputs = replace(outputs, starting_weights=tuple(starting_weights))
     train = inputs.feed(
         conf._files.train_net(), True, saved_classes(conf, models[0].name if resume else None)
     )

@@ -102,7 +102,8 @@ def best_classes(
 
 def _data_layer(question: Question, net: Net, top: str, reading: Reading) -> pb.LayerParameter:
     placed = net.graph.producers[net.graph.inputs[top]].placed
-    source = ImageInput(placed, top, net.input_shapes.get(top), reading, fetches_source=True)
+    shape = net.input_shapes.get(top)
+    source = ImageInput(placed, top, shape, reading, fetches_source=True, may_run_singly=True)
     transform = source.own_transform()
     if question.scale is not None:
         transform.scale = question.scale
@@ -121,9 +122,15 @@ def _data_layer(question: Question, net: Net, top: str, reading: Reading) -> pb.
             f"{error}\nOnly that data tells the size of the images. Give a deploy net, whose "
             "Input layer declares it, or give -resize."
         ) from None
-    # A net whose shapes are written out takes only its own batch size, which Predictor fills up.
-    has_own_size = _has_written_shapes(net) and top in net.input_shapes
-    layer.memory_data_param.batch_size = net.input_shapes[top][0] if has_own_size else _BATCH_SIZE
+    memory = layer.memory_data_param
+    if not (memory.height or layer.transform_param.crop_size):
+        # Each image keeps its own size.
+        memory.batch_size = 1
+    elif shape and _has_written_shapes(net):
+        # Such a net takes only its own batch size, which Predictor fills up.
+        memory.batch_size = shape[0]
+    else:
+        memory.batch_size = _BATCH_SIZE
     return layer
 
 
@@ -147,7 +154,8 @@ def _announce(question: Question, net: Net, scores: Scores, feed: Feed) -> None:
     more = {"images": describe_steps(image), "scores": describe_scores(net, scores)}
     log.info("%s", summarize("Classifying", dataset, math.prod(shape[1:]), more))
     warn_unless_classes(net, scores, shape, spec.batch_size)
-    warn_if_batch_matters(net, scores, image, spec.batch_size if _has_written_shapes(net) else 2)
+    trial_batch_size = spec.batch_size if _has_written_shapes(net) else min(2, spec.batch_size)
+    warn_if_batch_matters(net, scores, image, trial_batch_size)
     if image.mean is None and image.scale == 1 and not image.std and question.scale is None:
         log.warning(
             "the pixels go in as 0 to 255. If training had a mean or a scale, give -mean or -scale."

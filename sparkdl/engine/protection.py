@@ -27,13 +27,20 @@ def paths_read(conf: Config, with_nets: bool = True) -> ReadPaths:
     return read
 
 
-def add_starting_point(read: ReadPaths, conf: Config) -> None:
-    """The weights and the solver state that the settings or the solver name."""
+def named_weights(conf: Config) -> list[str]:
+    """Each place in which the weights that -weights or the solver name may lie."""
     solver = conf._files.solver()
+    places: list[str] = []
     for entry in filter(None, (conf.snapshotModelFile, *solver.proto.weights)):
         for name in filter(None, {entry, *map(str.strip, entry.split(","))}):
-            for place in conf._storage.places(name, solver.path):
-                add_model(read, place)
+            places.extend(conf._storage.places(name, solver.path))
+    return places
+
+
+def add_starting_point(read: ReadPaths, conf: Config) -> None:
+    """The weights and the solver state that the settings or the solver name."""
+    for place in named_weights(conf):
+        add_model(read, place)
     if conf.snapshotStateFile != "latest":
         read.add(conf.snapshotStateFile)
 

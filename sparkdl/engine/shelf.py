@@ -44,9 +44,10 @@ class Shelf:
             if self._own.fullmatch(model_name) or model_name == base_name(target):
                 clear_drafts(self._storage, sibling(target, drafted))
         as_hdf5 = job.solver.snapshot_format == job.solver.HDF5
+        start = job.resume.state.iteration if job.resume else 0
         for match in filter(None, map(self._own.fullmatch, names)):
             iteration = int(match[1])
-            if _takes_snapshot(job.solver, iteration):
+            if iteration > start and _takes_snapshot(job.solver, iteration):
                 model_path, _ = self._outputs.snapshot_paths(iteration, as_hdf5)
                 self._refuse_starting_weights(model_path)
 

@@ -15,6 +15,7 @@ from sparkdl.formats.text import decode_text
 from sparkdl.logs import warn_once
 
 _CAFFE_LINE = re.compile(rb"(.+) ([+-]?\d+)\r?")
+_MEANINGFUL_CHARACTER = re.compile(r"""[\s\\#"']""")
 _NO_LABEL = re.compile(r"|na|n/a|nan|null|[?-]+|#n/a|#[\w/]+[!?]", re.IGNORECASE)
 _DECIMAL_COMMA = re.compile(r"^(-?\d+),(\d{1,2}|\d{4,})$")
 
@@ -69,8 +70,10 @@ def _read_as_caffe_does(
         labels.append(match[2].decode())
     step = max(1, len(paths) // SAMPLE_ROWS)
     # A name that is not plain ASCII may be in another encoding than the disk's.
-    unusual = [path for path in paths if not path.isascii() or path[0] in "#\"'"]
-    if not all(map(exists, paths[::step] + unusual[:SAMPLE_ROWS])):
+    accented = [path for path in paths if not path.isascii()]
+    # Any one line may have an extra blank, a comment or quotes that are no part of its path.
+    doubtful = list(filter(_MEANINGFUL_CHARACTER.search, paths))
+    if not all(map(exists, paths[::step] + accented[:SAMPLE_ROWS] + doubtful)):
         return None
     if classes is None:
         return ImageList(paths, None, paths, "files in column 1")

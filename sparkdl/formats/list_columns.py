@@ -82,7 +82,10 @@ class _Chooser:
 
     def found(self) -> Columns:
         if labels := self._headed(LABEL_HEADING):
-            return self._with_label(self._best_of(labels))
+            return self._best_of(labels)
+        measures = self._headed(_MEASURE_HEADING)
+        if len(self._others) > 1 and [self._headings[at].lower() for at in measures] == ["y"]:
+            return self._announced(measures[0], 'no column is headed "label"')
         # Trailing columns that are empty in most rows hold no labels.
         others = [at for at in self._others if at < self._table.width]
         ids = self._headed(_ID_HEADING)
@@ -108,19 +111,22 @@ class _Chooser:
         """Between the rows of a sample that spans the whole list."""
         return max(1, len(self._table.rows) // SAMPLE_ROWS)
 
-    def _best_of(self, labels: Sequence[int]) -> int:
+    def _best_of(self, labels: Sequence[int]) -> Columns:
         """Of several columns that are headed like labels."""
+        # Of a class's number and its name, a model knows the number.
+        first_row = self._table.rows[0]
+        numbers = [at for at in labels if as_number(first_row.field(at)) is not None]
+        preferred = numbers or labels
         values = [self._table.values(at) for at in labels]
         combinations = len(set(zip(*values, strict=True)))
-        if all(len(set(each)) == combinations for each in values):
-            # They say the same. Of a class's number and its name, a model knows the number.
-            first_row = self._table.rows[0]
-            numbers = [at for at in labels if as_number(first_row.field(at)) is not None]
-            if len(numbers or labels) == 1:
-                return (numbers or labels)[0]
+        say_the_same = all(len(set(each)) == combinations for each in values)
+        if say_the_same and len(preferred) == 1:
+            return self._with_label(preferred[0])
         exact = self._headed(re.compile("label"))
         if len(exact) == 1:
-            return exact[0]
+            return self._with_label(exact[0])
+        if len(preferred) == 1:
+            return self._announced(preferred[0], "several columns are headed like labels")
         titles = " and ".join(map(self._unlabelled.title, labels))
         raise self._unclear(f"it has the columns {titles}")
 
@@ -156,7 +162,7 @@ class _Chooser:
         if file < 2 and not ids and not self._headed(_MEASURE_HEADING):
             label = file + 1
             id_column = 2 if file == 0 else 0
-            if self._is_unique(id_column) and not self._is_unique(label):
+            if self._is_unique(id_column):
                 chosen = self._announced(label, 'no column is headed "label"')
                 return replace(chosen, id=id_column)
         raise self._unclear("it has 3 fields")

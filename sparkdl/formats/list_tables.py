@@ -5,6 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import islice, pairwise
 from typing import NamedTuple
 
@@ -18,6 +19,7 @@ SAMPLE_ROWS = 200
 #: The delimiter of fields that have blanks between them.
 BLANKS = ""
 LABEL_HEADING = re.compile(r"(class|label|category|target)([ _-]?(s|es|id|idx|index|name|no))?")
+_FILE_HEADING = re.compile(r"(file|image|img|path|photo|picture).*|.*(file|path|filename)|fname")
 _WORD = re.compile(r""""((?:[^"]|"")*)"(?!\S)|'([^']*)'(?!\S)|(\S+)""")
 _UP_TO_IMAGE = re.compile(rf"""(?!["'])(.*?{IMAGE_ENDING})(?:\s+(.*))?""", re.IGNORECASE)
 
@@ -40,7 +42,7 @@ class Table:
     delimiter: str
     file_column: int
 
-    @property
+    @cached_property
     def width(self) -> int:
         """The number of fields that most rows have."""
         return Counter(len(row.fields) for row in self.rows[:SAMPLE_ROWS]).most_common(1)[0][0]
@@ -78,7 +80,7 @@ class _TableReader:
         if delimiter == "\t":
             rows = self._without_aligning_tabs(rows)
         header, rows = self._take_header(rows)
-        file_column = self._file_column(rows, _label_columns(header, label_column))
+        file_column = self._file_column(header, rows[:SAMPLE_ROWS], label_column)
         return Table(self._name, header, rows, delimiter, file_column)
 
     def _exists(self, path: str) -> bool:
@@ -101,20 +103,38 @@ class _TableReader:
         present = next(filter(self._exists, images or fields), None)
         return present or next(iter(images), None)
 
-    def _file_column(self, rows: Sequence[Row], label_columns: Sequence[int]) -> int:
-        """Where files are numbered, a label such as 1 names one too.
+    def _file_column(
+        self, header: Sequence[str], sample: Sequence[Row], label_column: str | None
+    ) -> int:
+        """Names with an ending come first. Where files are numbered, any number may name one."""
+        width = max(len(row.fields) for row in sample)
+        # R writes no field at all above its row numbers.
+        headings = [""] * (width - len(header)) + [heading.lower() for heading in header]
 
-        Labels are then told from files by their heading, or else because they repeat.
-        """
-        sample = rows[:SAMPLE_ROWS]
+        def columns_of(is_file: Callable[[str], bool], ignored: Sequence[int] = ()) -> list[int]:
+            counts = {
+                at: sum(is_file(row.field(at)) for row in sample)
+                for at in range(width)
+                if at not in ignored
+            }
+            # A few missing files do not rule a column out.
+            found = [at for at, count in counts.items() if 2 * count > max(counts.values())]
+            return [at for at in found if _FILE_HEADING.fullmatch(headings[at])] or found
 
-        def merit(column: int) -> tuple[int, int]:
-            values = {row.field(column) for row in sample}
-            images = sum(map(is_image_name, values))
-            present = 0 if column in label_columns else sum(map(self._exists, values))
-            return max(images, present), images + present
-
-        return max(range(max(len(row.fields) for row in sample)), key=merit)
+        if whole_names := columns_of(lambda name: is_image_name(name) and self._exists(name)):
+            return whole_names[0]
+        stems = columns_of(self._exists, _label_columns(headings, label_column))
+        # pandas leaves the column of row numbers without a heading.
+        stems = [at for at in stems if headings[at]] or stems
+        if not stems:
+            return next(iter(columns_of(is_image_name)), 0)
+        distinct = [len({row.field(at) for row in sample}) for at in stems]
+        if len(stems) > 1 and (header or distinct[0] <= max(distinct[1:])):
+            warn_once(
+                f"{self._name}: columns {stems[0] + 1} and {stems[1] + 1} could both name the "
+                'files, and the first is taken. To settle that, head the right one "file".'
+            )
+        return stems[0]
 
     def _delimiter(self, lines: Sequence[str]) -> str:
         """The one that sets a file apart on the most lines."""
@@ -205,9 +225,8 @@ def _with_quoted_lines_joined(
     return [(start + 1, " ".join(texts[start:end])) for start, end in pairwise([0, *ends])]
 
 
-def _label_columns(header: Sequence[str], label_column: str | None) -> list[int]:
+def _label_columns(headings: Sequence[str], label_column: str | None) -> list[int]:
     """The columns that the setting names, by heading or by number, or that the header does."""
-    headings = [heading.lower() for heading in header]
     if not label_column:
         return [at for at, heading in enumerate(headings) if LABEL_HEADING.fullmatch(heading)]
     named = [at for at, heading in enumerate(headings) if heading == label_column.lower()]

@@ -47,6 +47,8 @@ class ListedFiles:
             ]
         self._found: dict[str, bool] = {}
         self._images_by_stem: dict[str, dict[str, list[str]]] = {}
+        #: The paths in those folders that are not named like images.
+        self._other_entries: set[str] = set()
 
     def exists(self, listed: str) -> bool:
         return any(self._exists_in(layout, listed) for layout in self._layouts)
@@ -88,7 +90,7 @@ class ListedFiles:
         relative = layout.relative(listed)
         path = joined(layout.folder, relative)
         names = self._completions(path) if listed else []
-        if not names or self._storage.is_file(path):
+        if not names or (path in self._other_entries and self._storage.is_file(path)):
             return relative
         if len(names) > 1:
             raise SparkdlError(
@@ -104,9 +106,12 @@ class ListedFiles:
         folder, _, stem = path.rpartition("/")
         if folder not in self._images_by_stem:
             by_stem = self._images_by_stem[folder] = {}
-            for name in filter(is_image_name, self._storage.names(folder)):
-                own_stem = unicodedata.normalize("NFC", os.path.splitext(name)[0])
-                by_stem.setdefault(own_stem, []).append(name)
+            for name in self._storage.names(folder):
+                if is_image_name(name):
+                    own_stem = unicodedata.normalize("NFC", os.path.splitext(name)[0])
+                    by_stem.setdefault(own_stem, []).append(name)
+                else:
+                    self._other_entries.add(f"{folder}/{name}")
         return self._images_by_stem[folder].get(unicodedata.normalize("NFC", stem), [])
 
 

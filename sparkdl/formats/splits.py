@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 _TRAINING_WORDS = ("train", "training")
 #: In the order in which a job prefers them.
-_TEST_WORDS = ("val", "valid", "validation", "eval", "dev", "test", "testing")
+_TEST_WORDS = ("val", "valid", "validation", "test", "testing", "eval", "dev")
 _WORD = re.compile(
     rf"(?<![a-z])({'|'.join(_TRAINING_WORDS + _TEST_WORDS)})(?=set|data|images|[^a-z]|$)"
 )

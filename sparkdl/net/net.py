@@ -287,8 +287,8 @@ def prepare(net: StatedNet, storage: Storage) -> StatedNet:
             )
         for block, name in outdated_fields(layer.proto):
             warn_once(
-                f"{layer.place}: {name} has no effect in {block}, here as in Caffe. Move it to "
-                "transform_param."
+                f"{layer.place}: {name} has no effect in {block}, here as in Caffe. To apply it, "
+                "as a model that an earlier sparkdl trained needs, move it to transform_param."
             )
     return net.frozen().with_files(storage)
 

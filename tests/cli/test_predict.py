@@ -110,6 +110,23 @@ def test_test_features_predict_and_the_stages_agree(spark, run, kind):
     np.testing.assert_allclose([row.features for row in transformed], features, atol=1e-4)
 
 
+def test_images_that_a_test_takes_one_by_one_keep_their_sizes(spark, run, capsys):
+    images = [image[:, : 16 - 2 * at, at:] for at, image in enumerate(IMAGES)]
+    write_images("pics", images, NAMES)
+    Path("list.txt").write_text("".join(map("{} {}\n".format, NAMES, LABELS)))
+    pooling = """layer { name: "pool" type: "Pooling" bottom: "data" top: "pool"
+      pooling_param { pool: MAX global_pooling: true } }"""
+    layer = listed("", "scale: 0.02").replace("batch_size: 2", "batch_size: 1")
+    write_model(layer + pooling + SCORES.replace('bottom: "data"', 'bottom: "pool"') + LOSS)
+    net = Net("net.prototxt", "m")
+    expected = [net({"data": image[None] * 0.02}, ["ip"])["ip"].detach() for image in images]
+    scores, shown = predicted(run)
+    np.testing.assert_allclose(scores, torch.cat(expected).softmax(1), atol=1e-5)
+    assert "not resized" in shown
+    ImageFeaturizer(model="net.prototxt", weights="m").save("stage")
+    assert "they are resized to 16 x 16" in capsys.readouterr().err
+
+
 def centre_scores(size):
     start = (16 - size) // 2
     pixels = IMAGES[:, :, start : start + size, start : start + size] * 0.02

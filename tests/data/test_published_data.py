@@ -6,6 +6,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from sparkdl.formats.label_lists import parse_label_list
+from sparkdl.formats.splits import find_split
 from tests.data.test_batches import open_feed, read
 from tests.data.test_sources import IMAGES, write_folders
 from tests.support import data_layer, make_solver, png, refusal, write_images, write_project
@@ -53,6 +55,7 @@ def test_a_header_decides(header, rows, delimiter, capsys):
     ("header", "rows", "said"),
     [
         ("Image,Id", ["{},ant", "{},bee", "{},ant"], 'the values of "Id" repeat'),
+        ("file,y,fold", ["{},ant,1", "{},bee,1", "{},ant,2"], '"y" is taken for the labels'),
         ("file,kind", ["{},ant", "{},bee", "{},ant"], '"kind" is taken for the labels'),
         ("Datei,Art,Nr", ["{},ant,1", "{},bee,2", "{},ant,3"], '"Art" is taken for the labels'),
         ("", ["ant,{}", "bee,{}", "ant,{}"], "column 1 is taken for the labels"),
@@ -152,6 +155,57 @@ def test_labels_that_are_also_names_of_numbered_files():
     assert labels_of("label,id\n1,0\n1,1\n0,2", files) == [1, 1, 0]
     assert labels_of("id,label\n0,1\n1,1\n2,0", files) == [1, 1, 0]
     assert labels_of("label,id\n1,0\n2,1\n0,2", files) == [1, 2, 0]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "id,file,label\n1,2.jpg,7\n2,2.jpg,8\n0,1.jpg,9",
+        "2.jpg,7,1\n2.jpg,8,2\n1.jpg,9,0",
+        ",image_id,label\n0,2,7\n1,2,8\n2,1,9",
+        ",id,label\n0,2,7\n1,2,8\n2,1,9",
+        "id,image,label\n0,2,7\n1,2,8\n2,1,9",
+        "image,mask,label\n2.jpg,0.jpg,7\n2.jpg,1.jpg,8\n1.jpg,2.jpg,9",
+        "mask,image,label\n0.jpg,2.jpg,7\n1.jpg,2.jpg,8\n2.jpg,1.jpg,9",
+        "url,id,label\nx/a.jpg,2,7\nx/b.jpg,2,8\nx/c.jpg,1,9",
+    ],
+)
+def test_other_columns_that_could_name_files(text, capsys):
+    Path("pics").mkdir()
+    for number in range(3):
+        Path(f"pics/{number}.jpg").write_bytes(png(IMAGES[number]))
+    Path("list").write_text(text)
+    pixels, labels = read(layer())
+    np.testing.assert_array_equal(pixels, IMAGES[[2, 2, 1]])
+    assert labels.tolist() == [7, 8, 9]
+    assert "Warning" not in capsys.readouterr().err
+
+
+def test_two_columns_that_could_be_the_files_are_announced(capsys):
+    text = "a,b,label\n0,1,7\n1,2,8\n2,0,9"
+    assert labels_of(text, ["0.jpg", "1.jpg", "2.jpg"]) == [7, 8, 9]
+    assert "columns 1 and 2 could both name the files" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("header", ["file,class_id,category", "file,age,uid"])
+def test_a_number_beside_the_file_is_announced_as_its_label(header, capsys):
+    last = ["bird", "bird", "fish"] if "category" in header else ["u1", "u2", "u3"]
+    rows = [f"{{}},{number},{text}" for number, text in zip((4, 5, 6), last, strict=True)]
+    assert labels_of(table(header, *rows)) == [4, 5, 6]
+    assert "is taken for the labels" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("line", ["7.jpg  1", " 7.jpg 1", '"7.jpg" 1', "7.jpg 1 # check 2"])
+def test_one_odd_line_in_a_long_list(line):
+    names = [f"{number}.jpg" for number in range(1000)]
+    lines = [line if name == "7.jpg" else f"{name} 1" for name in names]
+    listed = parse_label_list("\n".join(lines).encode(), "list", set(names).__contains__)
+    assert listed.paths == names
+    assert set(listed.labels) == {1}
+
+
+def test_a_test_folder_comes_before_one_for_development():
+    assert find_split(["dev", "eval", "test", "train"]) == ("train", "test")
 
 
 def test_a_list_of_paths_alone_takes_its_classes_from_their_folders(capsys):

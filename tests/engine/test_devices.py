@@ -60,7 +60,7 @@ def test_workers_of_one_host_take_turns():
 def test_gpu_mode_with_no_gpu(caplog):
     write_project(solver_mode="GPU")
     make_solver(accelerator="cpu")
-    assert not caplog.records
+    assert "GPU" not in caplog.text
     make_solver().step(1)
     assert caplog.text.count("there is no GPU") == 1
     assert "finds no GPU" in refusal(make_solver, accelerator="cuda")

@@ -91,3 +91,17 @@ def test_no_snapshot_replaces_or_prunes_the_starting_weights():
     train(snapshotModelFile=start, keepSnapshots=1, recoveryInterval=1e-9)
     assert Path(start).read_bytes() == weights
     assert not Path("snap_iter_6.caffemodel").exists()
+    write_project(snapshot=3, max_iter=14)
+    train(snapshotModelFile=start, snapshotStateFile="latest", keepSnapshots=1)
+    assert Path(start).read_bytes() == weights
+    assert Path("snap_iter_14.caffemodel").exists()
+
+
+def test_a_run_resumes_although_its_weights_name_a_snapshot_of_its_own():
+    write_project(snapshot=4)
+    train()
+    write_project(snapshot=4, max_iter=12)
+    train(snapshotModelFile="snap_iter_8.caffemodel", snapshotStateFile="snap_iter_8.solverstate")
+    write_project(snapshot=4, max_iter=16)
+    train(snapshotModelFile="snap_iter_8.caffemodel", snapshotStateFile="latest")
+    assert Path("snap_iter_16.caffemodel").exists()

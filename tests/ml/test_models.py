@@ -57,7 +57,7 @@ def as_input(trained):
     ],
 )
 def test_a_wildcard_freezes_all_but_the_layer_that_runs_last(model, head):
-    module = predictor(classifier(model, ["*"]), "output")._net.layers[1].module
+    module = predictor(classifier(model, ["*"]), "output").net.layers[1].module
     learning = {name: len(each) for name, each in module.named_parameters() if each.requires_grad}
     assert learning == {f"{head}.weight": 3, f"{head}.bias": 3}
     assert "nothing to train" in refusal(classifier, model, ["*", head])
