@@ -1,5 +1,6 @@
 """`sparkdl predict`."""
 
+import glob
 import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -74,8 +75,10 @@ def run(args: Sequence[str]) -> None:
             "predict writes no workbooks. End -output in .csv, which spreadsheets open."
         )
     local = all(local_path(path) for path in (*flags.files, flags.output or "."))
+    is_pattern = glob.escape(flags.input) != flags.input and not os.path.exists(flags.input)
     if (
         local
+        and not is_pattern
         and flags.format == "csv"
         and not (flags.master or "PYSPARK_GATEWAY_PORT" in os.environ)
     ):

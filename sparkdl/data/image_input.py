@@ -227,9 +227,9 @@ def _size_before_crop(
         return size
     if wanted:
         raise SparkdlError(
-            f"the net takes {format_shape(net_size)}, which is not a square that can be cropped "
-            f"from images of {format_shape(wanted)}. Resize them to the net's size or, if that is "
-            "a square, to a larger one."
+            f"the net takes {format_shape(net_size)}, and that cannot be cropped from images of "
+            f"{format_shape(wanted)}. Resize them to the net's size or, if that is a square, to a "
+            "larger one."
         )
     # The mean or the stored images do not fit the net. The data layer's own checks say which.
     return stored

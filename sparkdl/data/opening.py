@@ -13,7 +13,7 @@ from sparkdl.formats.data_layers import Origin, read_origin, warn_about_unused_f
 from sparkdl.formats.declared import record_columns
 from sparkdl.formats.definitions import PlacedLayer
 from sparkdl.formats.labels import read_classes
-from sparkdl.formats.storage import Storage, display, local_path
+from sparkdl.formats.storage import Storage, base_name, display, local_path
 
 #: The names of the classes, in the folder of an LMDB, of parquet files or of SequenceFiles.
 CLASSES_FILE = "_classes.txt"
@@ -121,6 +121,15 @@ def detect_origin(storage: Storage, path: str, label_file: str | None = None) ->
     """What a tool's -input is."""
     if label_file:
         return Origin("images", path, label_file)
+    matches = [] if storage.exists(path) else storage.matches(path)
+    if match := min((each for each in matches if base_name(each)[0] not in "._"), default=None):
+        origin = detect_origin(storage, match)
+        if origin.kind not in ("frame", "sequence"):
+            raise SparkdlError(
+                f'the input "{path}" is a pattern, which only parquet, ORC and SequenceFiles can '
+                "be. Name the folder of the images, or a list of them."
+            )
+        return replace(origin, path=path)
     found = first = storage.find(path, "input")
     if storage.is_folder(found):
         if any(storage.exists(f"{found}/{name}") for name in ("data.mdb", "CURRENT")):

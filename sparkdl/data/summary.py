@@ -28,7 +28,8 @@ def summarize(
 
 
 def _describe_names(classes: Classes) -> str:
-    return f"{len(classes):,} ({format_names(classes, _NAMES_SHOWN)})"
+    names = (f'"{name}"' if "," in name else name for name in classes)
+    return f"{len(classes):,} ({format_names(names, _NAMES_SHOWN)})"
 
 
 def _describe_classes(dataset: Dataset, scored_classes: int | None) -> str:

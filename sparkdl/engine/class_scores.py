@@ -48,7 +48,7 @@ class Scores:
 
 
 def find_scores(graph: Graph) -> Scores:
-    """The last output of a deploy net, or what the last loss of a training net reads."""
+    """The last output of a deploy net, or what the main loss of a training net reads."""
     judges = [
         node for node in graph.nodes if node.layer.is_loss or node.layer.proto.type == "Accuracy"
     ]
@@ -59,14 +59,21 @@ def find_scores(graph: Graph) -> Scores:
         if graph.producers[slot] not in judges and graph.producers[slot].bottoms
     ]
     if judges and not unjudged:
-        last = next((node for node in reversed(judges) if node.layer.is_loss), judges[-1])
-        return Scores(last.layer.proto.bottom[0], last)
+        # An auxiliary loss has a smaller weight. Of equal ones, the last is the main one.
+        main = max(
+            reversed(judges), key=lambda node: (node.layer.is_loss, _loss_weight(graph, node))
+        )
+        return Scores(main.layer.proto.bottom[0], main)
     slot = max(unjudged or outputs)
     producer = graph.producers[slot]
     if producer.layer.proto.type == "ArgMax":
         # Its values are the numbers of classes, and ranking those would mean nothing.
         slot = producer.bottoms[0]
     return Scores(graph.names[slot])
+
+
+def _loss_weight(graph: Graph, node: Node) -> float:
+    return max(graph.loss_weights.get(slot, 0) for slot in node.tops)
 
 
 def describe_scores(net: Net, scores: Scores) -> str:

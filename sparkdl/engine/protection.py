@@ -9,7 +9,7 @@ from sparkdl.engine.jobs import FedNet, TrainingJob
 from sparkdl.errors import SparkdlError
 from sparkdl.formats.labels import classes_beside
 from sparkdl.formats.protection import ReadPaths, refuse_to_replace
-from sparkdl.formats.storage import Storage
+from sparkdl.formats.storage import Storage, display
 
 
 def paths_read(conf: Config, with_nets: bool = True) -> ReadPaths:
@@ -55,6 +55,12 @@ def check_training_outputs(conf: Config, job: TrainingJob, validating: Config) -
     read.add(*(model.name for model in job.models), job.resume.name if job.resume else None)
     if outputs.model_path:
         refuse_to_replace(storage, outputs.model_path, read, "-model")
+        # In Caffe's own command, -model names the net.
+        if outputs.model_path.endswith(".prototxt") and storage.exists(outputs.model_path):
+            raise SparkdlError(
+                f"the trained weights would replace {display(outputs.model_path)}. Give -model "
+                "a file such as net.caffemodel."
+            )
         # Training writes the names of -classes beside the model, so the two may be one file.
         names_path = classes_beside(outputs.model_path)
         if not (conf.classes and storage.contains(names_path, conf.classes)):

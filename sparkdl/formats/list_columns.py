@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from sparkdl.errors import SparkdlError, format_names, suggest_or_list
 from sparkdl.formats.image_folders import is_image_name
 from sparkdl.formats.labels import as_number
-from sparkdl.formats.list_tables import BLANKS, LABEL_HEADING, SAMPLE_ROWS, Row, Table
+from sparkdl.formats.list_tables import BLANKS, FILE_HEADING, LABEL_HEADING, SAMPLE_ROWS, Row, Table
 from sparkdl.formats.splits import find_split
 from sparkdl.logs import warn_once
 
@@ -200,8 +200,17 @@ def _headings(table: Table) -> list[str]:
     if is_title or (header and as_number(header[-1]) is not None and len(header) <= width <= 3):
         return [""] * width
     missing = [""] * (width - len(header))
-    # R writes no field at all above its row numbers.
-    return missing + header if table.file_column >= len(missing) else header + missing
+    if table.file_column >= len(missing):
+        # R writes no field at all above its row numbers.
+        return missing + header
+    from_the_left = header + missing
+    if FILE_HEADING.fullmatch(from_the_left[table.file_column].lower()):
+        return from_the_left
+    warn_once(
+        f'{table.name}: its header is shorter than its lines, so "{header[0]}" is taken for the '
+        f"heading of column {len(missing) + 1}. To settle that, give each column a heading."
+    )
+    return missing + header
 
 
 def _has_declared_columns(table: Table, label_column: str | None) -> bool:

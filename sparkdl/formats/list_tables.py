@@ -19,7 +19,7 @@ SAMPLE_ROWS = 200
 #: The delimiter of fields that have blanks between them.
 BLANKS = ""
 LABEL_HEADING = re.compile(r"(class|label|category|target)([ _-]?(s|es|id|idx|index|name|no))?")
-_FILE_HEADING = re.compile(r"(file|image|img|path|photo|picture).*|.*(file|path|filename)|fname")
+FILE_HEADING = re.compile(r"(file|image|img|path|photo|picture).*|.*(file|path|filename)|fname")
 _WORD = re.compile(r""""((?:[^"]|"")*)"(?!\S)|'([^']*)'(?!\S)|(\S+)""")
 _UP_TO_IMAGE = re.compile(rf"""(?!["'])(.*?{IMAGE_ENDING})(?:\s+(.*))?""", re.IGNORECASE)
 
@@ -119,7 +119,7 @@ class _TableReader:
             }
             # A few missing files do not rule a column out.
             found = [at for at, count in counts.items() if 2 * count > max(counts.values())]
-            return [at for at in found if _FILE_HEADING.fullmatch(headings[at])] or found
+            return [at for at in found if FILE_HEADING.fullmatch(headings[at])] or found
 
         if whole_names := columns_of(lambda name: is_image_name(name) and self._exists(name)):
             return whole_names[0]
@@ -161,16 +161,19 @@ class _TableReader:
         return fields
 
     def _split_at_blanks(self, line: str) -> list[str]:
-        """A file's name may hold blanks, and may come after an id."""
+        """A file's name may hold blanks, and may come after ids and labels."""
         match = None if '"' in line.partition(".")[0] else _UP_TO_IMAGE.fullmatch(line)
         if not match:
             path, *label = line.rsplit(None, 1)
             return [path, *label] if " " in path and self._exists(path) else _words(line)
         path = match[1]
         rest = _words(re.sub(r"\s#\s.*", "", match[2] or ""))
-        before = path.split(None, 1)
-        if before[1:] and not self._exists(path) and self._exists(before[1]):
-            return [*before, *rest]
+        words = path.split()
+        if len(words) > 1 and not self._exists(path):
+            for count in range(1, len(words)):
+                *before, shorter = path.split(None, count)
+                if self._exists(shorter):
+                    return [*before, shorter, *rest]
         return [path, *rest]
 
     def _without_aligning_tabs(self, rows: list[Row]) -> list[Row]:

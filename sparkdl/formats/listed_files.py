@@ -71,7 +71,8 @@ class ListedFiles:
         places = " or ".join(folders) or self._layouts[0].folder
         raise SparkdlError(
             f'the files that {display(self._list_path)} lists, such as "{listed[0]}", are not in '
-            f"{places}. Name their folder with -imageRoot, or root_folder."
+            f"{places}. Name their folder with -imageRoot, or root_folder. For predict, run it "
+            "from their folder."
         )
 
     def _exists_in(self, layout: Layout, listed: str) -> bool:

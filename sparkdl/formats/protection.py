@@ -50,7 +50,8 @@ def refuse_to_replace(storage: Storage, output: str, read: ReadPaths, flag: str)
             )
     folders = tables + read.custom_sources if storage.is_folder(output) else tables
     for folder in folders:
-        if storage.contains(folder, output) and storage.exists(folder):
+        is_inside = storage.contains(folder, output) and storage.exists(folder)
+        if is_inside or storage.would_match(folder, absolute(output)):
             raise SparkdlError(
                 f"the output {display(output)} lies inside the source {display(folder)}, so it "
                 f"would replace records or be read as records. Give {flag} a path outside it."

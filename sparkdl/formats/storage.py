@@ -119,6 +119,10 @@ class Storage:
         """The paths that the wildcards in `pattern` match. Only Spark reads by patterns."""
         return []
 
+    def would_match(self, pattern: str, path: str) -> bool:
+        """Whether `pattern` would match `path`, or a folder above it, once that is written."""
+        return False
+
     def spark_path(self, path: str) -> str:
         """Where Spark's readers and writers take `path` to be."""
         return absolute(path)

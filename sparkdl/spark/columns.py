@@ -152,10 +152,9 @@ def default_image_column(schema: T.StructType) -> Field | None:
     for name in _IMAGE_NAMES:
         if found := _look_up(schema, name):
             return found
+    fields = [require_column(schema, name) for name in _all_names(schema)]
     typed = [
-        Field((each.name,), each.dataType)
-        for each in schema.fields
-        if _is_sparks_image(each.dataType) or _is_hub_image(each.dataType)
+        each for each in fields if _is_sparks_image(each.dataType) or _is_hub_image(each.dataType)
     ]
     return typed[0] if len(typed) == 1 else None
 

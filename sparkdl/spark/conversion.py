@@ -124,8 +124,12 @@ class Converter:
             )
         if path and self.classes:
             self._storage.publish(f"{path}/{CLASSES_FILE}", serialize_classes(self.classes))
-        if path and not self.has_labels and self._request.format != "parquet":
-            log.warning("the images have no labels, so each was given the label 0.")
+        if path and not self.has_labels:
+            is_optional = self._request.format == "parquet"
+            log.warning(
+                "the images have no labels, so %s. If a column holds them, give -labelColumn.",
+                "the output has none" if is_optional else "each was given the label 0",
+            )
 
     def _rows(self, counter: RecordCounter) -> DataFrame:
         request, context, heard = self._request, self._session.sparkContext, set[int]()

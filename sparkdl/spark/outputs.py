@@ -34,7 +34,7 @@ class OutputFolder:
 
     def check(self, read: ReadPaths) -> None:
         """Fail if the write would, or if it would change what the job reads."""
-        read = replace(read, paths=[os.getcwd(), *read.paths])
+        read = replace(read, paths=[*read.paths, os.getcwd()])
         refuse_to_replace(self._storage, self.path, read, "-output")
         clear_drafts(self._storage, self.path)
         self._refuse_existing()

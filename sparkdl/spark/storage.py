@@ -70,6 +70,22 @@ class HadoopStorage(Storage):
                 found += [each.getPath().toString() for each in system.globStatus(target) or ()]
         return found
 
+    def would_match(self, pattern: str, path: str) -> bool:
+        pattern_folder, _, name_pattern = pattern.rpartition("/")
+        folders = self.matches(pattern_folder) or [pattern_folder]
+        # Braces that span several folders leave a last part that is no pattern by itself.
+        if not is_pattern(name_pattern) or name_pattern.count("{") != name_pattern.count("}"):
+            return False
+        while not self.exists(path):
+            path, _, name = path.rpartition("/")
+            path = path or "/"
+            if any(self.contains(each, path) and self.contains(path, each) for each in folders):
+                with explained(f"list {pattern}"):
+                    glob = self._sc._jvm.org.apache.hadoop.fs.GlobPattern(name_pattern)
+                    # Spark passes over hidden files.
+                    return name[0] not in "._" and bool(glob.matches(name))
+        return False
+
     def read(self, path: str) -> bytes:
         if _is_local(path):
             return super().read(path)

@@ -60,6 +60,9 @@ def assert_refused(run, line):
         ("rows/day*", "rows/day=2/features"),
         ("rows", "rows/day=2"),
         ("rows", "rows/new"),
+        ("rows/day*", "link/day=3"),
+        ("rows/day*", "rows/day=3/features"),
+        ("rows/*/*.parquet", "rows/day=2/more.parquet"),
         ("rows", "link/day=2"),
         ("link/day=2", "rows"),
         ("rows/day=2", "file://{}/rows/./day=1/../day=2/"),
@@ -83,6 +86,17 @@ def test_an_output_beside_the_source_is_written_and_replaced(run):
     read_from("rows/day*")
     for _ in range(2):
         assert "features of 29 records" in run(f"{FEATURES} -output rows/features").err
+
+
+@pytest.mark.usefixtures("_on_spark")
+def test_the_tools_read_patterns_of_tables(run):
+    for name in ("day1", "day2", "other"):
+        write_rows(f"rows/{name}")
+    assert "Wrote 58 records" in run("convert -input rows/day* -output o -outputFormat lmdb").err
+    assert "classes of 58 images" in run(f"{PREDICT} -input rows/day*/* -output o.csv").err
+    assert_refused(run, "convert -input rows/day* -output rows/day2 -outputFormat lmdb -overwrite")
+    write_folders()
+    assert "Name the folder of the images" in run(f"{PREDICT} -input photos/*/*", 1).err
 
 
 @pytest.mark.usefixtures("_on_spark")

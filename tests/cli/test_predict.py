@@ -204,6 +204,15 @@ def test_it_says_when_its_answer_misleads(run, net, kind, cause):
     assert cause in warning
 
 
+def test_an_auxiliary_loss_is_passed_over(run):
+    write_images("pics", IMAGES, NAMES)
+    auxiliary = (SCORES + LOSS).replace('"ip"', '"aux"').replace('"loss"', '"aux_loss"')
+    auxiliary = auxiliary.replace('top: "aux_loss"', 'top: "aux_loss" loss_weight: 0.3')
+    write_model(TRAINING + SCORES + LOSS + auxiliary)
+    scores, _ = predicted(run, "-scale 0.02")
+    np.testing.assert_allclose(scores, centre_scores(16).softmax(1), atol=1e-4)
+
+
 def test_the_scores_before_an_argmax_are_ranked(run):
     write_images("pics", IMAGES, NAMES)
     write_model(DEPLOY + SCORES + after("ArgMax"))

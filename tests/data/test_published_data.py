@@ -98,6 +98,25 @@ def test_a_column_without_a_heading_does_not_shift_the_others():
     assert labels_of(table("file,label", "1,{},4", "2,{},0", "3,{},4")) == [4, 0, 4]
 
 
+@pytest.mark.parametrize("delimiter", [",", " "])
+def test_a_header_may_leave_out_the_files(delimiter, capsys):
+    rows = ["{},0,1,5", "{},0,0,5", "{},1,1,5"]
+    text = table("Bald,Male,Young", *rows, delimiter=delimiter)
+    assert labels_of(f"3\n{text}", labelColumn="Male") == [1, 0, 1]
+    assert '"Bald" is taken for the heading of column 2' in capsys.readouterr().err
+
+
+def test_the_files_may_come_after_several_numbers():
+    rows = ["1,4,9,{}", "2,5,9,{}", "3,4,9,{}"]
+    assert labels_of(table("image_id,class_id,super_id,path", *rows, delimiter=" ")) == [4, 5, 4]
+
+
+def test_a_running_number_in_place_of_the_label_is_announced(capsys):
+    names = [f"n{number}.png" for number in range(12)]
+    labels_of("".join(f"{name} {number}\n" for number, name in enumerate(names)), names)
+    assert "no two images have the same label" in capsys.readouterr().err
+
+
 def test_a_caption_may_span_lines():
     rows = ['{},"Seen twice,\n\n# 4, by the pond\n",ant', "{},none,bee", '{},"5"" long",ant']
     assert labels_of(table("file,caption,label", *rows)) == ["ant", "bee", "ant"]

@@ -41,6 +41,7 @@ def assert_refused_and_unchanged(expected="would replace", **settings):
         "deep_link/../start",
         "solver.prototxt",
         "net.prototxt",
+        "deploy.prototxt",
         "mean",
         "db/data.mdb",
     ],
@@ -49,6 +50,7 @@ def test_the_model_replaces_no_input(model):
     write_blob("mean", IMAGES[:1])
     write_project(data_layer(transform='mean_file: "mean" scale: 0.01'))
     train(modelPath="start")
+    Path("deploy.prototxt").write_text(BODY)
     Path("a/b").mkdir(parents=True)
     os.symlink("start", "link")
     os.symlink(".", "folder_link")

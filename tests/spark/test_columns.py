@@ -29,6 +29,12 @@ def test_a_stage_reads_a_struct_of_bytes_and_path(frame, column):
     np.testing.assert_allclose(features, IMAGES[:6, ::-1].reshape(6, -1) / 255, atol=1e-6)
 
 
+def test_the_only_image_struct_may_be_nested(frame):
+    stage = ImageFeaturizer(model=nn.Flatten(), imageSize=8, outputType="array")
+    features = stage.transform(frame.selectExpr("struct(img, meta) as sample")).first().features
+    np.testing.assert_allclose(features, IMAGES[0, ::-1].ravel() / 255, atol=1e-6)
+
+
 def test_a_column_with_a_dot_in_its_name_comes_before_a_nested_one(frame):
     frame = frame.selectExpr("*", f"X'{png(IMAGES[9]).hex()}' as `img.bytes`")
     stage = ImageFeaturizer(model=nn.Flatten(), imageSize=8, outputType="array")

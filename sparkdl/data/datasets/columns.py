@@ -156,7 +156,10 @@ def _column(store: Store, name: str, rows: Array) -> Column:
 def _image(data: Array, channels: int, height: int, width: int, encoded: int) -> Value:
     """Raw pixels are interleaved here, as bytes or as float32."""
     if not len(data):
-        raise BadRecord("it has no image: the file is missing, empty or unreadable.")
+        raise BadRecord(
+            "it has no image: its bytes are null or empty, as when the file was missing or "
+            "unreadable. A path beside them is not opened."
+        )
     if encoded:
         return Encoded(data.tobytes())
     count = channels * height * width

@@ -21,9 +21,12 @@ from sparkdl.formats.label_lists import parse_label_list
 from sparkdl.formats.labels import Classes, sorted_classes
 from sparkdl.formats.listed_files import ListedFiles, joined, spellings
 from sparkdl.formats.storage import Storage, display
+from sparkdl.logs import warn_once
 
 #: Each file is a read of its own, so the shuffle may as well be over as many as it can.
 _RECORD_BYTES = 1
+#: Fewer labels than this may well all differ.
+_MANY_LABELS = 12
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -93,6 +96,7 @@ def index_files(
     names = [label for label in listed.labels or () if isinstance(label, str)]
     numbers = [label for label in listed.labels or () if not isinstance(label, str)]
     if listed.labels:
+        _warn_if_all_differ(display(source), listed.labels)
         columns["1"] = _texts(names) if names else pa.array(numbers, pa.float64())
     return FileDataset(
         name=display(source),
@@ -105,6 +109,13 @@ def index_files(
         root=storage.local_copy(root),
         store=to_store(columns),
     )
+
+
+def _warn_if_all_differ(name: str, labels: Sequence[float] | Sequence[str]) -> None:
+    """Some published lists have a running number where others have the label."""
+    are_classes = all(isinstance(label, str) or float(label).is_integer() for label in labels)
+    if are_classes and len(set(labels)) == len(labels) >= _MANY_LABELS:
+        warn_once(f"{name}: no two images have the same label. Check that the labels are not ids.")
 
 
 def _texts(values: Sequence[str]) -> Any:
