@@ -25,6 +25,7 @@ def run(command, **variables):
 
 
 @pytest.mark.timeout(600)
+@pytest.mark.slow
 def test_the_demo_runs_from_a_wheel_and_its_last_line_repeats_it():
     copytree(ROOT / "sparkdl", "source/sparkdl", ignore=ignore_patterns("__pycache__"))
     for name in ("pyproject.toml", "README.md"):

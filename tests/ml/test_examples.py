@@ -8,6 +8,7 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
 @pytest.mark.spark
+@pytest.mark.slow
 def test_the_notebooks_run():
     """In one kernel, so that they share a JVM."""
     notebook, other = (nbformat.read(path, 4) for path in sorted(EXAMPLES.glob("*.ipynb")))
