@@ -13,6 +13,7 @@ from sparkdl.errors import SparkdlError
 from sparkdl.extras import require_extra
 from sparkdl.formats import caffe_pb2 as pb
 from sparkdl.formats.stages import Trained
+from sparkdl.logs import warn_once
 from sparkdl.ml.modules import OUTPUT, image_layer, module_net
 
 Size = tuple[int, int]
@@ -119,6 +120,12 @@ def _processor_layer(
     if settings.get("include_top"):  # EfficientNet's divides twice.
         std = std * np.atleast_1d(settings["image_std"])
     unit = 1 / settings["rescale_factor"] if settings.get("do_rescale") else 1
+    # Pillow's filters 2 and 3 are the bilinear and the bicubic one.
+    if settings.get("resample", 2) not in (2, 3):
+        warn_once(
+            "the model's processor resizes images with a filter that sparkdl lacks, so they are "
+            "resized bilinearly. The results may differ a little from the processor's."
+        )
     data = _data_layer(
         channels,
         size or own,

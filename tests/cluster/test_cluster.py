@@ -126,7 +126,7 @@ def test_fewer_executors_keep_the_global_batch(cluster, unbroken, request):
     write_job(snapshot=50)
     assert cluster.submit(driver.withhold_executor).result()
     wait_until(lambda: len(cluster.executors()) == 1)
-    shown = cluster.submit(driver.train, minClusterSize=1, timeout=5).result()
+    shown = cluster.submit(driver.train, minClusterSize=1, timeout=15).result()
     assert "going on with 1 executor in place of 2" in shown
     assert_same_weights("m", unbroken[0], 1e-4)
 

@@ -150,12 +150,17 @@ def test_bad_data_layer(layer, message):
     assert message in refusal(open_feed, layer)
 
 
-def test_empty_truncated_and_busy_databases():
+@pytest.mark.skipif(lmdb.__version__.startswith("1."), reason="lmdb 1 opens a database twice")
+def test_a_busy_database():
+    write_lmdb("db")
+    with lmdb.open("db"):
+        assert "Call close() on yours" in refusal(open_feed, PLAIN)
+
+
+def test_empty_and_truncated_databases():
     write_datums("empty", [])
     assert "the LMDB empty is empty" in refusal(open_feed, data_layer("empty"))
     write_lmdb("db", 200)
-    with lmdb.open("db"):
-        assert "Call close() on yours" in refusal(open_feed, PLAIN)
     os.truncate("db/data.mdb", Path("db/data.mdb").stat().st_size // 2)
     assert "is truncated" in refusal(open_feed, PLAIN)
 

@@ -77,12 +77,21 @@ def test_images_go_in_as_the_hubs_processor_has_them(kind, size):
     import transformers
 
     settings = {"image_processor_type": f"{kind}ImageProcessor", "size": size, "crop_size": 14}
+    if kind == "EfficientNet":
+        # Its default filter differs between versions of transformers.
+        settings["resample"] = 3
     Path("preprocessor_config.json").write_text(json.dumps(settings))
     processor = transformers.AutoImageProcessor.from_pretrained(".")
     expected = processor(Image.fromarray(PHOTO[::-1].transpose(1, 2, 0)))["pixel_values"][0]
     data = hub_models._processor_layer(hub_models._processor_settings(transformers, "."), 3, None)
     found = as_input(module_net(data, nn.Flatten(), []))
     np.testing.assert_allclose(found, np.asarray(expected).ravel(), atol=1e-4)
+
+
+def test_a_filter_that_is_not_reproduced_is_announced(capsys):
+    settings = {"size": {"height": 16, "width": 16}, "resample": 0}
+    hub_models._processor_layer(settings, 3, None)
+    assert "resized bilinearly" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
