@@ -126,7 +126,8 @@ class BatchNorm(Layer):
 
     def moments(self) -> tuple[Tensor, Tensor]:
         """The stored mean and variance."""
-        means, variances, weight = self.blobs
+        # torch 2.9 loads an exported program with gradients on for all its parameters.
+        means, variances, weight = (blob.detach() for blob in self.blobs)
         factor = torch.where(weight == 0, 0, 1 / weight)
         return means * factor, variances * factor
 
