@@ -61,14 +61,9 @@ class Exported(nn.Module):
 
 def to_program(module: Exported) -> Any:
     """With any batch size, if the net allows it."""
-    batch = torch.export.Dim("batch")
     with _quiet():
         try:
-            return torch.export.export(
-                module,
-                module.example(2),
-                dynamic_shapes=(tuple({0: batch} for _ in module.inputs),),
-            )
+            return _with_any_batch_size(module)
         except Exception:
             log.warning(
                 "the net's shapes depend on its batch size, so the export takes only that one."
@@ -76,9 +71,18 @@ def to_program(module: Exported) -> Any:
         try:
             return torch.export.export(module, module.example())
         except Exception as error:
-            raise SparkdlError(
-                f"torch cannot export this net: {str(error).strip().splitlines()[0]}"
-            ) from error
+            raise SparkdlError(f"torch cannot export this net: {_first_line(error)}") from error
+
+
+def _with_any_batch_size(module: Exported) -> Any:
+    batch = torch.export.Dim("batch")
+    shapes = tuple({0: batch} for _ in module.inputs)
+    program = torch.export.export(module, module.example(2), dynamic_shapes=(shapes,))
+    if len(module.inputs) > 1 and torch.__version__ < "2.10":
+        # The check that torch 2.9 makes from the examples of several inputs raises a NameError.
+        # Without the examples it checks the shapes in another way.
+        program.example_inputs = None
+    return program
 
 
 def program_bytes(module: Exported) -> bytes:
@@ -105,9 +109,9 @@ def onnx_bytes(module: Exported) -> bytes:
         data: bytes = converted.model_proto.SerializeToString()
         session = runtime.InferenceSession(data, providers=["CPUExecutionProvider"])
     except Exception as error:
-        raise SparkdlError(
-            f"this net has no ONNX form: {str(error).strip().splitlines()[0]}"
-        ) from error
+        # The ONNX exporter's own message names only its step. The cause says what went wrong.
+        cause = _first_line(error.__cause__ or error)
+        raise SparkdlError(f"this net has no ONNX form: {cause}") from error
     example = module.example()
     with torch.no_grad():
         ours = module(*example)
@@ -125,6 +129,10 @@ def onnx_bytes(module: Exported) -> bytes:
                 f'onnxruntime gives other values for "{name}" than the net does. Export it as .pt2.'
             )
     return data
+
+
+def _first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0]
 
 
 @contextmanager

@@ -43,6 +43,9 @@ def test_a_saved_stage_and_one_of_its_submodules():
     assert main([*flags, "n.onnx"]) == 0
     inputs = {"input0": np.float32([[1], [1]]), "input1": np.float32([[10], [10]])}
     assert onnxruntime.InferenceSession("n.onnx").run(None, inputs)[0].tolist() == [[35], [35]]
+    assert main([*flags, "n.pt2"]) == 0
+    program = torch.export.load("n.pt2").module()
+    assert program(*map(torch.from_numpy, inputs.values())).tolist() == [[35], [35]]
     assert main([*flags, "n.safetensors", "-blobs", "model/module"]) == 0
     assert sorted(load_file("n.safetensors")) == ["model.module.bias", "model.module.weight"]
 
@@ -56,3 +59,18 @@ def test_what_cannot_be_exported(capsys, output, expected):
     assert export(output)
     assert expected in capsys.readouterr().err
     assert not Path(output).exists()
+
+
+def test_an_operation_that_onnx_lacks_is_named(capsys):
+    layer = """layer { name: "odd" type: "Torch" bottom: "pool" top: "pool" torch_param {
+      factory: "torch.nn:FractionalMaxPool2d" args: '{"kernel_size": 1, "output_size": 2}' } }
+    layer { name: "ip" """
+    write_project(
+        memory_layer(transform="scale: 0.01"), NORMALIZED.replace('layer { name: "ip"', layer)
+    )
+    make_solver(modelPath="m").solve()
+    assert export("n.onnx") == 1
+    message = capsys.readouterr().err
+    assert "no ONNX form" in message
+    assert "fractional_max_pool2d" in message
+    assert "\x1b" not in message
