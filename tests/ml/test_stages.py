@@ -89,6 +89,7 @@ def test_a_pipeline_fits_and_gives_the_same_in_a_new_process_over_connect(rows):
 
     fitted.save(str(Path("pipeline").absolute()))
     rows.write.parquet(str(Path("rows").absolute()))
+    pytest.importorskip("grpc_status", reason="needs the packages of pyspark[connect]")
     environment = os.environ | {"SPARK_LOCAL_IP": "127.0.0.1"}
     done = subprocess.run(
         [sys.executable, "-c", FRESH], env=environment, capture_output=True, text=True

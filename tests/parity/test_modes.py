@@ -176,6 +176,10 @@ def types_under_autocast(name, device, dtype):
 
 
 @pytest.mark.skipif(not torch.backends.cuda.is_built(), reason="needs a CUDA build of torch")
+@pytest.mark.skipif(
+    torch.__version__ < "2.13" and not torch.cuda.is_available(),
+    reason="the fake CUDA tensors of an older torch may need a GPU's driver",
+)
 @pytest.mark.parametrize("name", NEED_NO_VALUES)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_a_gpu_rounds_in_the_same_places_as_a_cpu(name, dtype):
