@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
 from torch import nn
 
@@ -78,7 +79,7 @@ def test_a_job_reads_such_parquet_with_a_label_column(spark, frame, capsys):
 def test_files_for_training_and_for_testing_in_one_folder_are_announced(spark, frame, capsys):
     Path("rows").mkdir()
     for part in ("train", "test"):
-        frame.toPandas().to_parquet(f"rows/{part}-00000-of-00001.parquet")
+        pq.write_table(frame.toArrow(), f"rows/{part}-00000-of-00001.parquet")
     write_project(memory_layer("rows", reader="com.yahoo.ml.caffe.ImageDataFrame"))
     DataSource(spark).getSource(Config(spark, protoFile="solver.prototxt"), True)
     assert "rows has both train and test" in capsys.readouterr().err
