@@ -63,6 +63,11 @@ def format_count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
+def first_line(error: BaseException) -> str:
+    """The first line of an error's message, to quote in one of ours."""
+    return str(error).strip().partition("\n")[0]
+
+
 @contextmanager
 def located(place: str) -> Iterator[None]:
     """Put `place` before the message of any SparkdlError raised inside."""

@@ -9,6 +9,7 @@ from sparkdl.engine.assembly import Assembly
 from sparkdl.engine.compiling import compile_function, is_repeatable
 from sparkdl.engine.jobs import TrainingJob
 from sparkdl.engine.numerics import forward_precision
+from sparkdl.errors import first_line
 
 Inputs = Mapping[str, Tensor]
 Result = tuple[Tensor, Sequence[Tensor | None]]
@@ -92,7 +93,8 @@ class Objective:
                 self._differentiate(compiled(dict(inputs)))
             self._loss = lambda given: compiled(dict(given))
         except Exception as error:
-            self._note(f"The step runs eagerly: it could not be compiled ({_first_line(error)}).")
+            cause = first_line(error)[:200]
+            self._note(f"The step runs eagerly: it could not be compiled ({cause}).")
         for tensor, value in zip(state, before, strict=True):
             tensor.copy_(value)
 
@@ -107,9 +109,6 @@ class Objective:
                 result = self._differentiate(self._loss(places))
             self._graph = graph, places, result
         except Exception as error:
-            self._note(f"The step runs eagerly: it could not be captured ({_first_line(error)}).")
+            cause = first_line(error)[:200]
+            self._note(f"The step runs eagerly: it could not be captured ({cause}).")
             self._replays = False
-
-
-def _first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0][:200]

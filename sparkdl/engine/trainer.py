@@ -33,7 +33,7 @@ from sparkdl.engine.messages import (
     send,
 )
 from sparkdl.engine.network import Network
-from sparkdl.errors import SparkdlError
+from sparkdl.errors import SparkdlError, first_line
 
 _PR_SET_PDEATHSIG = 1
 #: Words of the errors that come from a machine, and not from the job.
@@ -157,7 +157,7 @@ def _failure(error: BaseException, rank: int) -> Failed:
             "it there, or send an environment with --archives."
         )
     if secondary := type(error).__name__ == "PeerError":
-        cause = f"it lost touch with another trainer ({str(error).splitlines()[0][:300]})."
+        cause = f"it lost touch with another trainer ({first_line(error)[:300]})."
     transient = secondary or any(words in cause for words in _HARDWARE)
     return Failed(rank, os.uname().nodename, cause, secondary, transient)
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from torch import nn
 
-from sparkdl.errors import SparkdlError
+from sparkdl.errors import SparkdlError, first_line
 from sparkdl.extras import require_extra
 from sparkdl.formats import caffe_pb2 as pb
 from sparkdl.formats.stages import Trained
@@ -49,7 +49,7 @@ def load(name: str, classes: int | None, size: Size | None) -> HubModel:
     try:
         return (_from_transformers if hub == "hf" else _from_timm)(model, classes, size)
     except (OSError, ValueError, RuntimeError, KeyError) as error:
-        cause = str(error).strip().partition("\n")[0]
+        cause = first_line(error)
         raise SparkdlError(
             f'cannot load the image model "{name}": {cause} Check its name, and that the driver '
             "can reach the hub."

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from sparkdl.errors import SparkdlError
+from sparkdl.errors import SparkdlError, first_line
 from sparkdl.extras import require_extra
 from sparkdl.logs import log
 from sparkdl.net.net import Net
@@ -63,7 +63,7 @@ def to_program(module: Exported) -> Any:
     """With any batch size, if the net allows it."""
     with _quiet():
         try:
-            return _with_any_batch_size(module)
+            return _export_with_any_batch_size(module)
         except Exception:
             log.warning(
                 "the net's shapes depend on its batch size, so the export takes only that one."
@@ -71,10 +71,10 @@ def to_program(module: Exported) -> Any:
         try:
             return torch.export.export(module, module.example())
         except Exception as error:
-            raise SparkdlError(f"torch cannot export this net: {_first_line(error)}") from error
+            raise SparkdlError(f"torch cannot export this net: {first_line(error)}") from error
 
 
-def _with_any_batch_size(module: Exported) -> Any:
+def _export_with_any_batch_size(module: Exported) -> Any:
     batch = torch.export.Dim("batch")
     shapes = tuple({0: batch} for _ in module.inputs)
     program = torch.export.export(module, module.example(2), dynamic_shapes=(shapes,))
@@ -110,7 +110,7 @@ def onnx_bytes(module: Exported) -> bytes:
         session = runtime.InferenceSession(data, providers=["CPUExecutionProvider"])
     except Exception as error:
         # The ONNX exporter's own message names only its step. The cause says what went wrong.
-        cause = _first_line(error.__cause__ or error)
+        cause = first_line(error.__cause__ or error)
         raise SparkdlError(f"this net has no ONNX form: {cause}") from error
     example = module.example()
     with torch.no_grad():
@@ -129,10 +129,6 @@ def onnx_bytes(module: Exported) -> bytes:
                 f'onnxruntime gives other values for "{name}" than the net does. Export it as .pt2.'
             )
     return data
-
-
-def _first_line(error: BaseException) -> str:
-    return str(error).strip().partition("\n")[0]
 
 
 @contextmanager
