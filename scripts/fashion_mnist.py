@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from sparkdl.formats.blobs import Array
+from sparkdl.arrays import Array
 
 
 def add_argument(parser: argparse.ArgumentParser) -> None:

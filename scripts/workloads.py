@@ -8,10 +8,10 @@ import architectures
 import fashion_mnist
 import numpy as np
 
-from sparkdl.formats import caffe_pb2 as pb
-from sparkdl.formats.datum import image_records
-from sparkdl.formats.images import encode_image, resize_image
-from sparkdl.formats.lmdb_file import write_database
+from sparkdl.data.images.decoding import encode_image, resize_image
+from sparkdl.models.caffe.formats import caffe_pb2 as pb
+from sparkdl.models.caffe.formats.datum import image_records
+from sparkdl.models.caffe.formats.lmdb_file import write_database
 
 PHOTO_SIZE = 256
 _FIXED = 'base_lr: 0.0002 weight_decay: 0.004 lr_policy: "fixed"'

@@ -5,11 +5,12 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from sparkdl.config import Config
-    from sparkdl.engine.solver import Solver
+    from sparkdl.engine.task import Task
     from sparkdl.errors import SparkdlError
-    from sparkdl.net.drawing import show_network
-    from sparkdl.net.layers.modules import register_layer
-    from sparkdl.net.net import Net
+    from sparkdl.models.caffe.layers.modules import register_layer
+    from sparkdl.models.caffe.net.drawing import show_network
+    from sparkdl.models.caffe.net.net import Net
+    from sparkdl.models.caffe.solver import Solver
     from sparkdl.search.search import Search
     from sparkdl.search.specs import SearchTrialSpec, TrainTrialSpec
     from sparkdl.spark.display import show_df
@@ -26,6 +27,7 @@ __all__ = [
     "SearchTrialSpec",
     "Solver",
     "SparkdlError",
+    "Task",
     "TrainTrialSpec",
     "register_layer",
     "show_df",
@@ -37,15 +39,16 @@ _HOMES = {
     "CaffeOnSpark": "sparkdl.spark.driver",
     "Config": "sparkdl.config",
     "DataSource": "sparkdl.spark.sources",
-    "Net": "sparkdl.net.net",
+    "Net": "sparkdl.models.caffe.net.net",
     "Search": "sparkdl.search.search",
     "SearchTrialSpec": "sparkdl.search.specs",
     "TrainTrialSpec": "sparkdl.search.specs",
-    "Solver": "sparkdl.engine.solver",
+    "Solver": "sparkdl.models.caffe.solver",
     "SparkdlError": "sparkdl.errors",
-    "register_layer": "sparkdl.net.layers.modules",
+    "Task": "sparkdl.engine.task",
+    "register_layer": "sparkdl.models.caffe.layers.modules",
     "show_df": "sparkdl.spark.display",
-    "show_network": "sparkdl.net.drawing",
+    "show_network": "sparkdl.models.caffe.net.drawing",
 }
 
 

@@ -1,5 +1,5 @@
 """`import sparkdl.caffe` makes `import caffe` give what a Python layer needs of pycaffe."""
 
-from sparkdl.net.pycaffe import offer
+from sparkdl.models.caffe.net.pycaffe import offer
 
 offer()

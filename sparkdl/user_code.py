@@ -122,14 +122,14 @@ def _variables(module: ModuleType) -> dict[str, bytes]:
 
 
 @dataclass(frozen=True)
-class Parcel:
+class UserCode:
     """The user's loaded modules as source, and what has no importable name as a pickle."""
 
     sources: Mapping[str, _Source]
     objects: bytes
 
     @classmethod
-    def gather(cls, types: Iterable[str], names: Collection[str]) -> "Parcel":
+    def gather(cls, types: Iterable[str], names: Collection[str]) -> "UserCode":
         """For a job with layers of these `types`, which `find` these `names`."""
         registered = {name: REGISTERED[name] for name in types if name in REGISTERED}
         if not (registered or names):

@@ -8,12 +8,12 @@ import psutil
 import pytest
 
 from sparkdl import Config, Net, Solver, SparkdlError
-from sparkdl.formats import caffe_pb2 as pb
-from sparkdl.formats.blobs import array_to_blob
-from sparkdl.formats.datum import image_records
-from sparkdl.formats.definitions import parse_net
-from sparkdl.formats.lmdb_file import write_database
-from sparkdl.formats.models import parse_model
+from sparkdl.models.caffe.formats import caffe_pb2 as pb
+from sparkdl.models.caffe.formats.blobs import array_to_blob
+from sparkdl.models.caffe.formats.datum import image_records
+from sparkdl.models.caffe.formats.definitions import parse_net
+from sparkdl.models.caffe.formats.lmdb_file import write_database
+from sparkdl.models.caffe.formats.models import parse_model
 
 FIXTURES = Path(__file__).parent / "fixtures"
 CLASSES = 3
@@ -195,5 +195,5 @@ def running(program, processes):
 
 def trainer_processes():
     """The trainers below this process, by rank."""
-    trainers = running("sparkdl.engine.trainer", psutil.Process().children(recursive=True))
+    trainers = running("sparkdl.launch.worker", psutil.Process().children(recursive=True))
     return {int(words[-1]): process for process, words in trainers}

@@ -21,8 +21,8 @@ from workloads import PHOTO_SIZE, WORKLOADS, Workload
 
 from benchmarks import measuring, ours, plain
 from sparkdl import CaffeOnSpark, Config, DataSource, Solver
+from sparkdl.data.sources.origin import Origin
 from sparkdl.engine.devices import usable_cores
-from sparkdl.formats.data_layers import Origin
 from sparkdl.spark.conversion import Converter, Request
 
 #: The blob, the layers after it, the records and the batch.

@@ -13,7 +13,7 @@ from PIL import Image
 from torch.utils.data import DataLoader, Dataset, DistributedSampler
 from workloads import Workload
 
-from sparkdl.formats.caffe_pb2 import Datum
+from sparkdl.models.caffe.formats.caffe_pb2 import Datum
 
 
 class Records(Dataset):

@@ -10,10 +10,10 @@ import numpy as np
 
 from benchmarks import measuring
 from sparkdl import CaffeOnSpark, Config, DataSource
-from sparkdl.formats.data_layers import Origin
-from sparkdl.formats.datum import image_records
-from sparkdl.formats.images import encode_image
-from sparkdl.formats.lmdb_file import write_database
+from sparkdl.data.images.decoding import encode_image
+from sparkdl.data.sources.origin import Origin
+from sparkdl.models.caffe.formats.datum import image_records
+from sparkdl.models.caffe.formats.lmdb_file import write_database
 from sparkdl.spark.conversion import Converter, Request
 
 #: Both are above the 10,000 rows of an Arrow batch, which a task holds at a time.

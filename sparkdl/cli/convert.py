@@ -5,10 +5,10 @@ from contextlib import nullcontext
 
 from sparkdl.cli.options import ToolFlags
 from sparkdl.config import Config
+from sparkdl.config.settings import Setting, boolean, choice, image_size, text, whole
 from sparkdl.errors import SettingError, SparkdlError, format_count
-from sparkdl.formats.storage import Storage
 from sparkdl.logs import log
-from sparkdl.settings import Setting, boolean, choice, image_size, text, whole
+from sparkdl.storage.files import Storage
 
 
 class Flags(ToolFlags):
@@ -60,18 +60,18 @@ def run(args: Sequence[str]) -> None:
 
 
 def _convert(flags: Flags, source: str) -> None:
-    from sparkdl.data.opening import detect_origin
-    from sparkdl.data.read_paths import add_source
+    from sparkdl.data.images.folders import split_folders
+    from sparkdl.data.labels import read_classes
     from sparkdl.data.summary import summarize
-    from sparkdl.formats.blobs import serialize_image_blob
-    from sparkdl.formats.image_folders import split_folders
-    from sparkdl.formats.labels import read_classes
-    from sparkdl.formats.protection import ReadPaths, prepare_output_file
-    from sparkdl.formats.storage import absolute, display
+    from sparkdl.models.caffe.formats.blobs import serialize_image_blob
+    from sparkdl.models.caffe.inputs.opening import detect_origin
+    from sparkdl.models.caffe.inputs.read_paths import add_source
     from sparkdl.spark.conversion import Converter, Request
     from sparkdl.spark.outputs import OutputFolder
     from sparkdl.spark.startup import command_session
     from sparkdl.spark.storage import HadoopStorage
+    from sparkdl.storage.files import absolute, display
+    from sparkdl.storage.protection import ReadPaths, prepare_output_file
 
     with command_session(flags.master, 1, flags.verbose) as session:
         storage, mean = HadoopStorage(session), flags.mean and absolute(flags.mean)

@@ -15,12 +15,12 @@ from sparkdl.cli.job import run_job
 from sparkdl.cli.options import read_options
 from sparkdl.config import Config
 from sparkdl.errors import SparkdlError
-from sparkdl.formats.datum import image_records
-from sparkdl.formats.drafts import drafting
-from sparkdl.formats.lmdb_file import write_database
-from sparkdl.formats.storage import Storage, absolute, display, local_path
 from sparkdl.logs import log
+from sparkdl.models.caffe.formats.datum import image_records
+from sparkdl.models.caffe.formats.lmdb_file import write_database
 from sparkdl.spark.startup import command_session
+from sparkdl.storage.drafts import drafting
+from sparkdl.storage.files import Storage, absolute, display, local_path
 
 _CREDIT = "FASHION-MNIST.txt"
 _MAIN = '''\

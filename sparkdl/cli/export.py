@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from sparkdl.cli.options import ToolFlags
+from sparkdl.config.settings import Setting, boolean, choice, names, positive, text
 from sparkdl.errors import SettingError, SparkdlError, format_names
-from sparkdl.formats.storage import Storage, absolute, display, local_path
 from sparkdl.logs import log
-from sparkdl.settings import Setting, boolean, choice, names, positive, text
+from sparkdl.storage.files import Storage, absolute, display, local_path
 
 if TYPE_CHECKING:
-    from sparkdl.net.net import Net
+    from sparkdl.models.caffe.net.net import Net
 
 _FORMATS = {".onnx": "onnx", ".pt2": "torch", ".safetensors": "safetensors"}
 
@@ -59,13 +59,13 @@ def run(args: Sequence[str]) -> None:
 
 
 def _export(flags: Flags, kind: str, storage: Storage) -> None:
-    from sparkdl.data.read_paths import add_model, add_net
-    from sparkdl.engine.snapshots import to_array
-    from sparkdl.formats.models import Blobs, Model
-    from sparkdl.formats.protection import ReadPaths, prepare_output_file
-    from sparkdl.formats.stages import stage_files
-    from sparkdl.formats.weight_files import serialize_safetensors
-    from sparkdl.net.exporting import Exported, onnx_bytes, program_bytes
+    from sparkdl.models.caffe.formats.models import Blobs, Weights
+    from sparkdl.models.caffe.formats.stages import stage_files
+    from sparkdl.models.caffe.formats.weight_files import serialize_safetensors
+    from sparkdl.models.caffe.inputs.read_paths import add_model, add_net
+    from sparkdl.models.caffe.net.exporting import Exported, onnx_bytes, program_bytes
+    from sparkdl.models.caffe.training.snapshots import to_array
+    from sparkdl.storage.protection import ReadPaths, prepare_output_file
 
     net, outputs = _load(flags, storage)
     read = ReadPaths()
@@ -87,7 +87,7 @@ def _export(flags: Flags, kind: str, storage: Storage) -> None:
             node.name: {key: to_array(tensor) for key, tensor in node.layer.keyed_blobs().items()}
             for node in used
         }
-        data = serialize_safetensors(Model(flags.model, layers))
+        data = serialize_safetensors(Weights(flags.model, layers))
     else:
         module = Exported(net, blobs)
         data = onnx_bytes(module) if kind == "onnx" else program_bytes(module)
@@ -97,12 +97,12 @@ def _export(flags: Flags, kind: str, storage: Storage) -> None:
 
 def _load(flags: Flags, storage: Storage) -> tuple["Net", list[str]]:
     """The net, and its outputs. Those of a training net are the scores that its losses read."""
-    from sparkdl.formats import caffe_pb2 as pb
-    from sparkdl.formats.definitions import parse_net
-    from sparkdl.formats.models import read_model
-    from sparkdl.formats.solver_files import StatedNet
-    from sparkdl.formats.stages import read_manifest, read_trained
-    from sparkdl.net.net import Blueprint, Net, prepare
+    from sparkdl.models.caffe.formats import caffe_pb2 as pb
+    from sparkdl.models.caffe.formats.definitions import parse_net
+    from sparkdl.models.caffe.formats.models import read_model
+    from sparkdl.models.caffe.formats.solver_files import StatedNet
+    from sparkdl.models.caffe.formats.stages import read_manifest, read_trained
+    from sparkdl.models.caffe.net.net import Blueprint, Net, prepare
 
     outputs = []
     if storage.is_folder(flags.model):

@@ -3,18 +3,18 @@
 from typing import TYPE_CHECKING
 
 from sparkdl.config import Config
-from sparkdl.data.read_paths import add_model
-from sparkdl.engine.planning import feature_blobs, plan_inference, validates
-from sparkdl.engine.protection import add_starting_point, paths_read
 from sparkdl.errors import SettingError, format_count
-from sparkdl.formats.protection import prepare_output_file
-from sparkdl.formats.storage import display
 from sparkdl.logs import log
+from sparkdl.models.caffe.inputs.read_paths import add_model
+from sparkdl.models.caffe.planning import feature_blobs, plan_inference, validates
+from sparkdl.models.caffe.protection import add_starting_point, paths_read
 from sparkdl.spark.driver import CaffeOnSpark
 from sparkdl.spark.frames import Frames
 from sparkdl.spark.inference import Inference, feature_schema
 from sparkdl.spark.outputs import OutputFolder
 from sparkdl.spark.sources import Source
+from sparkdl.storage.files import display
+from sparkdl.storage.protection import prepare_output_file
 
 if TYPE_CHECKING:
     from pyspark.sql import SparkSession

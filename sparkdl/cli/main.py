@@ -10,8 +10,8 @@ from typing import NoReturn
 import sparkdl
 from sparkdl.cli.options import COMMAND_FLAGS, read_options
 from sparkdl.config import SETTINGS, Config
+from sparkdl.config.flags import describe_flags
 from sparkdl.errors import SettingError, SparkdlError, Stopped, suggest
-from sparkdl.flags import describe_flags
 
 _TOOLS = ("convert", "export", "predict", "search")
 _HELP = """\
@@ -104,8 +104,8 @@ def _run_job(args: list[str]) -> None:
 
 def _read_files_early(conf: Config) -> None:
     """Reports a mistake in a local solver or net before Spark takes its time to start."""
-    from sparkdl.formats.solver_files import SolverFiles
-    from sparkdl.formats.storage import Storage
+    from sparkdl.models.caffe.formats.solver_files import SolverFiles
+    from sparkdl.storage.files import Storage
 
     storage = Storage()
     if "PYSPARK_GATEWAY_PORT" not in os.environ and storage.can_reach(str(conf.protoFile)):

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from sparkdl.config.flags import describe_flags, parse_flags
+from sparkdl.config.settings import Setting, boolean, text
 from sparkdl.errors import SettingError
-from sparkdl.flags import describe_flags, parse_flags
-from sparkdl.settings import Setting, boolean, text
 
 
 class _Flags:

@@ -9,16 +9,16 @@ from typing import TYPE_CHECKING
 
 from sparkdl.cli.options import ToolFlags
 from sparkdl.config import Config
+from sparkdl.config.settings import Setting, boolean, choice, image_size, number, positive, text
 from sparkdl.errors import SettingError, SparkdlError, format_count
-from sparkdl.formats.protection import ReadPaths, prepare_output_file
-from sparkdl.formats.storage import Storage, display, local_path
 from sparkdl.logs import log
-from sparkdl.settings import Setting, boolean, choice, image_size, number, positive, text
+from sparkdl.storage.files import Storage, display, local_path
+from sparkdl.storage.protection import ReadPaths, prepare_output_file
 
 if TYPE_CHECKING:
-    from sparkdl.data.opening import Opener
-    from sparkdl.engine.jobs import InferenceJob
-    from sparkdl.formats.data_layers import Origin
+    from sparkdl.data.sources.origin import Origin
+    from sparkdl.models.caffe.inputs.opening import Opener
+    from sparkdl.models.caffe.jobs import InferenceJob
 
 #: An image's path, its best classes, and their scores.
 Answer = tuple[str, Sequence[str | int], Sequence[float]]
@@ -65,7 +65,7 @@ class Flags(ToolFlags):
 
 def run(args: Sequence[str]) -> None:
     """Local files are classified in this process, with no Java, unless Spark is asked for."""
-    from sparkdl.data.opening import detect_origin
+    from sparkdl.models.caffe.inputs.opening import detect_origin
 
     flags = Flags(args)
     if flags.outputFormat and not flags.output:
@@ -91,12 +91,12 @@ def run(args: Sequence[str]) -> None:
 
 
 def _plan(flags: Flags, storage: Storage, opener: "Opener") -> "InferenceJob":
-    from sparkdl.engine.prediction import Question, plan_prediction
-    from sparkdl.formats.labels import classes_beside, read_classes
+    from sparkdl.data.labels import classes_beside, read_classes
+    from sparkdl.models.caffe.prediction import PredictRequest, plan_prediction
 
     names = flags.classes or classes_beside(flags.model)
     classes = read_classes(storage, names) if flags.classes or storage.exists(names) else ()
-    question = Question(
+    question = PredictRequest(
         net=flags.net,
         model=flags.model,
         mean=flags.mean,
@@ -113,15 +113,15 @@ def _plan(flags: Flags, storage: Storage, opener: "Opener") -> "InferenceJob":
 def _answer_here(flags: Flags, storage: Storage, origin: "Origin") -> Iterator[Answer]:
     import torch
 
-    from sparkdl.data.opening import Replacement
-    from sparkdl.engine.devices import local_census, place
-    from sparkdl.engine.inference import Predictor
-    from sparkdl.engine.prediction import best_classes
+    from sparkdl.engine.devices import local_devices, place
+    from sparkdl.models.caffe.inference import Predictor
+    from sparkdl.models.caffe.inputs.opening import Replacement
+    from sparkdl.models.caffe.prediction import best_classes
     from sparkdl.report.progress import RecordCounter
     from sparkdl.report.skips import SkipLog
 
     job = _plan(flags, storage, Replacement(origin))
-    (device,) = place(job.devices, [local_census(job.devices)]).devices
+    (device,) = place(job.devices, [local_devices(job.devices)]).devices
     predictor, names, skips = Predictor(job, torch.device(device)), job.fed.classes, SkipLog()
     with closing(RecordCounter("Classifying", predictor.count)) as counter:
         for found in predictor.features(range(predictor.count)):
@@ -134,7 +134,7 @@ def _answer_here(flags: Flags, storage: Storage, origin: "Origin") -> Iterator[A
 
 
 def _run_on_spark(flags: Flags) -> None:
-    from sparkdl.data.opening import Replacement, detect_origin
+    from sparkdl.models.caffe.inputs.opening import Replacement, detect_origin
     from sparkdl.spark.failures import explained
     from sparkdl.spark.frames import Frames
     from sparkdl.spark.inference import Inference
@@ -181,8 +181,8 @@ def _check_file(flags: Flags, storage: Storage, origin: "Origin") -> None:
 
 
 def _paths_read(flags: Flags, storage: Storage, origin: "Origin") -> ReadPaths:
-    from sparkdl.data.read_paths import add_model, add_net, add_source
-    from sparkdl.formats.definitions import parse_net
+    from sparkdl.models.caffe.formats.definitions import parse_net
+    from sparkdl.models.caffe.inputs.read_paths import add_model, add_net, add_source
 
     read = ReadPaths(flags.files)
     add_model(read, storage.find(flags.model, "model"))
@@ -193,7 +193,7 @@ def _paths_read(flags: Flags, storage: Storage, origin: "Origin") -> ReadPaths:
 
 
 def _deliver(flags: Flags, storage: Storage, answers: Iterable[Answer]) -> None:
-    from sparkdl.formats.spreadsheets import to_csv
+    from sparkdl.storage.spreadsheets import to_csv
 
     rows: list[list[object]] = [
         [path, *(cell for pair in zip(best, scores, strict=True) for cell in pair)]

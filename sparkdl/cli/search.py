@@ -5,11 +5,11 @@ from typing import Any
 
 from sparkdl.cli.options import read_options
 from sparkdl.config import SETTINGS, Config
+from sparkdl.config.flags import describe_flags
+from sparkdl.config.settings import Setting, positive, text
 from sparkdl.errors import SettingError
-from sparkdl.flags import describe_flags
-from sparkdl.formats.storage import Storage, display
 from sparkdl.search.specs import checked, parse_spec, require_packages
-from sparkdl.settings import Setting, positive, text
+from sparkdl.storage.files import Storage, display
 
 _HELP = """\
 sparkdl search -conf solver.prototxt -spec search.toml -output DIR [FLAG ...]

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from sparkdl.formats.blobs import Array
+from sparkdl.arrays import Array
 
 _BLOCK_BYTES = 1 << 20
 _WINDOW_BYTES = 1 << 30

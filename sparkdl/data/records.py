@@ -5,9 +5,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Generic, NamedTuple, TypeAlias, TypeVar
 
+from sparkdl.arrays import Array
+from sparkdl.data.labels import Classes
 from sparkdl.data.order import Blocks
-from sparkdl.formats.blobs import Array
-from sparkdl.formats.labels import Classes
 
 
 class Encoded(NamedTuple):

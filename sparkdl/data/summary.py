@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping
 
+from sparkdl.data.labels import Classes, format_label
 from sparkdl.data.records import Dataset
 from sparkdl.errors import format_names
-from sparkdl.formats.labels import Classes, format_label
 
 _NAMES_SHOWN = 5
 

@@ -39,7 +39,7 @@ class Placement:
     warning: str | None = None
 
 
-class Census(NamedTuple):
+class HostDevices(NamedTuple):
     """What one trainer could run on."""
 
     host: str
@@ -47,7 +47,7 @@ class Census(NamedTuple):
     gpus: Sequence[str]
 
 
-def place(request: DeviceRequest, trainers: Sequence[Census]) -> Placement:
+def place(request: DeviceRequest, trainers: Sequence[HostDevices]) -> Placement:
     """`trainers` are in rank order. Each takes the GPU that the fewest before it have taken."""
     if request.precision == "tf32" and not (
         request.wants_gpu and all(each.gpus for each in trainers)
@@ -91,13 +91,12 @@ def place(request: DeviceRequest, trainers: Sequence[Census]) -> Placement:
     return Placement(devices, "nccl")
 
 
-def local_census(request: DeviceRequest) -> Census:
-    import torch
+def local_devices(request: DeviceRequest) -> HostDevices:
+    # Imported here, since Spark's tasks use this module and never load torch.
+    from sparkdl.engine.accelerator import CudaAccelerator
 
-    count = torch.cuda.device_count() if request.wants_gpu and torch.cuda.is_available() else 0
-    return Census(
-        os.uname().nodename, [str(torch.cuda.get_device_properties(at).uuid) for at in range(count)]
-    )
+    gpus = CudaAccelerator.visible_devices() if request.wants_gpu else []
+    return HostDevices(os.uname().nodename, gpus)
 
 
 def granted_gpus(addresses: Sequence[str], visible: str | None) -> list[str]:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from sparkdl.errors import SparkdlError
-from sparkdl.formats import caffe_pb2 as pb
+from sparkdl.models.caffe.formats import caffe_pb2 as pb
 from sparkdl.report.events import Progress
 
 _TICK_S = 0.25

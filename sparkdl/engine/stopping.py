@@ -5,10 +5,10 @@ import threading
 import time
 from typing import Any
 
-from sparkdl.engine.jobs import Outputs
 from sparkdl.errors import Stopped
-from sparkdl.formats.storage import Storage, display
 from sparkdl.logs import log
+from sparkdl.models.caffe.jobs import OutputPaths
+from sparkdl.storage.files import Storage, display
 
 _FILE_POLL_S = 1
 
@@ -16,7 +16,7 @@ _FILE_POLL_S = 1
 class StopRequests:
     """Inside its `with` block, the first interrupt or SIGTERM only sets `made`."""
 
-    def __init__(self, outputs: Outputs, storage: Storage) -> None:
+    def __init__(self, outputs: OutputPaths, storage: Storage) -> None:
         self._file, self._storage = f"{outputs.model_path or outputs.snapshot_prefix}.stop", storage
         self._status: int | None = None
         self._told, self._looked = False, time.monotonic()

@@ -1,8 +1,9 @@
 """Spark ML stages. The names in `__all__` are public; the rest is internal."""
 
 from sparkdl.ml.classification import ImageClassifier, ImageClassifierModel
+from sparkdl.ml.estimator import TorchEstimator, TorchModel
 from sparkdl.ml.features import ImageFeaturizer
-from sparkdl.ml.general import TorchEstimator, TorchModel
+from sparkdl.ml.version_1 import register_old_names
 
 __all__ = [
     "ImageClassifier",
@@ -11,3 +12,5 @@ __all__ = [
     "TorchEstimator",
     "TorchModel",
 ]
+
+register_old_names()

@@ -11,16 +11,8 @@ import torch
 from torch import nn
 
 from sparkdl import user_code
-from sparkdl.data.describing import Reading, read_mean
-from sparkdl.data.image_input import ImageInput, UnknownImageSize
+from sparkdl.engine.seeds import seeded
 from sparkdl.errors import SparkdlError, format_shape, suggest_or_list
-from sparkdl.formats import caffe_pb2 as pb
-from sparkdl.formats.blobs import serialize_image_blob
-from sparkdl.formats.definitions import NetDefinition, NetFiles, parse_net
-from sparkdl.formats.models import Model, read_model
-from sparkdl.formats.solver_files import StatedNet
-from sparkdl.formats.stages import Trained
-from sparkdl.formats.storage import Storage
 from sparkdl.ml import hub_models
 from sparkdl.ml.modules import (
     first_tensor,
@@ -28,16 +20,24 @@ from sparkdl.ml.modules import (
     image_layer,
     make_module,
     module_net,
-    seeded,
 )
-from sparkdl.net.graph import Graph
-from sparkdl.net.net import Blueprint, find_input_shapes
+from sparkdl.models.caffe.formats import caffe_pb2 as pb
+from sparkdl.models.caffe.formats.blobs import serialize_image_blob
+from sparkdl.models.caffe.formats.definitions import NetDefinition, NetFiles, parse_net
+from sparkdl.models.caffe.formats.models import Weights, read_model
+from sparkdl.models.caffe.formats.solver_files import StatedNet
+from sparkdl.models.caffe.formats.stages import ModelBundle
+from sparkdl.models.caffe.inputs.describing import ReadOptions, read_mean
+from sparkdl.models.caffe.inputs.image_input import ImageInput, UnknownImageSize
+from sparkdl.models.caffe.net.graph import Graph
+from sparkdl.models.caffe.net.net import Blueprint, find_input_shapes
+from sparkdl.storage.files import Storage
 
 _DEFAULT_SIZE = 224
 
 
 @dataclass(frozen=True)
-class Wanted:
+class ModelSpec:
     model: Any
     weights: str | None
     size: tuple[int, int] | None
@@ -50,7 +50,7 @@ class Wanted:
     seed: int = 0
 
 
-def image_net(wanted: Wanted, storage: Storage) -> Trained:
+def image_net(wanted: ModelSpec, storage: Storage) -> ModelBundle:
     model = wanted.model
     if model is None:
         raise SparkdlError(
@@ -84,7 +84,7 @@ def image_net(wanted: Wanted, storage: Storage) -> Trained:
     return trained
 
 
-def _from_module(wanted: Wanted) -> Trained:
+def _from_module(wanted: ModelSpec) -> ModelBundle:
     module = make_module(wanted.model, wanted.classes).float()
     first = next((each for each in module.modules() if isinstance(each, nn.Conv2d)), None)
     channels = 1 if (first.in_channels if first else len(wanted.mean or "rgb")) == 1 else 3
@@ -127,14 +127,14 @@ def _rehearse(module: nn.Module, shape: tuple[int, ...]) -> tuple[int, str]:
         return first_tensor(module.eval()(torch.zeros(2, *shape)))[0].numel(), ran[-1]
 
 
-def _from_prototxt(wanted: Wanted, storage: Storage) -> Trained:
+def _from_prototxt(wanted: ModelSpec, storage: Storage) -> ModelBundle:
     if not (name := os.fspath(wanted.model)).endswith("txt") and not storage.exists(name):
         raise SparkdlError(f'there is no prototxt "{name}". For a hub\'s model, write "hf:{name}".')
     path = storage.find(name, "model's prototxt")
     definition = parse_net(storage.read(path), path)
     stated = StatedNet(definition, definition.state(pb.TEST)).with_files(storage)
     graph = Graph(stated.definition.layers(stated.state))
-    weights = read_model(storage, wanted.weights) if wanted.weights else Model("", {})
+    weights = read_model(storage, wanted.weights) if wanted.weights else Weights("", {})
     if wanted.classes is None and not wanted.weights:
         raise SparkdlError(
             "a prototxt gives features only with its .caffemodel. Name that in weights."
@@ -150,7 +150,7 @@ def _from_prototxt(wanted: Wanted, storage: Storage) -> Trained:
         )
     ((top, slot),) = route.inputs.items()
     shape = find_input_shapes(graph, Blueprint(stated, {}), needed=False).get(top)
-    source = ImageInput(graph.producers[slot].placed, top, shape, Reading(storage, path))
+    source = ImageInput(graph.producers[slot].placed, top, shape, ReadOptions(storage, path))
     data = _data_layer(source, wanted.size)
     files = dict(stated.definition.files.contents)
     if name := data.transform_param.mean_file:
@@ -161,7 +161,7 @@ def _from_prototxt(wanted: Wanted, storage: Storage) -> Trained:
     for layer in proto.layer:
         del layer.include[:], layer.exclude[:], layer.loss_weight[:]
     net = NetDefinition(proto, files=NetFiles(stated.definition.files.folder, files))
-    trained = Trained(net, weights, graph.names[result])
+    trained = ModelBundle(net, weights, graph.names[result])
     return _for_classes(trained, wanted) if wanted.classes else trained
 
 
@@ -188,7 +188,7 @@ def _data_layer(source: ImageInput, size: tuple[int, int] | None) -> pb.LayerPar
     return layer
 
 
-def _for_classes(trained: Trained, wanted: Wanted) -> Trained:
+def _for_classes(trained: ModelBundle, wanted: ModelSpec) -> ModelBundle:
     """The last layer with outputs of its own is the head."""
     layers, weights = trained.net.proto.layer, dict(trained.weights.layers)
     kinds = ("InnerProduct", "Convolution", "Torch")

@@ -10,19 +10,20 @@ from pyspark.ml.functions import array_to_vector
 from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 
+from sparkdl.config.settings import choice
+from sparkdl.config.training import at_least_zero
+from sparkdl.data.labels import Classes, sorted_classes
 from sparkdl.errors import SettingError, SparkdlError
-from sparkdl.formats import caffe_pb2 as pb
-from sparkdl.formats.labels import Classes, sorted_classes
-from sparkdl.formats.stages import Trained
-from sparkdl.ml.applying import apply_net
 from sparkdl.ml.backbones import image_net
 from sparkdl.ml.columns import present_values, require_fittable, require_frame
 from sparkdl.ml.fitting import LOSS, fit
 from sparkdl.ml.images import HasImageModel, ReadsImages
-from sparkdl.ml.params import Stage, Training, at_least_zero, param
+from sparkdl.ml.params import Stage, Supervised, param
 from sparkdl.ml.persistence import Persistent
+from sparkdl.ml.udf import apply_net
+from sparkdl.models.caffe.formats import caffe_pb2 as pb
+from sparkdl.models.caffe.formats.stages import ModelBundle
 from sparkdl.report.history import History
-from sparkdl.settings import choice
 from sparkdl.spark.failures import explained
 from sparkdl.spark.storage import HadoopStorage
 
@@ -71,7 +72,7 @@ class Fitted(Persistent):
         self.history = History()
 
     @property
-    def _net(self) -> Trained:
+    def _net(self) -> ModelBundle:
         if self._trained is None:
             raise SparkdlError(
                 f"this {type(self).__name__} has no weights. Get one from fit, or from load."
@@ -115,14 +116,12 @@ class ImageClassifierModel(_Classifies, Fitted, Model):
 
 
 class ImageClassifier(
-    _Classifies, HasImageModel, Training, Persistent, Estimator[ImageClassifierModel]
+    _Classifies, HasImageModel, Supervised, Persistent, Estimator[ImageClassifierModel]
 ):
     """Trains or fine-tunes an image model.
 
     model = ImageClassifier(model="hf:microsoft/resnet-50", epochs=3, clusterSize=4).fit(df)
     """
-
-    _settings = Training._settings
 
     labelSmoothing = param(
         "labelSmoothing", "The share of each target that all classes get.", _share, 0.0

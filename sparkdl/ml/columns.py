@@ -8,7 +8,7 @@ from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
-from sparkdl.data.datasets.columns import IMAGE_FIELDS
+from sparkdl.data.sources.columns import IMAGE_FIELDS
 from sparkdl.errors import SparkdlError, format_names
 from sparkdl.spark.columns import ColumnNames, default_image_column, numbers, require_column
 from sparkdl.spark.failures import explained

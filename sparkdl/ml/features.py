@@ -6,10 +6,8 @@ from pyspark.ml import Transformer
 from pyspark.ml.functions import array_to_vector
 from pyspark.sql import DataFrame, SparkSession
 
+from sparkdl.config.settings import choice
 from sparkdl.errors import SparkdlError
-from sparkdl.formats.stages import Trained
-from sparkdl.formats.storage import Storage
-from sparkdl.ml.applying import apply_net
 from sparkdl.ml.backbones import image_net
 from sparkdl.ml.classification import ImageClassifierModel
 from sparkdl.ml.columns import require_frame
@@ -17,8 +15,10 @@ from sparkdl.ml.images import HasImageModel
 from sparkdl.ml.modules import MODULE
 from sparkdl.ml.params import param
 from sparkdl.ml.persistence import Persistent
-from sparkdl.settings import choice
+from sparkdl.ml.udf import apply_net
+from sparkdl.models.caffe.formats.stages import ModelBundle
 from sparkdl.spark.connect import storage_of
+from sparkdl.storage.files import Storage
 
 #: The Params that decide what the net is.
 _DEFINING = ("model", "weights", "imageSize", "imageMean", "imageStd")
@@ -68,14 +68,14 @@ class ImageFeaturizer(HasImageModel, Persistent, Transformer):
         )
         return applied.finished([(self._get("outputCol"), vectors)])
 
-    def _net(self, session: SparkSession | None) -> Trained:
+    def _net(self, session: SparkSession | None) -> ModelBundle:
         values = list(map(self._get, _DEFINING))
         if self._trained is None or (self._made_from or values) != values:
             self._trained = self._build(storage_of(session) if session else Storage())
         self._made_from = values
         return self._trained
 
-    def _build(self, storage: Storage) -> Trained:
+    def _build(self, storage: Storage) -> ModelBundle:
         if not isinstance(model := self._get("model"), ImageClassifierModel):
             return image_net(self._wanted(), storage)
         if any(map(self._get, _DEFINING[1:])):

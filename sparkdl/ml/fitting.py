@@ -16,25 +16,25 @@ from pyspark.sql import functions as F
 from torch import nn
 
 from sparkdl.config import SYNC_SETTINGS, Config
-from sparkdl.data.image_input import resizes
-from sparkdl.engine.inputs import Inputs
-from sparkdl.engine.jobs import FedNet
-from sparkdl.engine.messages import Event, Saved
-from sparkdl.engine.planning import plan_training
 from sparkdl.errors import SettingError, SparkdlError, Stopped
-from sparkdl.formats import caffe_pb2 as pb
-from sparkdl.formats.models import parse_model
-from sparkdl.formats.solver_files import GivenFiles
-from sparkdl.formats.stages import Trained
+from sparkdl.launch.protocol import Event, Saved
 from sparkdl.logs import log
 from sparkdl.ml.columns import digest_rows, readable, value_shape
 from sparkdl.ml.params import Training
 from sparkdl.ml.wording import naming_params
+from sparkdl.models.caffe.formats import caffe_pb2 as pb
+from sparkdl.models.caffe.formats.models import parse_model
+from sparkdl.models.caffe.formats.solver_files import GivenFiles
+from sparkdl.models.caffe.formats.stages import ModelBundle
+from sparkdl.models.caffe.inputs.image_input import resizes
+from sparkdl.models.caffe.job_inputs import Inputs
+from sparkdl.models.caffe.jobs import NetWithInputs
+from sparkdl.models.caffe.planning import plan_training
 from sparkdl.report.events import Validation
 from sparkdl.report.history import History
 from sparkdl.spark.columns import require_column
 from sparkdl.spark.failures import explained
-from sparkdl.spark.frames import Frames, Live
+from sparkdl.spark.frames import Frames, UserFrame
 from sparkdl.spark.supervision import Supervisor
 
 #: The blob that early stopping watches.
@@ -46,10 +46,10 @@ _RULES = {"adamw": "AdamW", "adam": "Adam", "sgd": "SGD"}
 def fit(
     stage: Training,
     frame: DataFrame,
-    start: Trained,
+    start: ModelBundle,
     judges: Sequence[pb.LayerParameter],
     columns: Mapping[str, str],
-) -> tuple[Trained, History]:
+) -> tuple[ModelBundle, History]:
     """`judges` are the layers that training adds: they read the data layer's new top, "label"."""
     session, (net, proto) = frame.sparkSession, start.edited()
     _add_labels(proto.layer[0], stage._get("batchSize"), columns, frame)
@@ -72,7 +72,7 @@ def fit(
         training, *validation = (
             Inputs(
                 conf,
-                partial(frames.opener, live=Live(source.view(part), source.names)),
+                partial(frames.opener, live=UserFrame(source.view(part), source.names)),
                 start.classes,
             )
             for part in parts
@@ -135,7 +135,7 @@ def _run_name(stage: Training, parts: Sequence[DataFrame], columns: Mapping[str,
     return hashlib.sha256(json.dumps([params, rows], default=describe).encode()).hexdigest()[:12]
 
 
-def _each_row_once(fed: FedNet) -> FedNet:
+def _each_row_once(fed: NetWithInputs) -> NetWithInputs:
     """A validation takes whole batches, and fills the last by repeating rows.
 
     So the batch is the largest at which at most a thousandth of the rows repeat.

@@ -11,10 +11,10 @@ from torch import nn
 
 from sparkdl.errors import SparkdlError, first_line
 from sparkdl.extras import require_extra
-from sparkdl.formats import caffe_pb2 as pb
-from sparkdl.formats.stages import Trained
 from sparkdl.logs import warn_once
 from sparkdl.ml.modules import OUTPUT, image_layer, module_net
+from sparkdl.models.caffe.formats import caffe_pb2 as pb
+from sparkdl.models.caffe.formats.stages import ModelBundle
 
 Size = tuple[int, int]
 
@@ -29,7 +29,7 @@ class HubModel:
     #: Its output is a sequence, whose first token stands for the image.
     first_token: bool = False
 
-    def as_net(self, frozen: Sequence[str]) -> Trained:
+    def as_net(self, frozen: Sequence[str]) -> ModelBundle:
         trained = module_net(self.data, self.module, frozen, self.recipe)
         if self.first_token:
             trained.net.proto.layer[1].top[0] = "tokens"

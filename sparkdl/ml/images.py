@@ -4,11 +4,11 @@ from typing import Any
 
 from pyspark.sql import DataFrame
 
+from sparkdl.config.settings import image_size, number
 from sparkdl.errors import SettingError
-from sparkdl.ml.backbones import Wanted
+from sparkdl.ml.backbones import ModelSpec
 from sparkdl.ml.columns import image_column
 from sparkdl.ml.params import Stage, anything, param
-from sparkdl.settings import image_size, number
 
 
 def _size(value: object) -> int | tuple[int, int]:
@@ -47,10 +47,10 @@ class HasImageModel(ReadsImages):
     )
     imageStd = param("imageStd", "Then divides them. By default the model's, or 1.", _per_channel)
 
-    def _wanted(self) -> Wanted:
+    def _wanted(self) -> ModelSpec:
         size = self._get("imageSize")
         size = (size, size) if isinstance(size, int) else size
-        return Wanted(
+        return ModelSpec(
             self._get("model"),
             self._get("weights"),
             size,

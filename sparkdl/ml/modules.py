@@ -3,34 +3,24 @@
 import copy
 import glob
 import inspect
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import nn
 
 from sparkdl import user_code
-from sparkdl.engine.numerics import GENERATOR_LOCK
-from sparkdl.engine.snapshots import to_array
+from sparkdl.engine.freezing import matching_parts
 from sparkdl.errors import SparkdlError
-from sparkdl.formats import caffe_pb2 as pb
-from sparkdl.formats.definitions import NetDefinition, NetFiles
-from sparkdl.formats.models import Blobs, Model
-from sparkdl.formats.stages import Trained
-from sparkdl.net.layers.torch_layer import matching_parts
-from sparkdl.net.pickling import dump_architecture
+from sparkdl.models.caffe.formats import caffe_pb2 as pb
+from sparkdl.models.caffe.formats.definitions import NetDefinition, NetFiles
+from sparkdl.models.caffe.formats.models import Blobs, Weights
+from sparkdl.models.caffe.formats.stages import ModelBundle
+from sparkdl.models.caffe.net.pickling import dump_architecture
+from sparkdl.models.caffe.training.snapshots import to_array
 
 #: The name of the Torch layer, and of its top.
 MODULE, OUTPUT = "model", "output"
-
-
-@contextmanager
-def seeded(seed: int) -> Iterator[None]:
-    """Fresh weights are a function of `seed`, and the caller's generator is left as it was."""
-    with GENERATOR_LOCK, torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(seed)
-        yield
 
 
 def make_module(model: Any, classes: int | None = None) -> nn.Module:
@@ -112,7 +102,7 @@ def module_net(
     module: nn.Module,
     frozen: Sequence[str],
     recipe: pb.TorchParameter | None = None,
-) -> Trained:
+) -> ModelBundle:
     """`recipe` says how to build the module. Without one, its architecture is pickled."""
     layer = pb.LayerParameter(name=MODULE, type="Torch", bottom=data.top, top=[OUTPUT])
     layer.torch_param.CopyFrom(recipe or pb.TorchParameter(pickle="module.pkl"))
@@ -122,4 +112,4 @@ def module_net(
         pb.NetParameter(name=type(module).__name__, layer=[data, layer]), files=files
     )
     weights = weights_of(module)
-    return Trained(net, Model("the model", {MODULE: weights} if weights else {}), OUTPUT)
+    return ModelBundle(net, Weights("the model", {MODULE: weights} if weights else {}), OUTPUT)

@@ -5,24 +5,21 @@ from typing import Any
 
 from pyspark.ml.param import Param, Params
 
-from sparkdl.config import SETTINGS, SYNC_SETTINGS
+from sparkdl.config import CLUSTER_SETTINGS, SETTINGS, SYNC_SETTINGS
+from sparkdl.config.settings import text
+from sparkdl.config.training import OPTIONS, TrainingOptions
 from sparkdl.errors import SettingError, suggest_or_list
-from sparkdl.settings import above_zero, choice, names, number, positive, text, whole
 
 #: The settings of Config that a stage has too.
 RUNNING = ("accelerator", "precision", "onBadRecord", "transform_thread_per_device")
 TRAINING = (
-    *("clusterSize", "devices", "minClusterSize", "maxRestarts", "timeout", "recoveryInterval"),
-    *(
-        "connection",
-        "networkInterface",
-        "portRange",
-        "logDir",
-        "reportPath",
-        "compile",
-        "cudaGraph",
-    ),
+    *CLUSTER_SETTINGS,
     *SYNC_SETTINGS,
+    "recoveryInterval",
+    "logDir",
+    "reportPath",
+    "compile",
+    "cudaGraph",
 )
 
 
@@ -42,31 +39,25 @@ def anything(value: object) -> object:
     return value
 
 
-def at_least_zero(value: object) -> float:
-    if (amount := number(value)) < 0:
-        raise SettingError(f"must be 0 or more, not {value!r}.")
-    return amount
-
-
-def _seed(value: object) -> int:
-    if (seed := whole(value)) >= 1 << 63:
-        raise SettingError(f"must be below 2 ** 63, not {value!r}.")
-    return seed
-
-
 class Stage(Params):
     """Takes its Params as keywords."""
 
     #: Names in Config's SETTINGS.
     _settings: tuple[str, ...] = RUNNING
-
-    batchSize = param("batchSize", "Records in a batch, on each trainer or task.", positive, 32)
+    #: Names in the OPTIONS of training.
+    _options: tuple[str, ...] = ("batchSize",)
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
+        cls._settings = _inherited(cls, "_settings")
+        cls._options = _inherited(cls, "_options")
         for setting in (SETTINGS[name] for name in cls._settings if not hasattr(cls, name)):
             default = None if setting.name == "clusterSize" else setting.default
             setattr(cls, setting.name, param(setting.name, setting.help, setting.convert, default))
+        for option in (OPTIONS[name] for name in cls._options if not hasattr(cls, name)):
+            setattr(
+                cls, option.name, param(option.name, option.help, option.convert, option.default)
+            )
         for name in [name for name in dir(cls) if isinstance(getattr(cls, name, None), Param)]:
             _add_accessors(cls, name)
 
@@ -95,6 +86,11 @@ class Stage(Params):
         }
 
 
+def _inherited(cls: type, attribute: str) -> tuple[str, ...]:
+    """The names that the class or any of its bases lists."""
+    return tuple({name: None for base in cls.__mro__ for name in vars(base).get(attribute, ())})
+
+
 def _add_accessors(cls: type, name: str) -> None:
     def get(self: Params) -> Any:
         return self.getOrDefault(name)
@@ -107,35 +103,15 @@ def _add_accessors(cls: type, name: str) -> None:
 
 
 class Training(Stage):
-    _settings = (*RUNNING, *TRAINING)
+    """The Params of every estimator."""
 
+    _settings = (*RUNNING, *TRAINING)
+    _options = tuple(OPTIONS)
+
+    def _training_options(self) -> TrainingOptions:
+        given = {name: self.getOrDefault(name) for name in self._options if self.isSet(name)}
+        return TrainingOptions.of(given)
+
+
+class Supervised(Training):
     labelCol = param("labelCol", "The labels.", default="label")
-    epochs = param(
-        "epochs", "Passes over the training rows. It may be a fraction.", above_zero, 1.0
-    )
-    learningRate = param(
-        "learningRate", "The peak rate: 0.001 for Adam and AdamW, 0.01 for SGD.", at_least_zero
-    )
-    optimizer = param("optimizer", "adamw, adam or sgd.", choice("adamw", "adam", "sgd"), "adamw")
-    weightDecay = param("weightDecay", "Weight decay.", at_least_zero, 0.0)
-    schedule = param(
-        "schedule",
-        "cosine, after a short warm-up, or constant.",
-        choice("cosine", "constant"),
-        "cosine",
-    )
-    frozenLayers = param(
-        "frozenLayers", "Layers or submodules that do not learn. * is a wildcard.", names, []
-    )
-    validationIndicatorCol = param(
-        "validationIndicatorCol", "True for the rows that validate each epoch."
-    )
-    patience = param(
-        "patience",
-        "Stop after this many epochs with no lower validation loss, and keep the best.",
-        positive,
-    )
-    seed = param("seed", "Fixes fresh weights, the order and every draw.", _seed, 0)
-    checkpointDir = param(
-        "checkpointDir", "Keeps snapshots. A fit with the same rows and Params goes on from them."
-    )

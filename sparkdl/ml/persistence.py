@@ -16,27 +16,27 @@ from pyspark.ml.util import (
 )
 
 from sparkdl.errors import SparkdlError
-from sparkdl.formats.drafts import clear_drafts, drafting
-from sparkdl.formats.protection import ReadPaths, refuse_to_replace
-from sparkdl.formats.stages import (
+from sparkdl.ml.params import Stage
+from sparkdl.models.caffe.formats.stages import (
     CODE,
     MANIFEST,
     METADATA,
     STAGE_VERSION,
-    Trained,
+    ModelBundle,
     read_manifest,
     read_trained,
 )
-from sparkdl.formats.storage import Storage, absolute, display, local_path
-from sparkdl.ml.params import Stage
-from sparkdl.net.pickling import dump_code
+from sparkdl.models.caffe.net.pickling import dump_code
 from sparkdl.spark.connect import storage_of
 from sparkdl.spark.storage import HadoopStorage
+from sparkdl.storage.drafts import clear_drafts, drafting
+from sparkdl.storage.files import Storage, absolute, display, local_path
+from sparkdl.storage.protection import ReadPaths, refuse_to_replace
 
 
 class Persistent(Stage, MLReadable[Any], MLWritable):
     #: What it runs, once it has one.
-    _trained: Trained | None = None
+    _trained: ModelBundle | None = None
 
     def write(self) -> MLWriter:
         return _Writer(self)

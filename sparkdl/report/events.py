@@ -18,7 +18,7 @@ class Plan:
     first_iteration: int
     max_iteration: int
     #: The trainers that were asked for, which decide the global batch.
-    planned: int = 1
+    virtual_world_size: int = 1
     #: How they exchange, unless it is the default.
     sync: str = ""
 
@@ -58,7 +58,7 @@ class Skipped:
 
 
 @dataclass(frozen=True)
-class Account:
+class TrainerSummary:
     """What one trainer has done."""
 
     rank: int

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from sparkdl.errors import SparkdlError
-from sparkdl.report.events import Account, Progress, Validation
+from sparkdl.report.events import Progress, TrainerSummary, Validation
 from sparkdl.report.timing import straggler
 
 
@@ -48,7 +48,7 @@ class History(Sequence[dict[str, Any]]):
     def __repr__(self) -> str:
         return "History([" + "".join(f"\n  {row!r}," for row in self._rows) + "])"
 
-    def _account(self, event: Account) -> None:
+    def _account(self, event: TrainerSummary) -> None:
         self._trainers[event.rank] = {
             "rank": event.rank,
             "host": event.host,

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Sequence
 
 from sparkdl.errors import SparkdlError
-from sparkdl.formats.storage import Storage
+from sparkdl.storage.files import Storage
 
 STYLE = """
 .sparkdl { font: 14px/1.45 system-ui, sans-serif; color: #1c2330; background: #fff; }

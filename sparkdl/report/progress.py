@@ -12,7 +12,7 @@ from tqdm import tqdm
 
 from sparkdl.errors import format_count
 from sparkdl.logs import is_hushed, log
-from sparkdl.report.events import Account, Note, Plan, Progress, Skipped, Validation
+from sparkdl.report.events import Note, Plan, Progress, Skipped, TrainerSummary, Validation
 from sparkdl.report.history import History
 from sparkdl.report.notebook import NotebookBar, in_notebook
 from sparkdl.report.skips import SkipLog
@@ -40,14 +40,14 @@ class Reporter:
         self._began = self._printed = time.monotonic()
         for line in (self.summary, *notes):
             log.info("%s", line)
-        if 0 < plan.records < plan.batch_size * plan.iter_size * plan.planned:
+        if 0 < plan.records < plan.batch_size * plan.iter_size * plan.virtual_world_size:
             log.warning(
                 "there are fewer records than the global batch, so each batch repeats some."
             )
         self._bar = open_bar(plan.max_iteration, plan.first_iteration)
 
-    def report(self, event: Progress | Validation | Note | Skipped | Account) -> None:
-        if isinstance(event, Account):
+    def report(self, event: Progress | Validation | Note | Skipped | TrainerSummary) -> None:
+        if isinstance(event, TrainerSummary):
             self.history._account(event)
             return
         if isinstance(event, Skipped):
@@ -94,7 +94,12 @@ class Reporter:
         if event.iteration > start:
             each_s = (now - since) / (event.iteration - start)
         else:
-            each_s = plan.batch_size * plan.iter_size * plan.planned / (event.images_per_s or 1)
+            each_s = (
+                plan.batch_size
+                * plan.iter_size
+                * plan.virtual_world_size
+                / (event.images_per_s or 1)
+            )
         left = format_duration(each_s * (plan.max_iteration - event.iteration))
         figures = f"loss {event.loss:.4g}, {event.images_per_s:,.0f} images/s, {left} left"
         if self._bar is not None:
@@ -148,7 +153,7 @@ def open_bar(total: int, initial: int = 0) -> Any:
 
 
 def describe_plan(plan: Plan) -> str:
-    trainers = max(plan.planned, len(plan.devices))
+    trainers = max(plan.virtual_world_size, len(plan.devices))
     kinds = Counter("CPU trainer" if device == "cpu" else "GPU trainer" for device in plan.devices)
     devices = " and ".join(format_count(count, kind) for kind, count in kinds.items())
     global_batch = plan.batch_size * plan.iter_size * trainers

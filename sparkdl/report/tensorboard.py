@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from sparkdl.extras import require_extra
-from sparkdl.formats.storage import Storage, local_path
 from sparkdl.report.events import Progress, Validation
+from sparkdl.storage.files import Storage, local_path
 
 _UPLOAD_INTERVAL_S = 30
 

@@ -14,7 +14,7 @@ def thumbnail(image: object) -> Markup:
     """From a file's bytes, or from pixels as channels x height x width."""
     import cv2
 
-    from sparkdl.formats import images
+    from sparkdl.data.images import decoding as images
 
     try:
         if isinstance(image, bytes):

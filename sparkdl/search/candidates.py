@@ -10,14 +10,14 @@ from google.protobuf import text_format
 from google.protobuf.descriptor import FieldDescriptor
 
 from sparkdl.config import SETTINGS, Config
-from sparkdl.data.read_paths import PATH_FIELDS
+from sparkdl.config.settings import positive, whole
 from sparkdl.errors import SettingError, SparkdlError, suggest, suggest_or_list
-from sparkdl.formats import caffe_pb2 as pb
-from sparkdl.formats.definitions import NetDefinition, parse_net
-from sparkdl.formats.solver_files import GivenFiles
-from sparkdl.formats.storage import local_path
-from sparkdl.net.layers.base import OPTIONS_READ
-from sparkdl.settings import positive, whole
+from sparkdl.models.caffe.formats import caffe_pb2 as pb
+from sparkdl.models.caffe.formats.definitions import NetDefinition, parse_net
+from sparkdl.models.caffe.formats.solver_files import GivenFiles
+from sparkdl.models.caffe.inputs.read_paths import PATH_FIELDS
+from sparkdl.models.caffe.layers.base import OPTIONS_READ
+from sparkdl.storage.files import local_path
 
 #: The search decides these for each trial.
 OWN_SETTINGS = (

@@ -2,19 +2,19 @@
 
 from collections.abc import Sequence
 
+from sparkdl.data.labels import classes_beside
 from sparkdl.errors import SparkdlError
-from sparkdl.formats.drafts import drafting
-from sparkdl.formats.labels import classes_beside
-from sparkdl.formats.protection import ReadPaths, refuse_to_replace
-from sparkdl.formats.spreadsheets import to_csv
-from sparkdl.formats.storage import (
+from sparkdl.search.candidates import Candidate
+from sparkdl.storage.drafts import drafting
+from sparkdl.storage.files import (
     Storage,
     absolute,
     base_name,
     display,
     drafted_name,
 )
-from sparkdl.search.candidates import Candidate
+from sparkdl.storage.protection import ReadPaths, refuse_to_replace
+from sparkdl.storage.spreadsheets import to_csv
 
 _MODEL = "model.caffemodel"
 

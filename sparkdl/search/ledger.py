@@ -7,7 +7,7 @@ from typing import Any
 
 from sparkdl.errors import SparkdlError
 from sparkdl.extras import require_extra
-from sparkdl.formats.storage import Storage, display
+from sparkdl.storage.files import Storage, display
 
 SEARCH_VERSION = 1
 #: The states of a trial that count towards `max_trial_count`, and towards a ranking.

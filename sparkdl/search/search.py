@@ -10,11 +10,11 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from sparkdl.config import Config
+from sparkdl.config.settings import above_zero, choice, positive, text, whole
 from sparkdl.engine.devices import usable_cores
-from sparkdl.engine.protection import add_starting_point, paths_read
 from sparkdl.errors import SettingError, SparkdlError
-from sparkdl.formats.storage import display
 from sparkdl.logs import log
+from sparkdl.models.caffe.protection import add_starting_point, paths_read
 from sparkdl.search.candidates import OWN_SETTINGS, Candidate, definitions
 from sparkdl.search.folder import Folder
 from sparkdl.search.ledger import Ledger
@@ -23,12 +23,12 @@ from sparkdl.search.scheduling import Scheduler
 from sparkdl.search.space import Space
 from sparkdl.search.specs import SearchTrialSpec, TrainTrialSpec, checked, require_packages
 from sparkdl.search.trials import Limits, SparkTrials
-from sparkdl.settings import above_zero, choice, positive, text, whole
 from sparkdl.spark.capacity import wait_for_slots
 from sparkdl.spark.display import table_frame
 from sparkdl.spark.failures import explained
 from sparkdl.spark.session import session_of, task_slots
 from sparkdl.spark.storage import HadoopStorage
+from sparkdl.storage.files import display
 
 if TYPE_CHECKING:
     from pyspark.sql import DataFrame

@@ -5,11 +5,11 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any
 
+from sparkdl.config.settings import positive, whole
 from sparkdl.errors import SettingError, located, suggest_or_list
 from sparkdl.extras import require_extra
-from sparkdl.formats.impostors import refuse_impostor
-from sparkdl.formats.text import decode_text
-from sparkdl.settings import positive, whole
+from sparkdl.storage.impostors import refuse_impostor
+from sparkdl.storage.text import decode_text
 
 if sys.version_info >= (3, 11):
     import tomllib

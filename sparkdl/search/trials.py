@@ -12,16 +12,15 @@ import torch
 
 from sparkdl import user_code
 from sparkdl.config import SETTINGS, Config
-from sparkdl.engine.feeding import build_net
-from sparkdl.engine.jobs import TrainingJob
-from sparkdl.engine.messages import Event
-from sparkdl.engine.numerics import GENERATOR_LOCK, engine_settings
-from sparkdl.engine.planning import plan_inference, plan_training, validates
-from sparkdl.engine.solver_checks import check_solver
+from sparkdl.engine.seeds import own_torch_generator
 from sparkdl.errors import SettingError, SparkdlError, located, suggest_or_list
-from sparkdl.formats.storage import display
+from sparkdl.launch.protocol import Event
 from sparkdl.logs import hushed
-from sparkdl.net.net import Net
+from sparkdl.models.caffe.feeding import build_net
+from sparkdl.models.caffe.jobs import TrainingJob
+from sparkdl.models.caffe.net.net import Net
+from sparkdl.models.caffe.planning import plan_inference, plan_training, validates
+from sparkdl.models.caffe.training.solver_checks import check_solver
 from sparkdl.report.events import Validation
 from sparkdl.search.candidates import Candidate
 from sparkdl.search.folder import Folder
@@ -31,6 +30,7 @@ from sparkdl.spark.frames import Frames
 from sparkdl.spark.inference import Inference
 from sparkdl.spark.sources import Source
 from sparkdl.spark.supervision import Supervisor
+from sparkdl.storage.files import display
 
 _CHECKS_FOR_PRUNING = 4
 
@@ -146,7 +146,7 @@ class SparkTrials:
     def _test_net(self, conf: Config) -> Net:
         inputs = Source(conf, False)._inputs(Frames(self.session, counted=False))
         fed = plan_inference(inputs, False, None, with_model=False).fed
-        with GENERATOR_LOCK, engine_settings(torch.device("cpu")):
+        with own_torch_generator():
             net = build_net(fed, ())
         scalars = [
             name for name in net.graph.outputs if math.prod(net.shapes[net.graph.find(name)]) == 1

@@ -8,9 +8,9 @@ from typing import Any
 
 from pyspark import SparkContext
 
-from sparkdl.engine.footprint import Footprint
 from sparkdl.errors import SparkdlError, format_count
 from sparkdl.logs import log, warn_once
+from sparkdl.models.caffe.training.footprint import Footprint
 from sparkdl.spark.session import is_local, task_cpus, task_slots
 
 #: Executors that start together register within this of each other.

@@ -8,8 +8,8 @@ from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
 from sparkdl.errors import SparkdlError, suggest_or_list
-from sparkdl.formats import caffe_pb2 as pb
-from sparkdl.formats.declared import record_columns
+from sparkdl.models.caffe.formats import caffe_pb2 as pb
+from sparkdl.models.caffe.formats.declared import record_columns
 
 _IMAGE_NAMES = ("data", "content", "image")
 _ID_NAMES = ("id", "SampleID", "path")

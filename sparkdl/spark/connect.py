@@ -14,9 +14,9 @@ from pyspark.errors import AnalysisException
 from pyspark.sql import SparkSession
 
 from sparkdl.errors import SparkdlError
-from sparkdl.formats.storage import Storage, local_path
 from sparkdl.spark.session import is_connect, write_package
 from sparkdl.spark.storage import HadoopStorage
+from sparkdl.storage.files import Storage, local_path
 
 _equipped: WeakSet[SparkSession] = WeakSet()
 

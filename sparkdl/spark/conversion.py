@@ -11,22 +11,21 @@ from pyspark import Accumulator
 from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as F
 
-from sparkdl.data.conversion import Conversion, Row
-from sparkdl.data.describing import Reading, label_top
-from sparkdl.data.opening import CLASSES_FILE, Replacement
+from sparkdl.arrays import Array, Shape
+from sparkdl.data.labels import Classes, serialize_classes
 from sparkdl.data.order import partitions
 from sparkdl.data.records import Dataset
-from sparkdl.data.specs import Decoding
+from sparkdl.data.sources.origin import Origin
 from sparkdl.errors import BadRecord, SparkdlError, format_count, format_shape, located
-from sparkdl.formats import caffe_pb2 as pb
-from sparkdl.formats.blobs import Array, Shape
-from sparkdl.formats.data_layers import Origin
-from sparkdl.formats.definitions import NetFiles, PlacedLayer
-from sparkdl.formats.labels import Classes, serialize_classes
-from sparkdl.formats.lmdb_file import write_database
-from sparkdl.formats.sequence_keys import Key, serialize_key
-from sparkdl.formats.storage import local_path
 from sparkdl.logs import log
+from sparkdl.models.caffe.formats import caffe_pb2 as pb
+from sparkdl.models.caffe.formats.definitions import NetFiles, PlacedLayer
+from sparkdl.models.caffe.formats.lmdb_file import write_database
+from sparkdl.models.caffe.formats.sequence_keys import Key, serialize_key
+from sparkdl.models.caffe.inputs.conversion import Conversion, Row
+from sparkdl.models.caffe.inputs.describing import ReadOptions, label_top
+from sparkdl.models.caffe.inputs.opening import CLASSES_FILE, Replacement
+from sparkdl.models.caffe.inputs.specs import Decoding
 from sparkdl.report.progress import RecordCounter
 from sparkdl.report.skips import SkipLog
 from sparkdl.spark.failures import explained
@@ -35,8 +34,9 @@ from sparkdl.spark.outputs import write_frame
 from sparkdl.spark.scans import Piece, Tally, scan, tallies
 from sparkdl.spark.sharding import in_partitions, numbered
 from sparkdl.spark.sources import record_batch
-from sparkdl.spark.staging import Shipment, shares_folder, ship
+from sparkdl.spark.staging import BroadcastPayload, shares_folder, ship
 from sparkdl.spark.storage import HadoopStorage, spark_uri
+from sparkdl.storage.files import local_path
 
 #: The driver takes an LMDB's records a partition at a time.
 _PARTITION_BYTES = 32 << 20
@@ -65,7 +65,7 @@ class Converter:
     def __init__(self, session: SparkSession, request: Request) -> None:
         self._session, self._request, self._storage = session, request, HadoopStorage(session)
         self._frames = Frames(session, counted=True)
-        reading = Reading(
+        reading = ReadOptions(
             self._storage, skips_bad_records=request.skips_bad_records, classes=request.classes
         )
         layer = PlacedLayer(pb.LayerParameter(type="Data"), 0, "the input", NetFiles())
@@ -192,7 +192,7 @@ class Converter:
 
 @dataclass(frozen=True)
 class _ConversionTask:
-    dataset: Shipment
+    dataset: BroadcastPayload
     conversion: Conversion
     request: Request
     #: That of the mean, if one is wanted.

@@ -7,9 +7,9 @@ from pyspark.sql import DataFrame
 from pyspark.sql.types import StructType
 
 from sparkdl.config import Config
-from sparkdl.engine.planning import feature_blobs, plan_inference, plan_training, validates
 from sparkdl.errors import SparkdlError, format_count
 from sparkdl.logs import log
+from sparkdl.models.caffe.planning import feature_blobs, plan_inference, plan_training, validates
 from sparkdl.report.events import Validation
 from sparkdl.report.history import History
 from sparkdl.report.skips import SkipLog

@@ -20,7 +20,7 @@ _NO_SPACE = re.compile(
 )
 
 
-class Setback(SparkdlError):
+class RetryableError(SparkdlError):
     """A failure of a machine, a process or a link, which another try might not meet."""
 
 
@@ -52,7 +52,7 @@ def explain(error: BaseException, doing: str) -> SparkdlError:
             "on every executor, or send an environment with --archives."
         )
     if "Traceback (most recent call last)" not in text and (lost := _LOST.search(text)):
-        return Setback(f"Spark lost a task: {' '.join(lost[0].split())[:400]}")
+        return RetryableError(f"Spark lost a task: {' '.join(lost[0].split())[:400]}")
     return SparkdlError(f"Spark could not {doing}: {text}")
 
 

@@ -13,25 +13,30 @@ from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as F
 from pyspark.sql.pandas.types import to_arrow_schema
 
-from sparkdl.data.datasets.columns import FrameDataset, Store, count_of, text_at, to_store
-from sparkdl.data.describing import Reading
-from sparkdl.data.opening import Opener, Replacement, open_dataset, with_saved_classes
+from sparkdl.data.labels import Classes, are_names, as_number, sorted_classes
 from sparkdl.data.order import Blocks
 from sparkdl.data.records import Dataset
+from sparkdl.data.sources.columns import FrameDataset, Store, count_of, text_at, to_store
+from sparkdl.data.sources.origin import Origin
+from sparkdl.data.splits import find_split
 from sparkdl.errors import BadRecord, SparkdlError
-from sparkdl.formats import caffe_pb2 as pb
-from sparkdl.formats.data_layers import Origin
-from sparkdl.formats.definitions import PlacedLayer
-from sparkdl.formats.labels import Classes, are_names, as_number, sorted_classes
-from sparkdl.formats.sequence_keys import Key, parse_key
-from sparkdl.formats.splits import find_split
-from sparkdl.formats.storage import display, local_path
 from sparkdl.logs import warn_once
+from sparkdl.models.caffe.formats import caffe_pb2 as pb
+from sparkdl.models.caffe.formats.definitions import PlacedLayer
+from sparkdl.models.caffe.formats.sequence_keys import Key, parse_key
+from sparkdl.models.caffe.inputs.describing import ReadOptions
+from sparkdl.models.caffe.inputs.opening import (
+    Opener,
+    Replacement,
+    open_dataset,
+    with_saved_classes,
+)
 from sparkdl.spark.columns import ColumnNames, column, describe_columns, select_records
 from sparkdl.spark.failures import explained
 from sparkdl.spark.session import is_local, prepare_workers
 from sparkdl.spark.staging import unseen_files
 from sparkdl.spark.storage import HadoopStorage, escape_pattern, is_pattern, spark_uri
+from sparkdl.storage.files import display, local_path
 
 RECORD_SCHEMA = (
     "id string, label string, channels int, height int, width int, encoded boolean, data binary"
@@ -42,7 +47,7 @@ _tokens = itertools.count()
 
 
 @dataclass(frozen=True)
-class Live:
+class UserFrame:
     """A DataFrame that a user has handed over."""
 
     frame: DataFrame
@@ -76,7 +81,7 @@ class Frames:
     def opener(
         self,
         replacement: Replacement,
-        live: Live | None = None,
+        live: UserFrame | None = None,
         persisted: dict[object, DataFrame] | None = None,
     ) -> Opener:
         """`persisted` is where frames are kept on disk for later jobs, if they are."""
@@ -85,10 +90,10 @@ class Frames:
     def _open(
         self,
         replacement: Replacement,
-        live: Live | None,
+        live: UserFrame | None,
         persisted: dict[object, DataFrame] | None,
         layer: PlacedLayer,
-        reading: Reading,
+        reading: ReadOptions,
     ) -> Dataset:
         if live and replacement.origin:
             raise SparkdlError(
@@ -123,7 +128,7 @@ class Frames:
             self._describe(display(path), frame, layer.proto, names, reading, start), path, reading
         )
 
-    def _find(self, origin: Origin, reading: Reading) -> str:
+    def _find(self, origin: Origin, reading: ReadOptions) -> str:
         """A plain path that is not on the driver is on Spark's default file system."""
         storage = HadoopStorage(self.session)
         default = storage.spark_path(origin.path) if origin.path else ""
@@ -131,7 +136,7 @@ class Frames:
             return default
         return storage.find(origin.path, "source", reading.named_in)
 
-    def _check_shared(self, path: str, reading: Reading) -> None:
+    def _check_shared(self, path: str, reading: ReadOptions) -> None:
         storage = reading.storage
         files = [f"{path}/{name}" for name in storage.names(path) if name[0] not in "._"] or [path]
         if unseen_files(self.session.sparkContext, list(filter(os.path.isfile, files))[:1]):
@@ -141,7 +146,7 @@ class Frames:
             )
 
     def _read(
-        self, origin: Origin, uri: str, reading: Reading
+        self, origin: Origin, uri: str, reading: ReadOptions
     ) -> tuple[DataFrame, DataFrame | None]:
         """All the records, and the first few apart if the whole frame is not fit to sample."""
         if origin.kind == "frame":
@@ -163,7 +168,7 @@ class Frames:
         source: DataFrame,
         layer: pb.LayerParameter,
         names: ColumnNames,
-        reading: Reading,
+        reading: ReadOptions,
         start: DataFrame | None = None,
     ) -> FrameDataset:
         frame = Frame(select_records(source, layer, names))
@@ -196,7 +201,7 @@ def _with_label_column(names: ColumnNames, label_column: str | None) -> ColumnNa
     return replace(names, renamed={"label": label_column, **names.renamed})
 
 
-def _warn_about_splits(path: str, reading: Reading) -> None:
+def _warn_about_splits(path: str, reading: ReadOptions) -> None:
     """Files such as train-00000-of-00004.parquet and test-00000-of-00001.parquet, side by side."""
     if reading.storage.is_folder(path):
         names = {name.partition("-")[0] for name in reading.storage.names(path)}

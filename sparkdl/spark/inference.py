@@ -16,30 +16,30 @@ from pyspark import Accumulator, SparkContext, TaskContext
 from pyspark.sql import DataFrame
 from pyspark.sql.types import ArrayType, FloatType, StringType, StructField, StructType
 
-from sparkdl.engine.allocator import keep_freed_memory
+from sparkdl.arrays import Array
 from sparkdl.engine.devices import (
     DeviceRequest,
     granted_gpus,
-    local_census,
+    local_devices,
     place,
     turn_on_host,
     usable_cores,
 )
-from sparkdl.engine.inference import Mean, Predictor, add_means
-from sparkdl.engine.jobs import InferenceJob
-from sparkdl.engine.reviewing import review
-from sparkdl.engine.summaries import summarize_sources
 from sparkdl.errors import SparkdlError
-from sparkdl.formats.blobs import Array
-from sparkdl.formats.row_files import RowFiles
+from sparkdl.launch.allocator import keep_freed_memory
 from sparkdl.logs import warn_once
+from sparkdl.models.caffe.formats.row_files import RowFiles
+from sparkdl.models.caffe.inference import Mean, Predictor, add_means
+from sparkdl.models.caffe.jobs import InferenceJob
+from sparkdl.models.caffe.summaries import summarize_sources
+from sparkdl.models.caffe.training.reviewing import review
 from sparkdl.report.run_report import Review
 from sparkdl.report.skips import SkipLog
 from sparkdl.spark.failures import explained
 from sparkdl.spark.frames import Frames
 from sparkdl.spark.scans import Piece, Tally, scan, tallies
 from sparkdl.spark.session import is_local, task_cpus, task_slots
-from sparkdl.spark.staging import Shipment, ship
+from sparkdl.spark.staging import BroadcastPayload, ship
 from sparkdl.spark.storage import HadoopStorage
 
 ID_COLUMN = "SampleID"
@@ -91,7 +91,7 @@ class Inference:
         for frame in filter(None, found):
             self._source = frame.records.coalesce(1) if predictor.carries_state else frame.records
         if is_local(self._session.sparkContext) and (
-            warning := place(job.devices, [local_census(job.devices)]).warning
+            warning := place(job.devices, [local_devices(job.devices)]).warning
         ):
             warn_once(warning)
 
@@ -186,7 +186,7 @@ _loaded: dict[str, Predictor] = {}
 
 @dataclass(frozen=True)
 class InferenceTask:
-    job: Shipment
+    job: BroadcastPayload
     token: str
     columns: Sequence[str]
     threads: int
@@ -269,7 +269,7 @@ def task_device(request: DeviceRequest, warns: bool) -> torch.device:
 
     A worker outlives its task and may have started CUDA, so CUDA_VISIBLE_DEVICES stays as it is.
     """
-    census, context = local_census(request), TaskContext.get()
+    census, context = local_devices(request), TaskContext.get()
     placement = place(request, [census] * max(1, len(census.gpus)))
     if placement.warning and warns:
         warn_once(placement.warning)

@@ -12,32 +12,32 @@ from pyspark.sql import DataFrame, SparkSession
 
 from sparkdl.config import CONNECTION_SOCKET
 from sparkdl.engine.devices import usable_cores
-from sparkdl.engine.jobs import TrainingJob
-from sparkdl.engine.messages import (
+from sparkdl.errors import SparkdlError, format_count
+from sparkdl.launch.addresses import Network
+from sparkdl.launch.channel import Listener
+from sparkdl.launch.protocol import (
     Done,
     Event,
     Failed,
+    Heartbeat,
     Hello,
     Joined,
     Message,
-    Pulse,
     Start,
     Stop,
     receive,
     send,
 )
-from sparkdl.engine.network import Network
-from sparkdl.errors import SparkdlError, format_count
+from sparkdl.launch.watchdog import Watchdog
 from sparkdl.logs import log, warn_once
+from sparkdl.models.caffe.jobs import TrainingJob
 from sparkdl.report.events import Progress
-from sparkdl.spark.channel import Listener
-from sparkdl.spark.failures import Setback, explain, explained
+from sparkdl.spark.failures import RetryableError, explain, explained
 from sparkdl.spark.session import is_local, task_cpus
-from sparkdl.spark.sharding import Deal, deal
+from sparkdl.spark.sharding import ShardPlan, distribute
 from sparkdl.spark.stages import FETCH_PERIODS, Stage
 from sparkdl.spark.staging import ship
 from sparkdl.spark.task import TrainingTask
-from sparkdl.spark.watchdog import Watchdog
 
 #: How long a failure that only reports a lost peer waits for word of the real cause.
 _CAUSE_WAIT_S = 5
@@ -49,7 +49,7 @@ class Layout:
     tasks: int
     devices: int
     #: The trainers that the job asked for, which may be more than it has.
-    planned: int
+    virtual_world_size: int
     connection: int
     network: Network
     #: The largest file that a trainer may send.
@@ -70,12 +70,16 @@ class Client(Protocol):
     def wants_to_stop(self) -> bool: ...
 
 
-class NoSlots(Setback):
+class NoSlots(RetryableError):
     """Spark has the executors, but did not start the tasks."""
 
 
 def attempt(
-    session: SparkSession, job: TrainingJob, deals: Sequence[Deal], layout: Layout, client: Client
+    session: SparkSession,
+    job: TrainingJob,
+    deals: Sequence[ShardPlan],
+    layout: Layout,
+    client: Client,
 ) -> bool:
     """Returns True when every trainer is done, and False if the client has stopped them."""
     context = session.sparkContext
@@ -83,7 +87,7 @@ def attempt(
         shipment = stack.enter_context(closing(ship(context, job, layout.network.timeout_s)))
         with explained("share out the records"):
             rows = (
-                deal(session, deals, layout.tasks, layout.devices, layout.planned)
+                distribute(session, deals, layout.tasks, layout.devices, layout.virtual_world_size)
                 if deals
                 else None
             )
@@ -93,7 +97,7 @@ def attempt(
             job=shipment.packed,
             tasks=layout.tasks,
             devices=layout.devices,
-            planned=layout.planned,
+            virtual_world_size=layout.virtual_world_size,
             network=layout.network,
             spans_hosts=not is_local(context),
             environment=_trainer_environment(context, layout),
@@ -128,7 +132,7 @@ class _Follower:
         self._done: set[int] = set()
         self._watchdog = Watchdog(layout.network.timeout_s)
         self._stopping = self._stopped = False
-        self._suspected: tuple[Setback, float] | None = None
+        self._suspected: tuple[RetryableError, float] | None = None
         self._busy = self._told = self._asked = time.monotonic()
 
     def follow(self) -> bool:
@@ -160,7 +164,7 @@ class _Follower:
             who = self._watchdog.name(self._tasks.pop(task))
             task.close()
             self._suspect(
-                Setback(f"the task of {who} was lost. See that executor's log."), over=True
+                RetryableError(f"the task of {who} was lost. See that executor's log."), over=True
             )
             return
         began = time.monotonic()
@@ -172,7 +176,7 @@ class _Follower:
             self._watchdog.excuse()
 
     def _handle(self, message: Message) -> None:
-        if isinstance(message, Joined | Pulse):
+        if isinstance(message, Joined | Heartbeat):
             self._watchdog.note(message)
         elif isinstance(message, Hello):
             self._ready[message.rank] = message
@@ -187,8 +191,8 @@ class _Follower:
             who = f"rank {message.rank} of {self._layout.trainers}, on {message.host}"
             text = f"training failed ({who}): {message.cause}"
             if not message.secondary:
-                raise Setback(text) if message.transient else SparkdlError(text)
-            self._suspect(Setback(text))
+                raise RetryableError(text) if message.transient else SparkdlError(text)
+            self._suspect(RetryableError(text))
         elif not isinstance(message, Start):
             self._watchdog.under_way |= isinstance(message, Progress)
             self._client.take(message)
@@ -205,7 +209,7 @@ class _Follower:
             if self._joined == self._layout.tasks:
                 self._listener.close()
 
-    def _suspect(self, error: Setback, over: bool = False) -> None:
+    def _suspect(self, error: RetryableError, over: bool = False) -> None:
         """`over` says that it is nearer to the cause than another trainer's complaint."""
         if not self._suspected or (over and str(self._suspected[0]).startswith("training failed")):
             self._suspected = error, time.monotonic() + _CAUSE_WAIT_S
@@ -217,7 +221,7 @@ class _Follower:
                 raise self._suspected[0]
         elif self._joined == layout.tasks:
             if complaint := self._watchdog.complaint():
-                raise Setback(complaint)
+                raise RetryableError(complaint)
         elif now - self._asked > 1:
             self._asked = now
             # Spark may take as long as it needs to prepare a DataFrame.

@@ -11,12 +11,12 @@ from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql.types import StructType
 
 from sparkdl.errors import DiskFull, SparkdlError, suggest
-from sparkdl.formats.drafts import clear_drafts, drafting, scratch_beside
-from sparkdl.formats.protection import ReadPaths, refuse_existing, refuse_to_replace
-from sparkdl.formats.storage import absolute, display, local_path
 from sparkdl.spark.failures import explained
 from sparkdl.spark.staging import shares_folder
 from sparkdl.spark.storage import HadoopStorage, spark_uri
+from sparkdl.storage.drafts import clear_drafts, drafting, scratch_beside
+from sparkdl.storage.files import absolute, display, local_path
+from sparkdl.storage.protection import ReadPaths, refuse_existing, refuse_to_replace
 
 _BUILT_IN = ("json", "parquet", "orc")
 #: Spark reads a row group of parquet at once, so those of images are kept small.

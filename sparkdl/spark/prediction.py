@@ -7,8 +7,8 @@ from typing import Any
 import pyarrow as pa
 from pyspark.sql import DataFrame
 
-from sparkdl.engine.prediction import best_classes
-from sparkdl.formats.labels import Classes
+from sparkdl.data.labels import Classes
+from sparkdl.models.caffe.prediction import best_classes
 from sparkdl.spark.inference import Inference
 
 _SCHEMA = pa.schema(

@@ -10,9 +10,9 @@ from pyspark import Accumulator, AccumulatorParam, SparkContext, TaskContext
 from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql.types import StructType
 
-from sparkdl.data.datasets.columns import dataset_of
+from sparkdl.arrays import Array
 from sparkdl.data.records import Dataset
-from sparkdl.formats.blobs import Array
+from sparkdl.data.sources.columns import dataset_of
 from sparkdl.spark.frames import store_of
 from sparkdl.spark.session import prepare_workers
 

@@ -17,7 +17,7 @@ _ROW_BITS = 33
 
 
 @dataclass(frozen=True)
-class Deal:
+class ShardPlan:
     """How one frame is shared out."""
 
     token: str
@@ -53,8 +53,12 @@ def in_partitions(frame: DataFrame, count: int, partition: Column) -> DataFrame:
     )
 
 
-def deal(
-    session: SparkSession, deals: Sequence[Deal], tasks: int, devices: int, planned: int
+def distribute(
+    session: SparkSession,
+    deals: Sequence[ShardPlan],
+    tasks: int,
+    devices: int,
+    virtual_world_size: int,
 ) -> DataFrame:
     """A partition for each task, sorted by `token` and `shard`. Each frame's rows are a struct."""
     # A row for every task, so that none has an empty partition.
@@ -65,7 +69,7 @@ def deal(
     ]
     for each in deals:
         names = [f"`{name}`" for name in each.frame.records.columns if not name.startswith("kept")]
-        shard = F.expr(_shard(each, each.readers or planned)).alias("shard")
+        shard = F.expr(_shard(each, each.readers or virtual_world_size)).alias("shard")
         rows = F.struct(*names).alias(each.token)
         parts.append(
             numbered(each.frame).select(F.lit(each.token).alias("token"), shard, "order", rows)
@@ -75,11 +79,11 @@ def deal(
     return placed.sortWithinPartitions("token", "shard", "order")
 
 
-def spool(batches: Iterable[Any], folder: str) -> None:
+def write_shards(batches: Iterable[Any], folder: str) -> None:
     """Writes a partition of `deal` as the files of `FrameDataset.shard_folder`."""
     import pyarrow.compute as pc
 
-    from sparkdl.data.datasets.columns import StoreWriter, to_store
+    from sparkdl.data.sources.columns import StoreWriter, to_store
 
     writers: dict[tuple[str, int], StoreWriter] = {}
     for batch in batches:
@@ -99,7 +103,7 @@ def spool(batches: Iterable[Any], folder: str) -> None:
             start += size
 
 
-def _shard(deal: Deal, readers: int) -> str:
+def _shard(deal: ShardPlan, readers: int) -> str:
     count = sum(deal.frame.counts.values())
     if deal.trains and count < readers:
         return f"explode(sequence(pmod(`row`, {count}), {readers - 1}L, {count}L))"

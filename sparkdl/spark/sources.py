@@ -9,17 +9,17 @@ from pyspark import RDD, StorageLevel
 from pyspark.sql import DataFrame
 
 from sparkdl.config import Config
-from sparkdl.data.conversion import Row, stored_row
+from sparkdl.config.settings import names
 from sparkdl.data.order import partitions
-from sparkdl.engine.inputs import Inputs
-from sparkdl.engine.jobs import FedNet
 from sparkdl.errors import BadRecord, SparkdlError, located
-from sparkdl.settings import names
+from sparkdl.models.caffe.inputs.conversion import Row, stored_row
+from sparkdl.models.caffe.job_inputs import Inputs
+from sparkdl.models.caffe.jobs import NetWithInputs
 from sparkdl.spark.columns import ColumnNames
-from sparkdl.spark.frames import RECORD_SCHEMA, Frames, Live
+from sparkdl.spark.frames import RECORD_SCHEMA, Frames, UserFrame
 from sparkdl.spark.scans import Piece, scan
 from sparkdl.spark.session import session_of
-from sparkdl.spark.staging import Shipment, ship
+from sparkdl.spark.staging import BroadcastPayload, ship
 
 
 class DataSource:
@@ -52,9 +52,9 @@ class DataSource:
         given = {"data": imageCol, "label": labelCol, "id": idCol}
         renamed = {name: column for name, column in given.items() if column} | dict(columns or {})
         kept = [keepCols] if isinstance(keepCols, str) else names(keepCols)
-        return self._checked(conf, isTraining, Live(df, ColumnNames(renamed, kept)))
+        return self._checked(conf, isTraining, UserFrame(df, ColumnNames(renamed, kept)))
 
-    def _checked(self, conf: Config, isTraining: bool, live: Live | None) -> "Source":
+    def _checked(self, conf: Config, isTraining: bool, live: UserFrame | None) -> "Source":
         if not isinstance(conf, Config):
             raise SparkdlError(f"a source needs a Config, not {conf!r}.")
         source = Source(conf, bool(isTraining), live)
@@ -70,7 +70,7 @@ class DataSource:
 class Source:
     """A job reads its Config when the job is called, so later changes to it take effect."""
 
-    def __init__(self, conf: Config, isTraining: bool, live: Live | None = None) -> None:
+    def __init__(self, conf: Config, isTraining: bool, live: UserFrame | None = None) -> None:
         self.conf, self.isTraining, self._live = conf, isTraining, live
         self._frames: dict[object, DataFrame] = {}
         self._rdd: tuple[object, RDD[Row]] | None = None
@@ -104,13 +104,13 @@ class Source:
     def _kept(self) -> Sequence[str]:
         return self._live.names.kept if self._live else ()
 
-    def _feed(self, frames: Frames) -> FedNet:
+    def _feed(self, frames: Frames) -> NetWithInputs:
         files = self.conf._files
         net = files.train_net() if self.isTraining else files.test_net()
         return self._inputs(frames).feed(net, self.isTraining)
 
 
-def _read_rows(payload: Shipment, pieces: Iterable[Piece]) -> Iterator[Any]:
+def _read_rows(payload: BroadcastPayload, pieces: Iterable[Piece]) -> Iterator[Any]:
     feed = payload.open().feeds[0]
     for piece in pieces:
         read = (feed.dataset if piece.dataset is None else piece.dataset).open()

@@ -17,13 +17,13 @@ from typing import Any
 from pyspark import Broadcast, SparkContext, SparkFiles
 
 from sparkdl.data.records import Dataset
-from sparkdl.engine.shipping import Cargo, datasets, pack, unpack, with_datasets
 from sparkdl.errors import SparkdlError, format_names
-from sparkdl.formats.storage import Storage, temporary_sibling
 from sparkdl.logs import log, warn_once
+from sparkdl.models.caffe.shipping import Payload, datasets, pack, unpack, with_datasets
 from sparkdl.spark import survey
 from sparkdl.spark.session import is_local, prepare_workers, scratch_folder, task_slots
 from sparkdl.spark.stages import run_within
+from sparkdl.storage.files import Storage, temporary_sibling
 
 _OLDEST_TORCH = (2, 9)
 _DEFAULT_TIMEOUT_S = 300
@@ -31,7 +31,7 @@ _FIX = "Install the same there, or send an environment with --archives (see docs
 
 
 @dataclass(frozen=True)
-class Shipment:
+class BroadcastPayload:
     packed: "Broadcast[bytes]"
 
     def open(self) -> Any:
@@ -57,11 +57,13 @@ _known: "weakref.WeakKeyDictionary[SparkContext, _Known]" = weakref.WeakKeyDicti
 _lock = threading.RLock()
 
 
-def ship(context: SparkContext, cargo: Cargo, timeout_s: float = _DEFAULT_TIMEOUT_S) -> Shipment:
+def ship(
+    context: SparkContext, payload: Payload, timeout_s: float = _DEFAULT_TIMEOUT_S
+) -> BroadcastPayload:
     prepare_workers(context)
     names: dict[str, Mapping[str, str]] = {}
     unseen = unseen_files(
-        context, [path for each in datasets(cargo) for path in each.files()], timeout_s
+        context, [path for each in datasets(payload) for path in each.files()], timeout_s
     )
 
     def sent(dataset: Dataset) -> Dataset:
@@ -70,7 +72,7 @@ def ship(context: SparkContext, cargo: Cargo, timeout_s: float = _DEFAULT_TIMEOU
             names[dataset.name] = {**names.get(dataset.name, {}), **own}
         return dataset
 
-    return Shipment(context.broadcast(pack(with_datasets(cargo, sent), names)))
+    return BroadcastPayload(context.broadcast(pack(with_datasets(payload, sent), names)))
 
 
 def shares_folder(context: SparkContext, path: str) -> bool:

@@ -9,10 +9,10 @@ from contextlib import closing, suppress
 from typing import Any
 
 from sparkdl.errors import SparkdlError
-from sparkdl.formats.storage import Storage, absolute, contains, local_path, temporary_sibling
 from sparkdl.logs import log
 from sparkdl.spark.failures import explained
 from sparkdl.spark.session import context_of, scratch_folder
+from sparkdl.storage.files import Storage, absolute, contains, local_path, temporary_sibling
 
 #: Py4J copies a byte array several times on its way, so large files go in pieces.
 _CHUNK_BYTES = 8 << 20

@@ -7,28 +7,28 @@ from dataclasses import replace
 import torch
 
 from sparkdl.config import CONNECTION_RDMA, Config
-from sparkdl.data.datasets.columns import FrameDataset
-from sparkdl.engine.assembly import Assembly, assemble, describe, starting_notes
+from sparkdl.data.sources.columns import FrameDataset
 from sparkdl.engine.background import Background
-from sparkdl.engine.desk import Desk
-from sparkdl.engine.devices import Census, place
-from sparkdl.engine.footprint import estimate
-from sparkdl.engine.jobs import FedNet, TrainingJob
-from sparkdl.engine.messages import Event, Hello, Saved, Start
-from sparkdl.engine.network import Network
-from sparkdl.engine.shelf import as_resume
+from sparkdl.engine.devices import HostDevices, place
 from sparkdl.engine.stopping import StopRequests
-from sparkdl.engine.summaries import summarize_training_sources
 from sparkdl.errors import SettingError, SparkdlError, format_count
-from sparkdl.formats.models import parse_model
+from sparkdl.launch.addresses import Network
+from sparkdl.launch.protocol import Event, Hello, Saved, Start
 from sparkdl.logs import log, warn_once
+from sparkdl.models.caffe.formats.models import parse_model
+from sparkdl.models.caffe.jobs import NetWithInputs, TrainingJob
+from sparkdl.models.caffe.summaries import summarize_training_sources
+from sparkdl.models.caffe.training.footprint import estimate
+from sparkdl.models.caffe.training.outputs import RunOutputs
+from sparkdl.models.caffe.training.state import TrainingState, assemble, describe, starting_notes
+from sparkdl.models.caffe.training.store import as_resume
 from sparkdl.report.events import Validation
 from sparkdl.spark.capacity import check_resources, wait_for_slots
-from sparkdl.spark.failures import Setback
+from sparkdl.spark.failures import RetryableError
 from sparkdl.spark.frames import Frames
 from sparkdl.spark.inference import Inference
 from sparkdl.spark.launch import Layout, NoSlots, attempt
-from sparkdl.spark.sharding import Deal
+from sparkdl.spark.sharding import ShardPlan
 from sparkdl.spark.staging import check_torch
 from sparkdl.spark.storage import HadoopStorage
 
@@ -59,7 +59,7 @@ class Supervisor:
         self._layout = Layout(
             tasks=conf.clusterSize,
             devices=conf.devices,
-            planned=conf.clusterSize * conf.devices,
+            virtual_world_size=conf.clusterSize * conf.devices,
             connection=conf.connection,
             network=Network(conf.networkInterface, conf.portRange, conf.timeout),
             message_limit=4 * self._footprint.model_bytes + (1 << 30),
@@ -72,7 +72,7 @@ class Supervisor:
         self.validations: list[Validation] = []
         #: Sees each event, and may end the job by raising.
         self.observer: Callable[[Event], object] = lambda event: None
-        self.desk = Desk(conf, job, storage := HadoopStorage(self._session))
+        self.desk = RunOutputs(conf, job, storage := HadoopStorage(self._session))
         self.desk.shelf.prepare(job)
         self._stop = StopRequests(job.outputs, storage)
         self._writer = Background("publish", depth=2)
@@ -98,7 +98,7 @@ class Supervisor:
 
     def _run_attempts(self) -> bool:
         context, layout = self._session.sparkContext, self._layout
-        causes: list[Setback] = []
+        causes: list[RetryableError] = []
         most = layout.tasks
         while True:
             try:
@@ -120,7 +120,7 @@ class Supervisor:
                     replace(layout, tasks=tasks, recovering=bool(causes)),
                     self,
                 )
-            except Setback as setback:
+            except RetryableError as setback:
                 causes.append(setback)
                 # Spark may count an executor for minutes after it is out of reach.
                 shrinks = isinstance(setback, NoSlots) and most > self._least
@@ -144,7 +144,7 @@ class Supervisor:
                     raise
                 raise SparkdlError(f"{causes[0]}\nIt could not be restarted: {error}") from None
 
-    def _giving_up(self, causes: Sequence[Setback]) -> SparkdlError:
+    def _giving_up(self, causes: Sequence[RetryableError]) -> SparkdlError:
         if len(causes) == 1:
             return SparkdlError(str(causes[0]))
         return SparkdlError(
@@ -163,11 +163,16 @@ class Supervisor:
 
     def start(self, trainers: list[Hello]) -> Start:
         check_torch({f"{each.host} (rank {each.rank})": each.torch for each in trainers})
-        placement = place(self._job.devices, [Census(each.host, each.gpus) for each in trainers])
+        placement = place(
+            self._job.devices, [HostDevices(each.host, each.gpus) for each in trainers]
+        )
         if not self._begun:
             self._begun, threads = True, min(each.threads for each in trainers)
             plan = replace(
-                self._plan, devices=placement.devices, threads=threads, planned=self._layout.planned
+                self._plan,
+                devices=placement.devices,
+                threads=threads,
+                virtual_world_size=self._layout.virtual_world_size,
             )
             self.desk.reporter.begin(plan, self._notes)
         if placement.warning:
@@ -194,8 +199,8 @@ class Supervisor:
         return self._stop.made()
 
 
-def _deals(job: TrainingJob, parts: Assembly, frames: Frames) -> list[Deal]:
-    nets: list[tuple[FedNet, int | None, bool]] = [(job.train, None, not parts.shuffle)]
+def _deals(job: TrainingJob, parts: TrainingState, frames: Frames) -> list[ShardPlan]:
+    nets: list[tuple[NetWithInputs, int | None, bool]] = [(job.train, None, not parts.shuffle)]
     nets += [(job.tests[each.index], each.readers, True) for each in parts.validators]
     deals = []
     for fed, readers, in_order in nets:
@@ -206,7 +211,7 @@ def _deals(job: TrainingJob, parts: Assembly, frames: Frames) -> list[Deal]:
                 "records would not stay paired. Put all its columns in one DataFrame."
             )
         deals += [
-            Deal(
+            ShardPlan(
                 feed.dataset.token, frame, readers, feed.spec.batch_size, in_order, fed is job.train
             )
             for feed, frame in found

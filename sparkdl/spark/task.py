@@ -19,14 +19,14 @@ from typing import Any
 
 from pyspark import BarrierTaskContext, Broadcast, SparkFiles
 
-from sparkdl.engine.allocator import huge_pages_environment
 from sparkdl.engine.devices import granted_gpus
-from sparkdl.engine.messages import Failed, Joined, Pulse, forward, receive_frames, send
-from sparkdl.engine.network import Network, reachable_address
-from sparkdl.engine.trainer import Orders, pulse_interval_s
 from sparkdl.errors import SparkdlError
-from sparkdl.spark.channel import Invitation
-from sparkdl.spark.sharding import spool
+from sparkdl.launch.addresses import Network, reachable_address
+from sparkdl.launch.allocator import huge_pages_environment
+from sparkdl.launch.channel import Invitation
+from sparkdl.launch.protocol import Failed, Heartbeat, Joined, forward, receive_frames, send
+from sparkdl.launch.worker import WorkerSpec, heartbeat_interval_s
+from sparkdl.spark.sharding import write_shards
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class TrainingTask:
     job: "Broadcast[bytes]"
     tasks: int
     devices: int
-    planned: int
+    virtual_world_size: int
     network: Network
     #: False in local mode, where nothing may listen beyond the loopback.
     spans_hosts: bool
@@ -63,11 +63,11 @@ class TrainingTask:
                     self.environment | _gpu_environment(context) | huge_pages_environment()
                 )
                 trainers = [self._start(rank, environment, stack) for rank in ranks]
-                with _vouching(driver, ranks, pulse_interval_s(self.network)):
+                with _send_heartbeats(driver, ranks, heartbeat_interval_s(self.network)):
                     folder = None if rows is None else _spooled(rows, stack)
-                    orders = Orders(
+                    spec = WorkerSpec(
                         self.tasks * self.devices,
-                        self.planned,
+                        self.virtual_world_size,
                         address,
                         self.network,
                         SparkFiles.getRootDirectory(),
@@ -75,7 +75,7 @@ class TrainingTask:
                     )
                     for trainer in trainers:
                         with suppress(OSError):  # If it has died already, the relay will say so.
-                            trainer.connection.send_bytes(pickle.dumps(orders))
+                            trainer.connection.send_bytes(pickle.dumps(spec))
                             trainer.connection.send_bytes(self.job.value)
             except SparkdlError as error:
                 send(driver, Failed(first, host, str(error)))
@@ -88,7 +88,7 @@ class TrainingTask:
         ours, theirs = Pipe()
         with theirs:
             process = subprocess.Popen(
-                [sys.executable, "-m", "sparkdl.engine.trainer", str(theirs.fileno()), str(rank)],
+                [sys.executable, "-m", "sparkdl.launch.worker", str(theirs.fileno()), str(rank)],
                 env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)} | environment,
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
@@ -122,7 +122,7 @@ def _spooled(rows: Iterable[Any], stack: ExitStack) -> str:
     folder = tempfile.mkdtemp(prefix="sparkdl-", dir=scratch)
     stack.callback(shutil.rmtree, folder, ignore_errors=True)
     try:
-        spool(rows, folder)
+        write_shards(rows, folder)
     except OSError as error:
         if error.errno != errno.ENOSPC:
             raise
@@ -134,7 +134,7 @@ def _spooled(rows: Iterable[Any], stack: ExitStack) -> str:
 
 
 @contextmanager
-def _vouching(driver: Connection, ranks: list[int], interval_s: float) -> Iterator[None]:
+def _send_heartbeats(driver: Connection, ranks: list[int], interval_s: float) -> Iterator[None]:
     """Until its trainers have their orders, the task gives their signs of life."""
     done = threading.Event()
 
@@ -144,7 +144,7 @@ def _vouching(driver: Connection, ranks: list[int], interval_s: float) -> Iterat
                 if done.wait(interval_s):
                     return
                 for rank in ranks:
-                    send(driver, Pulse(rank, -1 - ticks))
+                    send(driver, Heartbeat(rank, -1 - ticks))
 
     (thread := threading.Thread(target=beat, daemon=True)).start()
     try:
@@ -160,7 +160,7 @@ class _Trainer:
     process: "subprocess.Popen[bytes]"
     connection: Connection
 
-    def obituary(self) -> Failed:
+    def exit_report(self) -> Failed:
         code = self.process.wait()
         cause = f"its process exited with status {code}. See the executor's log."
         if code < 0:
@@ -190,6 +190,6 @@ def _relay(driver: Connection, trainers: list[_Trainer], spool_folder: str | Non
             try:
                 frames = receive_frames(connection)
             except (EOFError, OSError):
-                send(driver, alive.pop(connection).obituary())
+                send(driver, alive.pop(connection).exit_report())
             else:
                 forward(driver, frames)

@@ -8,11 +8,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from sparkdl.formats.storage import Storage, temporary_sibling
 from sparkdl.spark import outputs
 from sparkdl.spark.storage import HadoopStorage
-from tests.data.test_sources import IMAGES, LABELS, hdf5_layer, write_folders
-from tests.engine.test_protection import contents
+from sparkdl.storage.files import Storage, temporary_sibling
+from tests.models.caffe.inputs.test_sources import IMAGES, LABELS, hdf5_layer, write_folders
+from tests.models.caffe.test_protection import contents
 from tests.support import (
     data_layer,
     make_solver,

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from sparkdl import CaffeOnSpark, Config, DataSource, Net
-from sparkdl.engine.snapshots import model_bytes
 from sparkdl.ml import ImageFeaturizer
+from sparkdl.models.caffe.training.snapshots import model_bytes
 from tests.support import (
     data_layer,
     images_and_labels,

@@ -7,10 +7,10 @@ import pytest
 from PIL import Image
 
 from sparkdl import Net
-from sparkdl.data.datasets.lmdb import index_database
-from sparkdl.formats.blobs import parse_blob_file
-from tests.data.test_batches import read
-from tests.data.test_sources import ANIMALS, IMAGES, LABELS, write_folders
+from sparkdl.models.caffe.formats.blobs import parse_blob_file
+from sparkdl.models.caffe.inputs.lmdb import index_database
+from tests.models.caffe.inputs.test_batches import read
+from tests.models.caffe.inputs.test_sources import ANIMALS, IMAGES, LABELS, write_folders
 from tests.parity.solvers import train_with_caffe
 from tests.support import (
     BODY,

@@ -11,7 +11,7 @@ import pytest
 
 from sparkdl import Net
 from tests.cluster import driver
-from tests.data.test_sources import IMAGES, LABELS, write_folders
+from tests.models.caffe.inputs.test_sources import IMAGES, LABELS, write_folders
 from tests.support import (
     DROPOUT_BODY,
     assert_same_weights,

@@ -3,9 +3,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sparkdl import Config
-from sparkdl.data.datasets.lmdb import LmdbDataset, index_database
 from sparkdl.data.order import Blocks, Order, partitions
-from sparkdl.engine.inputs import Inputs
+from sparkdl.models.caffe.inputs.lmdb import LmdbDataset, index_database
+from sparkdl.models.caffe.job_inputs import Inputs
 from tests.support import data_layer, write_lmdb, write_project
 
 blocks = st.builds(Blocks, st.integers(1, 300), st.integers(1, 20), st.integers(1, 8))
@@ -29,8 +29,8 @@ def test_a_position_gives_one_record_however_it_is_reached(blocks, seed, reads):
 
 def test_epochs_and_seeds_differ():
     blocks = Blocks.sized_for(1000, 800)
-    orders = [Order(blocks, seed).indices(at, 1000) for seed, at in ((1, 0), (1, 1000), (2, 0))]
-    assert np.abs(np.corrcoef([np.arange(1000), *orders]) - np.eye(4)).max() < 0.15
+    spec = [Order(blocks, seed).indices(at, 1000) for seed, at in ((1, 0), (1, 1000), (2, 0))]
+    assert np.abs(np.corrcoef([np.arange(1000), *spec]) - np.eye(4)).max() < 0.15
 
 
 def test_the_order_is_fixed_so_that_saved_runs_resume():

@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from sparkdl.engine.devices import (
-    Census,
     DeviceRequest,
+    HostDevices,
     Placement,
     granted_gpus,
     place,
@@ -17,7 +17,7 @@ from tests.support import make_solver, refusal, write_project
 GPU_MODE = DeviceRequest("auto", gpu_mode=True, first_gpu=0)
 
 
-A, B = Census("a", ["a0", "a1"]), Census("b", ["b0", "b1", "b2"])
+A, B = HostDevices("a", ["a0", "a1"]), HostDevices("b", ["b0", "b1", "b2"])
 
 
 def test_trainers_on_one_host_take_different_gpus():
@@ -27,7 +27,7 @@ def test_trainers_on_one_host_take_different_gpus():
 
 
 def test_trainers_that_spark_gave_a_gpu_each_see_it_as_their_first():
-    granted = [Census("a", ["a1"]), Census("a", ["a0"])]
+    granted = [HostDevices("a", ["a1"]), HostDevices("a", ["a0"])]
     assert place(GPU_MODE, granted) == Placement(["cuda:0", "cuda:0"], "nccl")
 
 
@@ -38,7 +38,7 @@ def test_trainers_that_share_a_gpu_avoid_nccl():
 
 
 def test_one_host_with_no_gpu_puts_all_on_the_cpu():
-    placed = place(GPU_MODE, [A, Census("b", [])])
+    placed = place(GPU_MODE, [A, HostDevices("b", [])])
     assert placed.devices == ["cpu", "cpu"]
     assert "no GPU on b" in placed.warning
 

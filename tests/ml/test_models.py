@@ -10,14 +10,14 @@ import torch
 from PIL import Image
 from torch import nn
 
-from sparkdl.data.datasets.columns import dataset_of, to_store
-from sparkdl.engine.inference import Predictor
-from sparkdl.formats.storage import Storage
+from sparkdl.data.sources.columns import dataset_of, to_store
 from sparkdl.ml import hub_models
-from sparkdl.ml.applying import _plan
-from sparkdl.ml.backbones import Wanted, image_net
-from sparkdl.ml.general import _adapt
+from sparkdl.ml.backbones import ModelSpec, image_net
+from sparkdl.ml.estimator import _adapt
 from sparkdl.ml.modules import module_net
+from sparkdl.ml.udf import _plan
+from sparkdl.models.caffe.inference import Predictor
+from sparkdl.storage.files import Storage
 from tests.support import png, refusal
 
 PHOTO = np.random.RandomState(0).randint(0, 256, (3, 20, 30), np.uint8)
@@ -34,7 +34,7 @@ class HeadFirst(nn.Module):
 
 
 def classifier(model, frozen=(), size=(8, 8)):
-    return image_net(Wanted(model, None, size, None, None, 3, frozen), Storage())
+    return image_net(ModelSpec(model, None, size, None, None, 3, frozen), Storage())
 
 
 def predictor(trained, blob):

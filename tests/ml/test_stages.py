@@ -23,8 +23,8 @@ from sparkdl.ml import (
     TorchEstimator,
     TorchModel,
 )
+from sparkdl.ml.estimator import _judge
 from sparkdl.ml.fitting import _run_name, _split
-from sparkdl.ml.general import _judge
 from tests.cli.test_tools import DEPLOY
 from tests.support import FIXTURES, images_and_labels, make_solver, png, refusal, write_project
 

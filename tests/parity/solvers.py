@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from sparkdl import Net
-from sparkdl.engine.snapshots import model_bytes
+from sparkdl.models.caffe.training.snapshots import model_bytes
 from tests.support import (
     BODY,
     data_layer,

@@ -4,8 +4,8 @@ import pytest
 import torch
 from torch._dynamo.utils import counters
 
-from sparkdl.engine.compiling import compile_function, is_repeatable
-from sparkdl.engine.numerics import forward_precision
+from sparkdl.engine.accelerator import Accelerator
+from sparkdl.models.caffe.net.compiling import compile_function, is_repeatable
 from tests.parity.layer_cases import IMAGES, LAYER_CASES, pool, simple
 from tests.parity.layers import Values
 from tests.parity.modes import CPU, check_results, make_trial, uses_autocast
@@ -45,7 +45,7 @@ def run_compiled(trials, precision):
     }
 
     def forward(given):
-        with forward_precision(CPU, precision):
+        with Accelerator.of(CPU, precision).autocast():
             return {
                 name: trial.forward({blob: given[f"{name}/{blob}"] for blob in trial.inputs})
                 for name, trial in trials.items()

@@ -7,8 +7,8 @@ import torch
 from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from sparkdl.engine.numerics import forward_precision
-from sparkdl.net import fusion
+from sparkdl.engine.accelerator import Accelerator
+from sparkdl.models.caffe.net import fusion
 from tests.parity.layer_cases import LAYER_CASES
 from tests.parity.modes import CPU, check_results, make_trial, uses_autocast
 
@@ -28,7 +28,7 @@ each_case = pytest.mark.parametrize("name", LAYER_CASES)
 
 def run_in_bf16(trial):
     def forward(inputs):
-        with forward_precision(CPU, "bf16"):
+        with Accelerator.of(CPU, "bf16").autocast():
             return trial.forward(inputs)
 
     return trial.run(forward)
@@ -87,7 +87,7 @@ def test_layer_takes_bottoms_and_gradients_with_channels_last(name):
 def test_layer_with_final_weights(name, precision):
     trial = make_trial(name)
     trial.net.weights_are_final = True
-    with forward_precision(CPU, precision):
+    with Accelerator.of(CPU, precision).autocast():
         results = trial.run()
     rounded = precision == "bf16" and uses_autocast(trial)
     check_results(name, results, trial.answer, rounded)

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 import torch
 
-from sparkdl.engine.numerics import engine_settings
-from sparkdl.formats.data_layers import DATA_LAYER_TYPES
-from sparkdl.formats.states import parse_state
-from sparkdl.net.layers.base import LAYER_TYPES
+from sparkdl.engine.accelerator import Accelerator
+from sparkdl.models.caffe.formats.data_layers import DATA_LAYER_TYPES
+from sparkdl.models.caffe.formats.states import parse_state
+from sparkdl.models.caffe.layers.base import LAYER_TYPES
 from tests.parity import layers, recordings
 from tests.parity.layer_cases import LAYER_CASES
 from tests.parity.solver_cases import SOLVER_CASES
@@ -21,14 +21,14 @@ on_each_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", 
 @on_each_device
 @pytest.mark.parametrize("name", LAYER_CASES)
 def test_layer_agrees_with_caffe(name, device):
-    with engine_settings(torch.device(device)):
+    with Accelerator.of(torch.device(device)).settings():
         layers.compare(LAYER_CASES[name], recordings.load("layers", name), device)
 
 
 def test_every_layer_type_has_a_case():
     text = "".join(case.prototxt() for case in LAYER_CASES.values())
     lacking = {kind for kind in LAYER_TYPES if f'type: "{kind}"' not in text}
-    # tests/net/test_definitions.py has those that Caffe 1.0 lacks, and the one with no top.
+    # test_definitions.py has those that Caffe 1.0 lacks, and the one with no top.
     assert lacking == {*DATA_LAYER_TYPES, "Clip", "Swish", "HDF5Output", "Torch"}
 
 

@@ -6,9 +6,9 @@ import time
 import pytest
 
 from sparkdl import SearchTrialSpec, SparkdlError, TrainTrialSpec
-from sparkdl.formats.storage import Storage
 from sparkdl.search.ledger import Ledger
 from sparkdl.search.scheduling import Prepared, Rejected, Scheduler
+from sparkdl.storage.files import Storage
 from tests.support import FIXTURES, refusal
 
 IDENTITY = {"goal": "maximize", "algorithm": "grid"}

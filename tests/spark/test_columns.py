@@ -9,7 +9,7 @@ from torch import nn
 
 from sparkdl import CaffeOnSpark, Config, DataSource, show_df
 from sparkdl.ml import ImageClassifier, ImageFeaturizer
-from tests.data.test_sources import IMAGES, LABELS
+from tests.models.caffe.inputs.test_sources import IMAGES, LABELS
 from tests.support import make_solver, memory_layer, png, refusal, write_project
 
 SCHEMA = "img struct<bytes: binary, path: string>, meta struct<`fine.label`: long, held: boolean>"

@@ -5,9 +5,9 @@ import pytest
 from pyspark.sql import functions as F
 
 from sparkdl import CaffeOnSpark, Config, DataSource, Net
-from sparkdl.formats.sequence_keys import Key, parse_key, serialize_key
+from sparkdl.models.caffe.formats.sequence_keys import Key, parse_key, serialize_key
 from sparkdl.spark.frames import Frame
-from sparkdl.spark.sharding import Deal, deal
+from sparkdl.spark.sharding import ShardPlan, distribute
 from tests.support import (
     assert_same_weights,
     data_layer,
@@ -170,7 +170,7 @@ def test_opening_a_frame_reads_only_its_first_partition(spark):
 @pytest.mark.parametrize("count", [2, 600])
 def test_rows_are_dealt_evenly_whatever_their_order(spark, count):
     rows = spark.range(0, count, 1, 3).select("id", (F.col("id") % 4).alias("0"))
-    dealt = deal(spark, [Deal("t", Frame(rows), None, 8, False, True)], 2, 2, 4)
+    dealt = distribute(spark, [ShardPlan("t", Frame(rows), None, 8, False, True)], 2, 2, 4)
     found = dealt.where("token = 't'").select("shard", "t.*").collect()
     assert {row.id for row in found} == set(range(count))
     for shard in range(4):

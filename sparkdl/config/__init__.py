@@ -1,0 +1,293 @@
+"""Config: every setting of a job, each declared once."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, cast
+
+from sparkdl.config.flags import parse_flags, parse_mapping
+from sparkdl.config.settings import (
+    Setting,
+    boolean,
+    choice,
+    name_or_number,
+    names,
+    one_of,
+    port_range,
+    positive,
+    seconds,
+    text,
+    whole,
+)
+from sparkdl.errors import SettingError, UnknownSettingError, suggest
+from sparkdl.logs import log
+
+if TYPE_CHECKING:
+    from sparkdl.models.caffe.formats import caffe_pb2 as pb
+    from sparkdl.models.caffe.formats.solver_files import SolverFiles
+    from sparkdl.storage.files import Storage
+
+CONNECTION_NONE, CONNECTION_RDMA, CONNECTION_SOCKET = 0, 1, 2
+_CONNECTIONS = {"none": 0, "infiniband": 1, "rdma": 1, "ethernet": 2, "socket": 2}
+_EXCLUDES = {"isTest": "isFeature", "isFeature": "isTest"}
+
+
+class _AddedLabel(str):
+    """The label blob, where `features` shows it although the user did not list it."""
+
+
+def _without_added_label(value: object) -> list[str]:
+    if isinstance(value, list | tuple):
+        value = [name for name in value if not isinstance(name, _AddedLabel)]
+    return names(value)
+
+
+class _Features(Setting[list[str]]):
+    """A list that ends with the label blob, and stays the same list so that edits take effect."""
+
+    def _value(self, config: "Config") -> list[str]:
+        blobs = config._values.setdefault(self.name, [])
+        blobs[:] = [name for name in blobs if not isinstance(name, _AddedLabel)]
+        if blobs and config.label and config.label not in blobs:
+            blobs.append(_AddedLabel(config.label))
+        return cast(list[str], blobs)
+
+
+class Config:
+    """The settings of a job.
+
+        Config(sc, ["-conf", "solver.prototxt", "-train"])
+        Config(sc, {"conf": "solver.prototxt", "clusterSize": "2"})
+        Config(sc, protoFile="solver.prototxt", clusterSize=2)
+
+    `sc` is a SparkContext or a SparkSession, and is left out for a `Solver`.
+    """
+
+    # fmt: off
+    protoFile = Setting[str | None]("conf", text, None, "The solver prototxt.", "FILE")
+    isTraining = Setting("train", boolean, False, "Train.")
+    isTest = Setting("test", boolean, False, "Score the model on the test data.")
+    isFeature = Setting(None, boolean, False, "Extract features. The flag -features sets it.")
+    features = _Features("features", _without_added_label, [], "Extract these blobs.", "A,B")
+    label = Setting[str | None]("label", text, None, "The label blob, added to features.", "BLOB")
+    modelPath = Setting[str | None](
+        "model", text, None,
+        "Where training writes the model, and where test and features read it.", "FILE")
+    snapshotModelFile = Setting[str | None](
+        "weights", text, None, "Starting weights, matched by layer name.", "FILE")
+    snapshotStateFile = Setting[str | None](
+        "snapshot", text, None, "A solver state to resume from, or `latest`.", "FILE")
+    keepSnapshots = Setting[int | None](
+        "keepSnapshots", positive, None, "Delete all but this many of the newest snapshots.", "N")
+    recoveryInterval = Setting(
+        "recoveryInterval", seconds, 300.0, "The longest time between snapshots.", "SECONDS")
+    outputPath = Setting(
+        "output", text, "output", "The folder for features, or the file for test results.", "PATH")
+    outputFormat = Setting(
+        "outputFormat", text, "json", "json, parquet or another Spark format.", "FORMAT")
+    logDir = Setting[str | None]("logDir", text, None, "Write TensorBoard's events here.", "DIR")
+    reportPath = Setting[str | None]("report", text, None, "Write an HTML report here.", "FILE")
+    overwrite = Setting("overwrite", boolean, False, "Replace features that exist at -output.")
+    clusterSize = Setting("clusterSize", positive, 1, "Executors that train.", "N")
+    devices = Setting("devices", positive, 1, "GPUs or CPU trainers on each executor.", "N")
+    minClusterSize = Setting[int | None](
+        "minClusterSize", positive, None, "Go on with this few executors, if need be.", "N")
+    maxRestarts = Setting("maxRestarts", whole, 3, "How often to recover from a failure.", "N")
+    timeout = Setting("timeout", seconds, 300.0, "The limit of every wait.", "SECONDS")
+    networkInterface = Setting[str | None](
+        "networkInterface", text, None, "The interface, or the subnet, to talk over.", "NAME")
+    portRange = Setting[tuple[int, int] | None](
+        "portRange", port_range, None, "Ports for the driver and the rendezvous.", "FIRST-LAST")
+    accelerator = Setting(
+        "accelerator", choice("auto", "cpu", "cuda"), "auto",
+        "Overrides the solver's solver_mode. cuda with no GPU is an error.", "auto|cpu|cuda")
+    precision = Setting(
+        "precision", choice("fp32", "tf32", "bf16"), "fp32",
+        "tf32 and bf16 are faster where the hardware has them.", "fp32|tf32|bf16")
+    compile = Setting("compile", boolean, False, "Compile the training step with torch.compile.")
+    cudaGraph = Setting("cudaGraph", boolean, False, "Replay steps as a graph, and upload ahead.")
+    updateType = Setting(
+        "updateType", choice("BSP", "ASP", "SSP", "SBP"), "BSP",
+        "In step, asynchronous, boundedly stale, or with backup workers.", "BSP|ASP|SSP|SBP")
+    staleness = Setting("staleness", whole, 3, "SSP: the most rounds of lead.", "N")
+    numBackupWorkers = Setting("numBackupWorkers", whole, 1, "SBP: trainers not waited for.", "N")
+    syncFrequency = Setting(
+        "syncFrequency", choice("BATCH", "NBATCHES", "EPOCH"), "BATCH",
+        "How often trainers exchange.", "BATCH|NBATCHES|EPOCH")
+    nbatches = Setting("nbatches", positive, 8, "NBATCHES: iterations between exchanges.", "N")
+    modelAvg = Setting("modelAvg", boolean, False, "Average weights, in place of updates.")
+    weighting = Setting("weighting", boolean, False, "Weight trainers by their shards' sizes.")
+    compression = Setting(
+        "compression", choice("none", "fp16", "bf16", "powersgd"), "none",
+        "Fewer bytes in each exchange.", "none|fp16|bf16|powersgd")
+    connection = Setting(
+        "connection", one_of(_CONNECTIONS), CONNECTION_NONE,
+        "How GPUs exchange gradients. By default, the best that is there.", "ethernet|infiniband")
+    lmdb_partitions = Setting(
+        "lmdb_partitions", positive, 1,
+        "Partitions of an LMDB, or of listed files, for test, features and makeRDD.", "N")
+    isRddPersistent = Setting(
+        "persistent", boolean, False, "Persist the source's RDD, and features, on disk.")
+    shuffle = Setting[bool | None](
+        "noShuffle", boolean, None, "Train on records in their stored order.", switch_to=False)
+    resize = Setting(
+        "resize", boolean, False, "Resize images to the data layer's height and width.")
+    imageRoot = Setting[str | None](
+        "imageRoot", text, None, "Images to read in place of the data layer's source.", "DIR")
+    labelFile = Setting[str | None](
+        "labelFile", text, None, "Their label list. Without one, subfolders are classes.", "FILE")
+    labelColumn = Setting[str | None](
+        "labelColumn", name_or_number, None,
+        "The column of labels in a list or a DataFrame: its name, or its number in a list.", "NAME")
+    classes = Setting[str | None](
+        "classes", text, None, "The names of the classes, one on each line, from class 0.", "FILE")
+    onBadRecord = Setting(
+        "onBadRecord", choice("fail", "skip"), "fail",
+        "What to do with a record that cannot be used.", "fail|skip")
+    transform_thread_per_device = Setting[int | None](
+        "transform_thread_per_device", positive, None, "Decoding threads for each device.", "N")
+    # fmt: on
+
+    _sc: Any
+    _values: dict[str, Any]
+
+    def __init__(
+        self,
+        sc: Any = None,
+        args: Sequence[object] | Mapping[str, object] | None = None,
+        **settings: object,
+    ) -> None:
+        if args is None and isinstance(sc, Sequence | Mapping):
+            sc, args = None, sc
+        if isinstance(args, str):
+            raise SettingError('give the flags as a list, such as ["-conf", "solver.prototxt"].')
+        self._sc = sc
+        self._values = {"label": "label"} if args is None and not settings else {}
+        if isinstance(args, Mapping):
+            flags = parse_mapping(args, SETTINGS.values())
+        else:
+            flags = parse_flags(args or (), SETTINGS.values())
+        for setting, value in flags:
+            setattr(self, setting.name, value)
+            if setting.name == "features":
+                self.isFeature = True
+        for name, value in settings.items():
+            setattr(self, name, value)
+
+    @property
+    def solverParameter(self) -> "pb.SolverParameter":
+        """The parsed solver. Edits take effect, and a file that has changed is read again."""
+        return self._files.solver().proto
+
+    @property
+    def netParam(self) -> "pb.NetParameter":
+        """The parsed net. Edits take effect, and a file that has changed is read again."""
+        return self._files.train_net().definition.proto
+
+    @property
+    def train_data_layer_id(self) -> int:
+        """The index of the training data layer in `netParam.layer`, or -1."""
+        return next((layer.index for layer in self._files.train_net().data_layers()), -1)
+
+    @property
+    def test_data_layer_id(self) -> int:
+        """The index of the test data layer in `netParam.layer`, or -1."""
+        net = self._files.test_net()
+        if net.definition.proto is not self.netParam:
+            return -1
+        return next((layer.index for layer in net.data_layers()), -1)
+
+    @property
+    def log(self) -> logging.Logger:
+        return log
+
+    def __str__(self) -> str:
+        return "\n".join(f"{name}: {getattr(self, name)}" for name in SETTINGS)
+
+    def __repr__(self) -> str:
+        values = ", ".join(f"{name}={value!r}" for name, value in self._values.items())
+        return f"Config({values})"
+
+    def __copy__(self) -> "Config":
+        """The same settings, whose files are read afresh."""
+        return Config(self._sc, [], **self._values)
+
+    def __deepcopy__(self, memo: object) -> "Config":
+        return self.__copy__()
+
+    if not TYPE_CHECKING:  # Or mypy would accept any attribute.
+
+        def __getattr__(self, name: str) -> Any:
+            raise _unknown(name)
+
+        def __setattr__(self, name: str, value: object) -> None:
+            if name in _READ_ONLY:
+                raise UnknownSettingError(f"Config's {name} is read-only.")
+            if name not in SETTINGS and name not in ("_sc", "_values"):
+                raise _unknown(name)
+            super().__setattr__(name, value)
+
+    # The rest serves Setting and sparkdl's own jobs.
+
+    def _is_set(self, name: str) -> bool:
+        return name in self._values
+
+    def _default(self, setting: Setting[Any]) -> Any:
+        if setting.name == "lmdb_partitions":
+            return self.clusterSize
+        if setting.name == "clusterSize" and self._sc is not None:
+            context = getattr(self._sc, "sparkContext", self._sc)
+            return max(1, int(context.getConf().get("spark.executor.instances", "1")))
+        return setting.default
+
+    def _store(self, name: str, value: object) -> None:
+        if value is None or value == "":
+            self._values.pop(name, None)
+        else:
+            self._values[name] = value
+        if name == "protoFile":
+            self.__dict__.pop("_files", None)
+        if value and self._values.get(other := _EXCLUDES.get(name, "")):
+            log.warning("isTest and isFeature exclude each other, so %s is now off.", other)
+            self._values[other] = False
+
+    @cached_property
+    def _storage(self) -> "Storage":
+        if self._sc is None:
+            from sparkdl.storage.files import Storage
+
+            return Storage()
+        from sparkdl.spark.storage import HadoopStorage
+
+        return HadoopStorage(self._sc)
+
+    @cached_property
+    def _files(self) -> "SolverFiles":
+        from sparkdl.models.caffe.formats.solver_files import SolverFiles
+
+        if not self.protoFile:
+            raise SettingError("no solver is given. Name its prototxt with -conf (protoFile).")
+        return SolverFiles(self.protoFile, self._storage)
+
+
+SETTINGS: dict[str, Setting[Any]] = {
+    name: member for name, member in vars(Config).items() if isinstance(member, Setting)
+}
+#: The settings that say how trainers exchange what they learn.
+SYNC_SETTINGS = (
+    *("updateType", "staleness", "numBackupWorkers", "syncFrequency", "nbatches"),
+    *("modelAvg", "weighting", "compression"),
+)
+#: The settings that say where several trainers run, and what happens when one fails.
+CLUSTER_SETTINGS = (
+    *("clusterSize", "devices", "minClusterSize", "maxRestarts", "timeout"),
+    *("connection", "networkInterface", "portRange"),
+)
+_READ_ONLY = [name for name, member in vars(Config).items() if isinstance(member, property)]
+
+
+def _unknown(name: str) -> UnknownSettingError:
+    # A flag is an easy slip for its attribute: `model` for `modelPath`.
+    flagged = [each.name for each in SETTINGS.values() if each.flag == name]
+    hint = f' Did you mean "{flagged[0]}"?' if flagged else suggest(name, [*SETTINGS, *_READ_ONLY])
+    return UnknownSettingError(f'Config has no setting "{name}".{hint}')

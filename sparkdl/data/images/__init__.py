@@ -1,0 +1,1 @@
+"""Images: decoding them, and finding them through folders and label lists."""

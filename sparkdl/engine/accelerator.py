@@ -1,0 +1,102 @@
+"""All that differs between a CPU and a GPU: discovery, precision, seeds and uploads."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map
+
+from sparkdl.engine.seeds import mix_seed
+
+
+class Accelerator:
+    """One device, with the precision that it computes in. This class is the CPU."""
+
+    #: Reading a result on the host makes the host wait for the device.
+    is_asynchronous = False
+    #: It can replay a step as a CUDA graph, and upload a batch while it computes.
+    has_graphs = False
+
+    def __init__(self, device: torch.device, precision: str) -> None:
+        self.device = device
+        self.precision = precision
+
+    @staticmethod
+    def of(device: torch.device | str, precision: str = "fp32") -> "Accelerator":
+        device = torch.device(device)
+        kind = CudaAccelerator if device.type == "cuda" else Accelerator
+        return kind(device, precision)
+
+    def claim(self) -> None:
+        """Make it the default device of its kind, in a process that has no other work."""
+
+    def settings(self) -> AbstractContextManager[object]:
+        """Inside, results are repeatable. The caller's generators and flags come back after."""
+        return self.forked_generators()
+
+    def forked_generators(self) -> AbstractContextManager[object]:
+        forked: AbstractContextManager[object] = torch.random.fork_rng(devices=[])
+        return forked
+
+    def autocast(self) -> AbstractContextManager[object]:
+        """Wraps a forward pass. Weights and their gradients stay float32."""
+        if self.precision != "bf16":
+            return nullcontext()
+        # The cache of cast weights would not survive a CUDA graph.
+        return torch.autocast(self.device.type, torch.bfloat16, cache_enabled=False)
+
+    def seed(self, *parts: int) -> None:
+        """Make torch's next draws a function of `parts` alone."""
+        torch.default_generator.manual_seed(mix_seed(*parts))
+
+    def upload(self, batch: Any) -> Any:
+        """`batch` is any nest of tensors and other values. Its tensors go to the device."""
+        return batch
+
+
+class CudaAccelerator(Accelerator):
+    is_asynchronous = True
+    has_graphs = True
+
+    @staticmethod
+    def visible_devices() -> list[str]:
+        """The UUID of each GPU that this process sees."""
+        count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+        return [str(torch.cuda.get_device_properties(index).uuid) for index in range(count)]
+
+    def claim(self) -> None:
+        torch.cuda.set_device(self.device)
+
+    @contextmanager
+    def settings(self) -> Iterator[None]:
+        allows_tf32 = self.precision != "fp32"
+        before = torch.get_float32_matmul_precision()
+        cudnn = torch.backends.cudnn.flags(enabled=True, benchmark=True, allow_tf32=allows_tf32)
+        with self.forked_generators(), torch.cuda.device(self.device), cudnn:
+            torch.set_float32_matmul_precision("high" if allows_tf32 else "highest")
+            try:
+                yield
+            finally:
+                torch.set_float32_matmul_precision(before)
+
+    def forked_generators(self) -> AbstractContextManager[object]:
+        forked: AbstractContextManager[object] = torch.random.fork_rng(devices=[self.device])
+        return forked
+
+    def seed(self, *parts: int) -> None:
+        super().seed(*parts)
+        torch.cuda.manual_seed(mix_seed(*parts))
+
+    def upload(self, batch: Any) -> Any:
+        return tree_map(self._upload_value, batch)
+
+    def _upload_value(self, value: Any) -> Any:
+        if isinstance(value, Tensor):
+            return value.to(self.device, non_blocking=True)
+        # A tokenizer's BatchEncoding and a graph library's batch move themselves.
+        return value.to(self.device) if callable(getattr(value, "to", None)) else value
+
+
+CPU = Accelerator.of("cpu")

@@ -1,0 +1,1 @@
+"""Checkpoints of a task: their content, and their way to storage and back."""

@@ -1,0 +1,103 @@
+"""Task: what is learned. The engine does everything else."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import pyarrow as pa
+from torch import Tensor, nn
+
+from sparkdl.data.collate import default_collate
+from sparkdl.engine.freezing import freeze
+from sparkdl.errors import SparkdlError
+
+
+class Task:
+    """A model, with its loss and its predictions. Subclass it, and override what you need.
+
+    class Regression(sparkdl.Task):
+        def model(self):
+            return torch.nn.Linear(3, 1)
+
+        def loss(self, model, batch):
+            return (model(batch["features"])[:, 0] - batch["price"]).square().mean()
+
+        def predict(self, model, batch):
+            return {"estimate": model(batch["features"])[:, 0]}
+    """
+
+    # A saved subclass names its base class, and must do so by the public name.
+    __module__ = "sparkdl"
+
+    def model(self) -> nn.Module:
+        """Make the module. This runs on the driver and on each trainer, with the same seed."""
+        raise self._lacks("model(self)", "returns a torch module")
+
+    def loss(self, model: Any, batch: Any) -> Tensor | Mapping[str, Any]:
+        """The mean loss of the batch's rows, or a dict of that as "loss" and more to log."""
+        raise self._lacks("loss(self, model, batch)", "returns the batch's mean loss")
+
+    def predict(self, model: Any, batch: Any) -> Mapping[str, Any]:
+        """For each output column, a tensor or a list with one entry for each row."""
+        raise self._lacks("predict(self, model, batch)", "returns a dict of output columns")
+
+    def collate(self, rows: pa.RecordBatch, training: bool) -> Any:
+        """Turn rows into a batch, which is any nest of tensors and other values."""
+        return default_collate(rows)
+
+    def optimizer(self, model: Any, steps: int) -> Any:
+        """An Optimizer, or one and an LRScheduler, for a run of `steps` updates.
+
+        None leaves the choice to the Params.
+        """
+        return None
+
+    def metrics(self) -> Mapping[str, Any]:
+        """New torchmetrics, by name. Their states are merged over the trainers."""
+        return {}
+
+    def evaluate(self, model: Any, batch: Any, metrics: Mapping[str, Any]) -> None:
+        """Update the metrics from one validation batch."""
+        if metrics:
+            raise self._lacks("evaluate(self, model, batch, metrics)", "updates its metrics")
+
+    def _lacks(self, method: str, purpose: str) -> SparkdlError:
+        return SparkdlError(f"{type(self).__name__} needs a method {method}, which {purpose}.")
+
+
+class BuiltInTask(Task):
+    """A task of sparkdl's own stages. It has a few more hooks, which are not public."""
+
+    def make_batch(self, rows: pa.RecordBatch, training: bool, seed: int) -> Any:
+        """Stands in for `collate`, and raises BadRecord for a row that it cannot use.
+
+        It runs in a thread beside the model, so it draws from `seed` and never from a global
+        generator.
+        """
+        return default_collate(rows)
+
+    def freeze(self, model: Any, patterns: Sequence[str]) -> list[nn.Module]:
+        """Apply frozenLayers. Returns the submodules that stay in evaluation mode."""
+        return freeze(model, patterns)
+
+    def parameter_groups(self, model: Any, rate: float, decay: float) -> list[dict[str, Any]]:
+        """What the optimizer of the Params is given."""
+        return [{"params": [each for each in model.parameters() if each.requires_grad]}]
+
+    def title(self, model: Any) -> str:
+        """What progress lines and the report call the run."""
+        return type(model).__name__
+
+
+def overrides(task: Task, method: str) -> bool:
+    """Whether the task has its own version of one of Task's methods."""
+    return getattr(getattr(task, method), "__func__", None) is not getattr(Task, method)
+
+
+def require_task(value: object) -> Task:
+    if isinstance(value, type) and issubclass(value, Task):
+        raise SparkdlError(f"task is the class {value.__name__}. Give {value.__name__}().")
+    if not isinstance(value, Task):
+        raise SparkdlError(
+            f"task must be an instance of a subclass of sparkdl.Task, not a {type(value).__name__}."
+        )
+    return value

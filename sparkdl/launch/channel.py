@@ -1,0 +1,76 @@
+"""The connection between the driver and its training tasks, open only to holders of a secret."""
+
+import math
+import secrets
+import socket
+import struct
+from contextlib import suppress
+from dataclasses import dataclass, field
+from multiprocessing import AuthenticationError
+from multiprocessing.connection import Connection, answer_challenge, deliver_challenge
+
+from sparkdl.errors import SparkdlError
+from sparkdl.launch.addresses import Network
+
+_HANDSHAKE_TIMEOUT_S = 5
+
+
+@dataclass(frozen=True)
+class Invitation:
+    """All that a task needs to reach the driver."""
+
+    host: str
+    port: int
+    timeout_s: float
+    secret: bytes = field(repr=False)
+
+    def connect(self) -> tuple[Connection, str]:
+        """The connection, and this end's address."""
+        try:
+            stream = socket.create_connection((self.host, self.port), self.timeout_s)
+            address = stream.getsockname()[0]
+            connection = _as_connection(stream, self.timeout_s)
+            answer_challenge(connection, self.secret)
+            deliver_challenge(connection, self.secret)
+        except (OSError, EOFError) as error:
+            raise SparkdlError(
+                f"{socket.gethostname()} cannot reach the driver at {self.host}:{self.port} "
+                f"({error}). Set spark.driver.host to an address that the executors can reach, "
+                "and portRange to ports that they may."
+            ) from None
+        return connection, address
+
+
+class Listener:
+    def __init__(self, bind_address: str, host: str, network: Network) -> None:
+        self.socket = network.listen(bind_address)
+        self.invitation = Invitation(
+            host, self.socket.getsockname()[1], network.timeout_s, secrets.token_bytes(32)
+        )
+
+    def accept(self) -> Connection | None:
+        """The peer that is waiting, or None if it does not hold the secret."""
+        with (
+            suppress(AuthenticationError, AssertionError, EOFError, OSError),
+            self.socket.accept()[0] as stream,
+        ):
+            with _as_connection(stream.dup(), _HANDSHAKE_TIMEOUT_S) as guest:
+                deliver_challenge(guest, self.invitation.secret)
+                answer_challenge(guest, self.invitation.secret)
+            return _as_connection(stream, self.invitation.timeout_s)
+        return None
+
+    def close(self) -> None:
+        self.socket.close()
+
+
+def _as_connection(stream: socket.socket, timeout_s: float) -> Connection:
+    """A Connection uses the descriptor itself, so Python's own timeouts would not reach it."""
+    stream.setblocking(True)
+    stream.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    for option in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):
+        stream.setsockopt(socket.SOL_SOCKET, option, struct.pack("ll", math.ceil(timeout_s), 0))
+    if hasattr(socket, "TCP_USER_TIMEOUT"):
+        # With the pulses flowing, a task notices a driver whose host has vanished.
+        stream.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, math.ceil(timeout_s * 1500))
+    return Connection(stream.detach())

@@ -1,0 +1,1 @@
+"""Caffe's files, nets and solvers."""

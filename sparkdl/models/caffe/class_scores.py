@@ -1,0 +1,170 @@
+"""Finds a net's scores of classes, and says when they are not what `predict` takes them for."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from sparkdl.arrays import Shape
+from sparkdl.engine.seeds import own_torch_generator
+from sparkdl.errors import format_names, format_shape
+from sparkdl.logs import log
+from sparkdl.models.caffe.formats import caffe_pb2 as pb
+from sparkdl.models.caffe.inputs.specs import ImageSpec
+from sparkdl.models.caffe.layers.normalization import BatchNorm
+from sparkdl.models.caffe.net.graph import Graph, Node, Slot
+from sparkdl.models.caffe.net.net import Net
+
+_PROBABILITIES = "sparkdl/probabilities"
+#: The layer that turns each loss's input into probabilities.
+_ACTIVATIONS = {"SoftmaxWithLoss": "Softmax", "SigmoidCrossEntropyLoss": "Sigmoid"}
+#: The layers whose first bottom is a score for each class.
+_OVER_CLASSES = (*_ACTIVATIONS, "Accuracy", "HingeLoss", "InfogainLoss", "MultinomialLogisticLoss")
+_CHOOSE = "To rank another blob, give -blob. To get the values as they are, use -features."
+
+
+@dataclass(frozen=True)
+class Scores:
+    #: The blob of the net as it is written.
+    blob: str
+    #: In a training net, the loss or the Accuracy layer that reads it.
+    judge: Node | None = None
+
+    def added_layer(self) -> pb.LayerParameter | None:
+        """The layer that takes the place of the loss, and gives probabilities."""
+        loss = self.judge.layer.proto if self.judge else None
+        if loss is None or loss.type not in _ACTIVATIONS:
+            return None
+        layer = pb.LayerParameter(
+            name=_PROBABILITIES,
+            type=_ACTIVATIONS[loss.type],
+            bottom=[self.blob],
+            top=[_PROBABILITIES],
+        )
+        if loss.HasField("softmax_param"):
+            layer.softmax_param.CopyFrom(loss.softmax_param)
+        return layer
+
+
+def find_scores(graph: Graph) -> Scores:
+    """The last output of a deploy net, or what the main loss of a training net reads."""
+    judges = [
+        node for node in graph.nodes if node.layer.is_loss or node.layer.proto.type == "Accuracy"
+    ]
+    outputs = [graph.find(name) for name in graph.outputs]
+    unjudged = [
+        slot
+        for slot in outputs
+        if graph.producers[slot] not in judges and graph.producers[slot].bottoms
+    ]
+    if judges and not unjudged:
+        # An auxiliary loss has a smaller weight. Of equal ones, the last is the main one.
+        main = max(
+            reversed(judges), key=lambda node: (node.layer.is_loss, _loss_weight(graph, node))
+        )
+        return Scores(main.layer.proto.bottom[0], main)
+    slot = max(unjudged or outputs)
+    producer = graph.producers[slot]
+    if producer.layer.proto.type == "ArgMax":
+        # Its values are the numbers of classes, and ranking those would mean nothing.
+        slot = producer.bottoms[0]
+    return Scores(graph.names[slot])
+
+
+def _loss_weight(graph: Graph, node: Node) -> float:
+    return max(graph.loss_weights.get(slot, 0) for slot in node.tops)
+
+
+def describe_scores(net: Net, scores: Scores) -> str:
+    graph = net.graph
+    producer = graph.producers[graph.find(scores.blob)]
+    kind = producer.layer.proto.type
+    if added := scores.added_layer():
+        return f'the {added.type.lower()} of "{scores.blob}"'
+    text = f'"{scores.blob}", from a layer of the type {kind}'
+    if kind not in _ACTIVATIONS.values():
+        text += ". They rank classes only if the net is a classifier"
+    others = [name for name in graph.outputs if name != scores.blob and name not in graph.inputs]
+    if others and not scores.judge:
+        text += f". For {format_names(others, 5)}, give -blob"
+    return text
+
+
+def warn_unless_classes(net: Net, scores: Scores, shape: Shape, batch_size: int) -> None:
+    """`shape` is that of the scores for a batch of `batch_size` images."""
+    if reason := _why_not_classes(net, scores, shape, batch_size):
+        log.warning(
+            'the answer is not a class for each image: the blob "%s" %s. %s',
+            scores.blob,
+            reason,
+            _CHOOSE,
+        )
+
+
+def _why_not_classes(net: Net, scores: Scores, shape: Shape, batch_size: int) -> str | None:
+    graph = net.graph
+    slot = graph.find(scores.blob)
+    if shape[:1] != (batch_size,):
+        return f"is {format_shape(shape)} for a batch of {batch_size}, and not a row for each image"
+    if sum(size > 1 for size in shape[1:]) > 1 or (len(shape) == 4 and math.prod(shape[2:]) > 1):
+        return f"is a map of {format_shape(shape[1:])}, so each class given is a place in that map"
+    if graph.producers[slot].layer.proto.type == "ArgMax":
+        return "holds the numbers of classes, and not their scores"
+    if math.prod(shape[1:]) == 1:
+        return "has one value for an image, so the class given is always the first"
+    if judge := scores.judge:
+        image_inputs = set(net.route((slot,)).inputs)
+        if image_inputs.intersection(net.route(judge.bottoms[1:2]).inputs):
+            return "is trained to match the image itself, or another blob that is made from it"
+        if judge.layer.proto.type not in _OVER_CLASSES:
+            return f"is trained by a {judge.layer.proto.type} layer, which has no classes"
+    return None
+
+
+def warn_if_batch_matters(net: Net, scores: Scores, image: ImageSpec, batch_size: int) -> None:
+    """`batch_size` is one that the net takes."""
+    slot = net.graph.find(scores.blob)
+    route = net.route((slot,))
+    cause = None
+    for node in (step.node for step in route.steps):
+        if isinstance(node.layer, BatchNorm) and node.layer.uses_batch:
+            cause = (
+                f'Layer "{node.name}" normalizes by the batch, and not by its stored statistics. '
+                "Remove its use_global_stats: false, or set that to true."
+            )
+            break
+        if node.layer.carries_state:
+            cause = f'Layer "{node.name}" carries a state from each batch to the next.'
+            break
+    if cause is None and batch_size > 1 and _differs_among_others(net, slot, image, batch_size):
+        cause = "A layer mixes the images of a batch, or draws at random. Give a deploy net."
+    if cause:
+        log.warning("an image's answer depends on the rest of its batch. %s", cause)
+
+
+def _differs_among_others(net: Net, slot: Slot, image: ImageSpec, batch_size: int) -> bool:
+    """Runs one image of noise first in a batch, and then last among other images."""
+    (name,) = net.route((slot,)).inputs
+    producer = net.graph.producers[slot]
+    # Probabilities of noise can all be 0 or 1, which would hide a difference before them.
+    is_squashed = producer.layer.proto.type in _ACTIVATIONS.values()
+    wanted = (slot, producer.bottoms[0]) if is_squashed else (slot,)
+    with own_torch_generator(), torch.no_grad():
+        torch.default_generator.manual_seed(0)
+        first_batch = _noise(image, batch_size)
+        second_batch = _noise(image, batch_size) / 2
+        second_batch[-1] = first_batch[0]
+        first_values = net.run({name: first_batch}, wanted)
+        second_values = net.run({name: second_batch}, wanted)
+    for first, second in zip(first_values, second_values, strict=True):
+        has_rows = first.shape[:1] == second.shape[:1] == (batch_size,)
+        if has_rows and (first[0] - second[-1]).abs().max() > 1e-3 * first[0].abs().max():
+            return True
+    return False
+
+
+def _noise(image: ImageSpec, count: int) -> Tensor:
+    """A batch with values of the size that transformed pixels have."""
+    spread = 255 * image.scale / min(image.std, default=1)
+    return (torch.rand(count, *image.sample_shape) - 0.5) * spread

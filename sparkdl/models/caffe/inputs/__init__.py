@@ -1,0 +1,1 @@
+"""Turns the records of a net's data layers into batches."""

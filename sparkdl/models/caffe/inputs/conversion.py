@@ -1,0 +1,110 @@
+"""Records in the form in which they are written: as they are, or converted."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from sparkdl.arrays import Array
+from sparkdl.data.labels import format_label
+from sparkdl.data.records import Encoded, Records
+from sparkdl.errors import BadRecord
+from sparkdl.models.caffe.formats import caffe_pb2 as pb
+from sparkdl.models.caffe.inputs.specs import Decoding, TopSpec
+
+
+class Row(NamedTuple):
+    id: str
+    label: str
+    channels: int
+    height: int
+    width: int
+    encoded: bool
+    #: An image file, or interleaved pixels as uint8 or float32.
+    data: bytes
+
+    def datum(self) -> bytes:
+        datum = pb.Datum(
+            label=int(self.label),
+            encoded=self.encoded,
+            channels=self.channels,
+            height=self.height,
+            width=self.width,
+        )
+        shape = (self.height, self.width, self.channels)
+        if self.encoded:
+            datum.data = self.data
+        elif len(self.data) == self.channels * self.height * self.width:
+            datum.data = (
+                np.frombuffer(self.data, np.uint8).reshape(shape).transpose(2, 0, 1).tobytes()
+            )
+        else:
+            values = np.frombuffer(self.data, "<f4").reshape(shape).transpose(2, 0, 1)
+            datum.float_data.extend(values.ravel().tolist())
+        return datum.SerializeToString()
+
+
+def stored_row(records: Records, index: int) -> Row:
+    """Its first column as the data, and its second as the label."""
+    value, label = records.value(0, index), ""
+    if len(records.columns) > 1:
+        given = records.value(1, index)
+        label = given if isinstance(given, str) else " ".join(map(format_label, np.ravel(given)))
+    if isinstance(value, Encoded):
+        return Row(records.id_of(index), label, 0, 0, 0, True, value.data)
+    pixels = np.asarray(value, getattr(value, "dtype", np.float32))
+    return _raw_row(
+        records.id_of(index), label, pixels if pixels.ndim == 3 else pixels.reshape(-1, 1, 1)
+    )
+
+
+@dataclass(frozen=True)
+class Conversion:
+    decoding: Decoding
+    #: "keep", "raw", "png" or "jpg".
+    encoding: str
+    #: None where the records have no labels.
+    label: TopSpec | None
+    #: Labels must be whole numbers.
+    for_lmdb: bool
+    #: Whoever reads the output decodes any file as this does.
+    keeps_any_file: bool
+
+    def convert(self, records: Records, index: int) -> tuple[Row, Array]:
+        """The row, and its pixels."""
+        from sparkdl.data.images import decoding as images
+
+        name, label, value = (
+            records.id_of(index),
+            self._label(records, index),
+            records.value(0, index),
+        )
+        pixels, encoding = self.decoding.pixels(value), self.encoding
+        channels, height, width = pixels.shape
+        if encoding == "keep" and isinstance(value, Encoded) and not self.decoding.resize_to:
+            if self.keeps_any_file or images.is_plain(value.data, len(pixels)):
+                return Row(name, label, channels, height, width, True, value.data), pixels
+            encoding = "png" if pixels.dtype == np.uint8 and len(pixels) in (1, 3) else "raw"
+        if encoding in ("keep", "raw"):
+            return _raw_row(name, label, pixels), pixels
+        data = images.encode_image(pixels.transpose(1, 2, 0), encoding)
+        return Row(name, label, channels, height, width, True, data), pixels
+
+    def _label(self, records: Records, index: int) -> str:
+        if self.label is None:
+            return "0"
+        value = records.value(1, index)
+        found = np.asarray(self.label.number(value) if isinstance(value, str) else value, float)
+        if found.size != 1 or not np.isfinite(number := float(self.label.renumbered(found).sum())):
+            raise BadRecord("its label is missing, or is not one number.")
+        if self.for_lmdb and not (number.is_integer() and abs(number) < 2**31):
+            raise BadRecord(
+                f"its label is {number:g}, but an LMDB holds whole numbers. Write parquet."
+            )
+        return format_label(number)
+
+
+def _raw_row(name: str, label: str, pixels: Array) -> Row:
+    values = pixels if pixels.dtype == np.uint8 else pixels.astype("<f4")
+    channels, height, width = pixels.shape
+    return Row(name, label, channels, height, width, False, values.transpose(1, 2, 0).tobytes())

@@ -1,0 +1,103 @@
+"""Fully connected layers, and plain learned tensors."""
+
+import math
+from collections.abc import Sequence
+
+from torch import Tensor
+from torch.nn import functional as F
+
+from sparkdl.arrays import Shape
+from sparkdl.models.caffe.formats.data_layers import LabelRange
+from sparkdl.models.caffe.layers.base import (
+    BlobSpec,
+    Layer,
+    canonical_axis,
+    channels_last,
+    is_tracing,
+    layer_type,
+    require,
+)
+from sparkdl.models.caffe.layers.labels import check_indices
+from sparkdl.models.caffe.layers.precision import Precision
+
+
+@layer_type("InnerProduct", reads="inner_product_param")
+class InnerProduct(Layer):
+    precision = Precision.AUTOCAST
+    top_is_scratch = True
+
+    def setup(self) -> None:
+        self.param = self.proto.inner_product_param
+        self.blob_count = 1 + self.param.bias_term
+        require(self.param.num_output, "it needs a num_output of 1 or more.")
+
+    def top_shapes(self, *bottoms: Shape) -> Sequence[Shape]:
+        axis = canonical_axis(self.param.axis, bottoms[0])
+        return [(*bottoms[0][:axis], self.param.num_output)]
+
+    def blob_specs(self, *bottoms: Shape) -> Sequence[BlobSpec]:
+        return self._specs(math.prod(bottoms[0][self.param.axis :]))
+
+    def blob_specs_from(self, stored: Sequence[Shape]) -> Sequence[BlobSpec]:
+        return self._specs((1, 1, *stored[0])[-2 if self.param.transpose else -1])
+
+    def _specs(self, inputs: int) -> Sequence[BlobSpec]:
+        outputs = self.param.num_output
+        weight = (inputs, outputs) if self.param.transpose else (outputs, inputs)
+        bias = BlobSpec((outputs,), self.param.bias_filler)
+        return [BlobSpec(weight, self.param.weight_filler), bias][: self.blob_count]
+
+    def forward(self, x: Tensor) -> Tensor:
+        weight, *bias = self.blobs
+        weight = weight.t() if self.param.transpose else weight
+        if x.dim() == 4 and x.requires_grad and not (x.is_contiguous() or is_tracing()):
+            # Or the layers before would take the gradient's layout, and copy to and from it.
+            (x := x.view_as(x)).register_hook(
+                lambda back: None if back is None else channels_last(back)
+            )
+        return F.linear(x.flatten(self.param.axis), weight, *bias)
+
+
+@layer_type("Embed", reads="embed_param")
+class Embed(Layer):
+    top_is_scratch = True
+
+    def setup(self) -> None:
+        self.param = param = self.proto.embed_param
+        self.blob_count = 1 + param.bias_term
+        require(param.num_output and param.input_dim, "it needs a num_output and an input_dim.")
+
+    def top_shapes(self, *bottoms: Shape) -> Sequence[Shape]:
+        return [(*bottoms[0], self.param.num_output)]
+
+    def blob_specs(self, *bottoms: Shape) -> Sequence[BlobSpec]:
+        param = self.param
+        weight = BlobSpec((param.input_dim, param.num_output), param.weight_filler)
+        return [weight, BlobSpec((param.num_output,), param.bias_filler)][: self.blob_count]
+
+    def blob_specs_from(self, stored: Sequence[Shape]) -> Sequence[BlobSpec]:
+        return self.blob_specs()
+
+    def label_range(self, *bottoms: Shape) -> LabelRange:
+        return LabelRange(self.param.input_dim)
+
+    def forward(self, x: Tensor) -> Tensor:
+        indices, (weight, *bias) = x.detach().long(), self.blobs
+        check_indices(indices, len(weight), "index", "rows (input_dim)")
+        rows = F.embedding(indices, weight)
+        return rows + bias[0] if bias else rows
+
+
+@layer_type("Parameter", reads="parameter_param")
+class Parameter(Layer):
+    bottom_count = (0, 0)
+    blob_count = 1
+
+    def top_shapes(self, *bottoms: Shape) -> Sequence[Shape]:
+        return [tuple(self.proto.parameter_param.shape.dim)]
+
+    def blob_specs(self, *bottoms: Shape) -> Sequence[BlobSpec]:
+        return [BlobSpec(self.top_shapes()[0])]
+
+    def forward(self) -> Tensor:
+        return self.blobs[0].clone()

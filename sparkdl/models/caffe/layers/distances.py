@@ -1,0 +1,79 @@
+"""Losses that compare two tensors, with no class labels."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from sparkdl.arrays import Shape
+from sparkdl.errors import format_shape
+from sparkdl.models.caffe.formats import caffe_pb2 as pb
+from sparkdl.models.caffe.layers.base import Layer, layer_type, require, with_value
+from sparkdl.models.caffe.layers.labels import warn_of_spare_labels
+from sparkdl.models.caffe.layers.losses import Normalizer
+
+
+class Distance(Layer):
+    bottom_count = (2, 2)
+    is_loss = True
+
+    def top_shapes(self, *bottoms: Shape) -> Sequence[Shape]:
+        first, second, *_ = bottoms
+        require(
+            first and first[:1] == second[:1] and math.prod(first) == math.prod(second),
+            f"its bottoms are {format_shape(first)} and {format_shape(second)}, but they must have "
+            "the same batch size, and equally many values.",
+        )
+        return [()]
+
+
+@layer_type("EuclideanLoss")
+class EuclideanLoss(Distance):
+    def forward(self, x: Tensor, target: Tensor) -> Tensor:
+        return (x - target.reshape(x.shape)).square().sum() / (2 * max(1, len(x)))
+
+
+@layer_type("SigmoidCrossEntropyLoss", reads="loss_param")
+class SigmoidCrossEntropyLoss(Distance):
+    def setup(self) -> None:
+        self.normalizer = Normalizer(self.proto.loss_param, pb.LossParameter.BATCH_SIZE)
+
+    def mean_weights(self, *bottoms: Tensor) -> Sequence[Tensor] | None:
+        return self.normalizer.mean_weights(bottoms[1])
+
+    def forward(self, x: Tensor, target: Tensor) -> Tensor:
+        target, ignored = target.detach().reshape(x.shape), self.normalizer.ignored
+        losses = F.binary_cross_entropy_with_logits(x, target, reduction="none")
+        return self.normalizer.reduce(losses, None if ignored is None else target.long() != ignored)
+
+
+@layer_type("ContrastiveLoss", reads="contrastive_loss_param")
+class ContrastiveLoss(Distance):
+    bottom_count = (3, 3)
+
+    def top_shapes(self, *bottoms: Shape) -> Sequence[Shape]:
+        first, _, similar = bottoms
+        pairs = math.prod(first[:1])
+        has_spare_labels = math.prod(similar) > pairs and math.prod(similar[1:]) == 1
+        require(
+            math.prod(first[2:]) == 1 and (math.prod(similar) == pairs or has_spare_labels),
+            f"its bottoms are {', '.join(map(format_shape, bottoms))}, but it needs two vectors "
+            "and one label for each pair.",
+        )
+        warn_of_spare_labels(self, similar, pairs)
+        return super().top_shapes(*bottoms)
+
+    def forward(self, first: Tensor, second: Tensor, labels: Tensor) -> Tensor:
+        param = self.proto.contrastive_loss_param
+        similar = labels.flatten()[: len(first)].long() != 0
+        squared = (first - second.reshape(first.shape)).unsqueeze(-1).flatten(1).square().sum(1)
+        if param.legacy_version:
+            apart = (param.margin - squared).relu()
+        else:
+            distance = squared.detach().sqrt()
+            short = (param.margin - distance).relu()
+            # Caffe's 1e-4 keeps the gradient finite where the two vectors are the same.
+            apart = with_value(-squared * short / (distance + 1e-4), short.square())
+        return torch.where(similar, squared, apart).sum() / (2 * max(1, len(first)))

@@ -1,0 +1,109 @@
+"""Solver: the engine alone, in this process."""
+
+import time
+from contextlib import closing
+from dataclasses import replace
+
+import torch
+
+from sparkdl.config import CLUSTER_SETTINGS, SETTINGS, SYNC_SETTINGS, Config
+from sparkdl.engine.devices import local_devices, place
+from sparkdl.engine.loop import TrainLoop
+from sparkdl.engine.stopping import StopRequests
+from sparkdl.engine.world import World
+from sparkdl.errors import SettingError
+from sparkdl.logs import log
+from sparkdl.models.caffe.formats.models import parse_model
+from sparkdl.models.caffe.inference import Predictor
+from sparkdl.models.caffe.job_inputs import Inputs
+from sparkdl.models.caffe.jobs import InferenceJob
+from sparkdl.models.caffe.net.net import Net
+from sparkdl.models.caffe.planning import plan_training, validates
+from sparkdl.models.caffe.summaries import summarize_training_sources
+from sparkdl.models.caffe.training.outputs import RunOutputs
+from sparkdl.models.caffe.training.reviewing import review
+from sparkdl.models.caffe.training.snapshots import model_bytes
+from sparkdl.models.caffe.training.state import assemble, describe, starting_notes
+from sparkdl.report.history import History
+from sparkdl.report.run_report import Review
+
+
+class Solver:
+    """Trains on one device, with no Spark.
+
+    solver = Solver(Config(protoFile="solver.prototxt"))
+    solver.step(100)
+    solver.solve()
+    """
+
+    def __init__(self, conf: Config) -> None:
+        if not isinstance(conf, Config):
+            raise SettingError('Solver takes a Config, as in Config(protoFile="solver.prototxt").')
+        for name in (*CLUSTER_SETTINGS, *SYNC_SETTINGS):
+            if conf._is_set(name) and getattr(conf, name) != SETTINGS[name].default:
+                raise SettingError(
+                    f"Solver is one trainer, so it takes no {name}. Use CaffeOnSpark for several."
+                )
+        began = time.monotonic()
+        self._job = job = plan_training(Inputs(conf), Inputs(conf) if validates(conf) else None)
+        self._storage = conf._storage
+        placement = place(job.devices, [local_devices(job.devices)])
+        if placement.warning:
+            log.warning("%s", placement.warning)
+        world = World(torch.device(placement.devices[0]))
+        self._parts = assemble(job, world.device)
+        self._plan = replace(describe(job, self._parts), devices=placement.devices)
+        for note in summarize_training_sources(job, self._parts) + starting_notes(job, self._parts):
+            log.info("%s", note)
+        # Nothing refers back to the Solver, so it frees its threads and its data when dropped.
+        self._desk = RunOutputs(conf, job, self._storage)
+        self._training = TrainLoop({0: job}, self._parts, world, self._desk.take, began)
+
+    @property
+    def iter(self) -> int:
+        """The iterations completed."""
+        return self._training.iteration
+
+    @property
+    def net(self) -> Net:
+        """The training net, with the live weights."""
+        return self._parts.net
+
+    @property
+    def history(self) -> History:
+        return self._desk.reporter.history
+
+    @property
+    def skippedRecords(self) -> dict[str, str]:
+        """Under onBadRecord="skip": each record that has been left out, and why."""
+        return self._desk.reporter.skips.records
+
+    def step(self, iterations: int = 1) -> None:
+        """Train, validating and taking snapshots at the solver's intervals."""
+        if iterations < 0:
+            raise SettingError(f"cannot take {iterations} steps. Give 0 or more.")
+        self._training.step(iterations)
+
+    def snapshot(self) -> str:
+        """Save the model and the solver state now. Returns the state's path."""
+        return self._training.snapshot()
+
+    def solve(self) -> None:
+        """Train to `max_iter` with live progress, and save. An interrupt takes a snapshot first."""
+        desk = self._desk
+        desk.shelf.prepare(self._job)
+        with (
+            StopRequests(self._job.outputs, self._storage) as stop,
+            desk.reporter,
+            closing(desk),
+        ):
+            desk.reporter.begin(replace(self._plan, first_iteration=self.iter))
+            if not self._training.solve(stop.made):
+                raise stop.outcome(desk.shelf.newest)
+        desk.write_report(
+            lambda: parse_model(model_bytes(self.net, False), "the model"), self._review
+        )
+
+    def _review(self, job: InferenceJob) -> Review:
+        predictor = Predictor(job, torch.device(self._plan.devices[0]))
+        return review(predictor, range(predictor.count))

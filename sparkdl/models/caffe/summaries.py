@@ -1,0 +1,27 @@
+"""What a job prints about its sources before it runs."""
+
+from sparkdl.data.summary import summarize
+from sparkdl.models.caffe.jobs import NetWithInputs, TrainingJob
+from sparkdl.models.caffe.net.net import Net
+from sparkdl.models.caffe.training.state import TrainingState
+
+
+def summarize_sources(title: str, fed: NetWithInputs, net: Net) -> list[str]:
+    """A text for each data layer of `net`."""
+    whole_net = net.route(tuple(net.shapes))
+    label_ranges = net.label_ranges(whole_net)
+    texts = []
+    for feed in fed.feeds:
+        ranges = [
+            each for top in feed.spec.tops for each in label_ranges.get(top.name, {}).values()
+        ]
+        scored_classes = min((each.classes for each in ranges), default=None)
+        texts.append(summarize(title, feed.dataset, scored_classes))
+    return texts
+
+
+def summarize_training_sources(job: TrainingJob, parts: TrainingState) -> list[str]:
+    texts = summarize_sources("Training data", job.train, parts.net)
+    for validator in parts.validators:
+        texts += summarize_sources("Validation data", job.tests[validator.index], validator.net)
+    return texts

@@ -1,0 +1,1 @@
+"""What is particular to training a Caffe net."""

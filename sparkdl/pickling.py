@@ -1,0 +1,88 @@
+"""Pickles and copies the user's objects whole: with their own code, and with gradient hooks."""
+
+import copy
+import io
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import ExitStack
+from types import FunctionType, ModuleType
+from typing import Any, TypeVar
+
+import cloudpickle
+from torch import Tensor, nn
+
+from sparkdl import user_code
+
+T = TypeVar("T")
+
+#: cloudpickle keeps one list, for the whole process, of the modules that it pickles by value.
+_REGISTRY_LOCK = threading.RLock()
+
+
+class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Classes and functions from the user's own files go into the pickle, not just their names."""
+
+    def dump(self, value: Any) -> None:
+        with _REGISTRY_LOCK, ExitStack() as self._registered:
+            super().dump(value)
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, ModuleType):
+            self._pickle_by_value(value)
+        elif isinstance(value, type | FunctionType):
+            self._pickle_by_value(sys.modules.get(value.__module__))
+        elif type(value) is nn.Parameter and any(_hooks_of(value)):
+            state = (vars(value), *_hooks_of(value))
+            arguments = (value.data, value.requires_grad)
+            return nn.Parameter, arguments, state, None, None, _make_hook_restorer()
+        return super().reducer_override(value)
+
+    def _pickle_by_value(self, module: ModuleType | None) -> None:
+        if module is None or module.__name__ in cloudpickle.list_registry_pickle_by_value():
+            return
+        if user_code.is_users_module(module) and module.__name__ in sys.modules:
+            cloudpickle.register_pickle_by_value(module)
+            self._registered.callback(cloudpickle.unregister_pickle_by_value, module)
+
+
+def dumps(value: object, what: str) -> bytes:
+    """Plain `pickle.loads` reads it. `what` names the value in an error, as in "the task"."""
+    buffer = io.BytesIO()
+    with user_code.running(f"pickling {what}"):
+        CodePickler(buffer).dump(value)
+    return buffer.getvalue()
+
+
+def deep_copy(value: T, what: str) -> T:
+    """Like `copy.deepcopy`, which would drop the hooks of parameters."""
+    memo: dict[int, Any] = {}
+    with user_code.running(f"copying {what}"):
+        copied = copy.deepcopy(value, memo)
+    restore = _make_hook_restorer()
+    # Under its own id, the memo lists every object that has been copied.
+    for original in memo.get(id(memo), ()):
+        if isinstance(original, nn.Parameter) and not nn.parameter.is_lazy(original):
+            restore(memo[id(original)], ({}, *_hooks_of(original)))
+    return copied
+
+
+def _hooks_of(tensor: Tensor) -> tuple[list[Any], list[Any]]:
+    """Those that see its gradient, and those that run once that has been accumulated."""
+    on_gradient = tensor._backward_hooks or {}
+    after_accumulating = tensor._post_accumulate_grad_hooks or {}
+    return list(on_gradient.values()), list(after_accumulating.values())
+
+
+def _make_hook_restorer() -> Callable[[Any, Any], None]:
+    """A nested function is pickled by value, so that a saved file names nothing of sparkdl's."""
+
+    def restore(parameter: Any, state: Any) -> None:
+        attributes, on_gradient, after_accumulating = state
+        vars(parameter).update(attributes)
+        for hook in on_gradient if parameter.requires_grad else ():
+            parameter.register_hook(hook)
+        for hook in after_accumulating if parameter.requires_grad else ():
+            parameter.register_post_accumulate_grad_hook(hook)
+
+    return restore

@@ -1,0 +1,1 @@
+"""Local and remote files, which are published whole or not at all."""
