@@ -1,0 +1,54 @@
+"""Tells kinds of Arrow types apart, and defines the type in which an ML vector arrives."""
+
+import pyarrow as pa
+
+_VECTOR_MARK = b"sparkdl.vector"
+#: A dense ML vector. Its length is not in Spark's schema, so it is a list with a mark.
+VECTOR = pa.list_(pa.field("element", pa.float32(), metadata={_VECTOR_MARK: b"dense"}))
+
+
+def is_vector(kind: pa.DataType) -> bool:
+    return pa.types.is_list(kind) and _VECTOR_MARK in (kind.value_field.metadata or {})
+
+
+def is_variable_list(kind: pa.DataType) -> bool:
+    return isinstance(kind, pa.ListType | pa.LargeListType | pa.ListViewType | pa.LargeListViewType)
+
+
+def is_text_or_bytes(kind: pa.DataType) -> bool:
+    return bool(
+        pa.types.is_string(kind)
+        or pa.types.is_large_string(kind)
+        or pa.types.is_string_view(kind)
+        or pa.types.is_binary(kind)
+        or pa.types.is_large_binary(kind)
+        or pa.types.is_binary_view(kind)
+        or pa.types.is_fixed_size_binary(kind)
+    )
+
+
+def without_views(kind: pa.DataType) -> pa.DataType:
+    """The same type with large strings and bytes for views of them, which Arrow cannot `take`."""
+    if pa.types.is_string_view(kind):
+        return pa.large_string()
+    if pa.types.is_binary_view(kind):
+        return pa.large_binary()
+    if pa.types.is_struct(kind):
+        return pa.struct([field_without_views(field) for field in kind])
+    if pa.types.is_map(kind):
+        return pa.map_(field_without_views(kind.key_field), field_without_views(kind.item_field))
+    if pa.types.is_list(kind):
+        return pa.list_(field_without_views(kind.value_field))
+    if pa.types.is_large_list(kind):
+        return pa.large_list(field_without_views(kind.value_field))
+    if pa.types.is_fixed_size_list(kind):
+        return pa.list_(field_without_views(kind.value_field), kind.list_size)
+    return kind
+
+
+def field_without_views(field: pa.Field) -> pa.Field:
+    return field.with_type(without_views(field.type))
+
+
+def empty_batch(schema: pa.Schema) -> pa.RecordBatch:
+    return pa.RecordBatch.from_arrays([pa.nulls(0, field.type) for field in schema], schema=schema)
