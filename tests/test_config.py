@@ -1,4 +1,5 @@
 import copy
+import pickle
 import subprocess
 import sys
 from pathlib import Path
@@ -7,7 +8,7 @@ import pytest
 
 import sparkdl
 from sparkdl import Config
-from sparkdl.config import SETTINGS
+from sparkdl.config import SETTINGS, given_settings
 from tests.support import data_layer, refusal, write_project
 
 DEFAULTS = {
@@ -154,6 +155,34 @@ def test_a_change_on_disk_and_in_memory_is_an_error():
     assert "edited in memory too" in refusal(getattr, conf, "solverParameter")
     conf.protoFile = conf.protoFile
     assert conf.solverParameter.max_iter == 9
+
+
+def test_a_pickle_keeps_edits_and_a_copy_reads_afresh():
+    write_project(max_iter=9)
+    conf = Config(protoFile="solver.prototxt", devices=2)
+    conf.solverParameter.max_iter = 3
+    loaded = pickle.loads(pickle.dumps(conf))
+    assert (loaded.devices, loaded.solverParameter.max_iter) == (2, 3)
+    assert copy.copy(conf).solverParameter.max_iter == 9
+    assert copy.deepcopy(conf).solverParameter.max_iter == 9
+
+
+def test_a_pickle_of_the_first_release_keeps_its_settings():
+    pickled = (
+        b"\x80\x02csparkdl.config\nConfig\n)\x81}(X\x03\x00\x00\x00_scNX\x07\x00\x00\x00_values"
+        b"}X\x07\x00\x00\x00devicesK\x02sub."
+    )
+    conf = pickle.loads(pickled)
+    conf.protoFile = "s"
+    assert given_settings(conf) == {"devices": 2, "protoFile": "s"}
+
+
+def test_given_settings_are_those_that_the_user_has_set():
+    conf = Config(devices=1, modelPath="m", label="y")
+    str(conf)
+    conf.modelPath = ""
+    conf.label = None
+    assert given_settings(conf) == {"devices": 1}
 
 
 def test_the_docs_list_every_setting():

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from contextlib import nullcontext
 
 from sparkdl.cli.options import ToolFlags
-from sparkdl.config import Config
+from sparkdl.config import Config, given_settings
 from sparkdl.config.settings import Setting, boolean, choice, image_size, text, whole
 from sparkdl.errors import SettingError, SparkdlError, format_count
 from sparkdl.logs import log
@@ -54,7 +54,7 @@ def run(args: Sequence[str]) -> None:
         raise SettingError(
             "give both -output and -outputFormat, which is lmdb, parquet or sequence."
         )
-    if flags._is_set("seed") and not flags.shuffle:
+    if "seed" in given_settings(flags) and not flags.shuffle:
         raise SettingError("-seed fixes the order of -shuffle. Add that, or remove -seed.")
     _convert(flags, source)
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from sparkdl.cli.job import run_job
 from sparkdl.cli.options import read_options
-from sparkdl.config import Config
+from sparkdl.config import Config, given_settings
 from sparkdl.errors import SparkdlError
 from sparkdl.logs import log
 from sparkdl.models.caffe.formats.datum import image_records
@@ -40,7 +40,7 @@ _EXTRACT = "-features hidden,scores -label label -output out/features -outputFor
 def run_demo(args: Sequence[str]) -> None:
     options = read_options(args, [Config.outputPath])
     given = Config(None, options.rest)
-    folder = given.outputPath if given._is_set("outputPath") else "sparkdl-demo"
+    folder = given.outputPath if "outputPath" in given_settings(given) else "sparkdl-demo"
     if local_path(folder) is None:
         raise SparkdlError(f"the demo's -output must be a local folder, not {folder}.")
     folder, before = absolute(folder), os.getcwd()

@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING
 
 from sparkdl.config import Config
+from sparkdl.config.storage import storage_of_config
 from sparkdl.errors import SettingError, format_count
 from sparkdl.logs import log
 from sparkdl.models.caffe.inputs.read_paths import add_model
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
 
 
 def run_job(session: "SparkSession", conf: Config) -> None:
-    driver, storage = CaffeOnSpark(session), conf._storage
+    driver, storage = CaffeOnSpark(session), storage_of_config(conf)
     training, testing = Source(conf, True), Source(conf, False)
     output = OutputFolder(session, conf.outputPath, conf.overwrite)
     # What follows training is checked first: no one should train for hours and then hear of a typo.
@@ -62,5 +63,5 @@ def _rehearse(session: "SparkSession", source: Source, output: OutputFolder) -> 
         output.check(read)
         output.check_format(conf.outputFormat, feature_schema(blobs))
     else:
-        prepare_output_file(conf._storage, conf.outputPath, read, "-output")
+        prepare_output_file(storage_of_config(conf), conf.outputPath, read, "-output")
     return inference

@@ -9,7 +9,7 @@ from typing import NoReturn
 
 import sparkdl
 from sparkdl.cli.options import COMMAND_FLAGS, read_options
-from sparkdl.config import SETTINGS, Config
+from sparkdl.config import SETTINGS, Config, given_settings
 from sparkdl.config.flags import describe_flags
 from sparkdl.errors import SettingError, SparkdlError, Stopped, suggest
 
@@ -98,8 +98,7 @@ def _run_job(args: list[str]) -> None:
     from sparkdl.spark.startup import command_session
 
     with command_session(options.master, conf.clusterSize, options.verbose) as session:
-        conf._sc = session
-        run_job(session, conf)
+        run_job(session, Config(session, [], **given_settings(conf)))
 
 
 def _read_files_early(conf: Config) -> None:

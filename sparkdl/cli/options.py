@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from sparkdl.config.flags import describe_flags, parse_flags
-from sparkdl.config.settings import Setting, boolean, text
+from sparkdl.config.settings import Setting, boolean, given_settings, text
 from sparkdl.errors import SettingError
 
 
@@ -50,11 +50,10 @@ class ToolFlags:
     required: tuple[str, ...] = ()
 
     def __init__(self, args: Sequence[str]) -> None:
-        self._values: dict[str, Any] = {}
         for setting, value in parse_flags(args, self.settings()):
             setattr(self, setting.name, value)
         for name in self.required:
-            if not self._is_set(name):
+            if name not in given_settings(self):
                 setting = getattr(type(self), name)
                 raise SettingError(f"-{setting.flag} is missing. {setting.help}")
 
@@ -65,13 +64,3 @@ class ToolFlags:
     @classmethod
     def help(cls) -> str:
         return f"{inspect.getdoc(cls)}\n\n{describe_flags(cls.settings())}"
-
-    def _is_set(self, name: str) -> bool:
-        return name in self._values
-
-    def _default(self, setting: Setting[Any]) -> Any:
-        return setting.default
-
-    def _store(self, name: str, value: object) -> None:
-        if value not in (None, ""):
-            self._values[name] = value

@@ -4,9 +4,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from sparkdl.cli.options import read_options
-from sparkdl.config import SETTINGS, Config
+from sparkdl.config import SETTINGS, Config, given_settings
 from sparkdl.config.flags import describe_flags
 from sparkdl.config.settings import Setting, positive, text
+from sparkdl.config.storage import storage_of_config
 from sparkdl.errors import SettingError
 from sparkdl.search.specs import checked, parse_spec, require_packages
 from sparkdl.storage.files import Storage, display
@@ -31,7 +32,7 @@ def run(args: Sequence[str]) -> None:
     options = read_options(args, [*SETTINGS.values(), Flags.spec])
     paths = [each.removeprefix("-spec=") for each in options.rest if each.startswith("-spec=")]
     conf = Config(None, [each for each in options.rest if not each.startswith("-spec=")])
-    if not (paths and conf.protoFile and conf._is_set("outputPath")):
+    if not (paths and conf.protoFile and "outputPath" in given_settings(conf)):
         raise SettingError("a search needs -conf, -spec and -output.")
     require_packages()
     slots, storage = 1, Storage()
@@ -42,8 +43,10 @@ def run(args: Sequence[str]) -> None:
     from sparkdl.spark.startup import command_session
 
     with command_session(options.master, slots, options.verbose) as session:
-        conf._sc = session
-        Search(session, conf, conf.outputPath, **_read_spec(conf._storage, paths[-1])).run()
+        conf = Config(session, [], **given_settings(conf))
+        Search(
+            session, conf, conf.outputPath, **_read_spec(storage_of_config(conf), paths[-1])
+        ).run()
 
 
 def _read_spec(storage: Storage, path: str) -> dict[str, Any]:

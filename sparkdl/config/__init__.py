@@ -2,14 +2,14 @@
 
 import logging
 from collections.abc import Mapping, Sequence
-from functools import cached_property
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
 
 from sparkdl.config.flags import parse_flags, parse_mapping
 from sparkdl.config.settings import (
     Setting,
     boolean,
     choice,
+    given_settings,
     name_or_number,
     names,
     one_of,
@@ -24,16 +24,30 @@ from sparkdl.logs import log
 
 if TYPE_CHECKING:
     from sparkdl.models.caffe.formats import caffe_pb2 as pb
-    from sparkdl.models.caffe.formats.solver_files import SolverFiles
-    from sparkdl.storage.files import Storage
 
-CONNECTION_NONE, CONNECTION_RDMA, CONNECTION_SOCKET = 0, 1, 2
+__all__ = [
+    "CLUSTER_SETTINGS",
+    "CONNECTION_NONE",
+    "CONNECTION_RDMA",
+    "CONNECTION_SOCKET",
+    "SETTINGS",
+    "SYNC_SETTINGS",
+    "Config",
+    "given_settings",
+    "solver_cache",
+    "spark_of",
+]
+
+CONNECTION_NONE = 0
+CONNECTION_RDMA = 1
+CONNECTION_SOCKET = 2
 _CONNECTIONS = {"none": 0, "infiniband": 1, "rdma": 1, "ethernet": 2, "socket": 2}
+#: Turning on one of these settings turns off the other.
 _EXCLUDES = {"isTest": "isFeature", "isFeature": "isTest"}
 
 
 class _AddedLabel(str):
-    """The label blob, where `features` shows it although the user did not list it."""
+    """The name of the label blob, marked as added to `features` by us and not by the user."""
 
 
 def _without_added_label(value: object) -> list[str]:
@@ -43,14 +57,26 @@ def _without_added_label(value: object) -> list[str]:
 
 
 class _Features(Setting[list[str]]):
-    """A list that ends with the label blob, and stays the same list so that edits take effect."""
+    """The list of features, which ends with the label blob.
 
-    def _value(self, config: "Config") -> list[str]:
-        blobs = config._values.setdefault(self.name, [])
+    Each read returns the same list, so that edits of it take effect.
+    """
+
+    def value_in(self, instance: "Config") -> list[str]:
+        blobs: list[str] = vars(instance).setdefault(self.name, [])
         blobs[:] = [name for name in blobs if not isinstance(name, _AddedLabel)]
-        if blobs and config.label and config.label not in blobs:
-            blobs.append(_AddedLabel(config.label))
-        return cast(list[str], blobs)
+        if blobs and instance.label and instance.label not in blobs:
+            blobs.append(_AddedLabel(instance.label))
+        return blobs
+
+
+def _executor_instances(conf: "Config") -> int:
+    """Returns the number of executors that Spark was asked for, or 1."""
+    spark = spark_of(conf)
+    if spark is None:
+        return 1
+    context = getattr(spark, "sparkContext", spark)
+    return max(1, int(context.getConf().get("spark.executor.instances", "1")))
 
 
 class Config:
@@ -88,12 +114,17 @@ class Config:
     logDir = Setting[str | None]("logDir", text, None, "Write TensorBoard's events here.", "DIR")
     reportPath = Setting[str | None]("report", text, None, "Write an HTML report here.", "FILE")
     overwrite = Setting("overwrite", boolean, False, "Replace features that exist at -output.")
-    clusterSize = Setting("clusterSize", positive, 1, "Executors that train.", "N")
+    clusterSize = Setting(
+        "clusterSize", positive, 1, "Executors that train.", "N", default_from=_executor_instances)
     devices = Setting("devices", positive, 1, "GPUs or CPU trainers on each executor.", "N")
     minClusterSize = Setting[int | None](
         "minClusterSize", positive, None, "Go on with this few executors, if need be.", "N")
     maxRestarts = Setting("maxRestarts", whole, 3, "How often to recover from a failure.", "N")
-    timeout = Setting("timeout", seconds, 300.0, "The limit of every wait.", "SECONDS")
+    timeout = Setting(
+        "timeout", seconds, 300.0,
+        "How long to wait for task slots, or for a trainer that is silent or stuck. An executor "
+        "may take ten times as long to fetch its files, and a trainer has at least 60 s to start.",
+        "SECONDS")
     networkInterface = Setting[str | None](
         "networkInterface", text, None, "The interface, or the subnet, to talk over.", "NAME")
     portRange = Setting[tuple[int, int] | None](
@@ -125,7 +156,8 @@ class Config:
         "How GPUs exchange gradients. By default, the best that is there.", "ethernet|infiniband")
     lmdb_partitions = Setting(
         "lmdb_partitions", positive, 1,
-        "Partitions of an LMDB, or of listed files, for test, features and makeRDD.", "N")
+        "Partitions of an LMDB, or of listed files, for test, features and makeRDD.", "N",
+        default_from=lambda conf: conf.clusterSize)
     isRddPersistent = Setting(
         "persistent", boolean, False, "Persist the source's RDD, and features, on disk.")
     shuffle = Setting[bool | None](
@@ -149,7 +181,7 @@ class Config:
     # fmt: on
 
     _sc: Any
-    _values: dict[str, Any]
+    _solver_cache: dict[str, Any]
 
     def __init__(
         self,
@@ -162,7 +194,10 @@ class Config:
         if isinstance(args, str):
             raise SettingError('give the flags as a list, such as ["-conf", "solver.prototxt"].')
         self._sc = sc
-        self._values = {"label": "label"} if args is None and not settings else {}
+        self._solver_cache = {}
+        if args is None and not settings:
+            # CaffeOnSpark's Config has this label only when it is made with no arguments.
+            self.label = "label"
         if isinstance(args, Mapping):
             flags = parse_mapping(args, SETTINGS.values())
         else:
@@ -174,28 +209,35 @@ class Config:
         for name, value in settings.items():
             setattr(self, name, value)
 
+    # These four import Caffe's formats on first use, so that other jobs need not load them.
+
     @property
     def solverParameter(self) -> "pb.SolverParameter":
         """The parsed solver. Edits take effect, and a file that has changed is read again."""
-        return self._files.solver().proto
+        from sparkdl.models.caffe.config_files import files_of
+
+        return files_of(self).solver().proto
 
     @property
     def netParam(self) -> "pb.NetParameter":
         """The parsed net. Edits take effect, and a file that has changed is read again."""
-        return self._files.train_net().definition.proto
+        from sparkdl.models.caffe.config_files import files_of
+
+        return files_of(self).train_net().definition.proto
 
     @property
     def train_data_layer_id(self) -> int:
         """The index of the training data layer in `netParam.layer`, or -1."""
-        return next((layer.index for layer in self._files.train_net().data_layers()), -1)
+        from sparkdl.models.caffe.config_files import train_data_layer_id
+
+        return train_data_layer_id(self)
 
     @property
     def test_data_layer_id(self) -> int:
         """The index of the test data layer in `netParam.layer`, or -1."""
-        net = self._files.test_net()
-        if net.definition.proto is not self.netParam:
-            return -1
-        return next((layer.index for layer in net.data_layers()), -1)
+        from sparkdl.models.caffe.config_files import test_data_layer_id
+
+        return test_data_layer_id(self)
 
     @property
     def log(self) -> logging.Logger:
@@ -205,17 +247,23 @@ class Config:
         return "\n".join(f"{name}: {getattr(self, name)}" for name in SETTINGS)
 
     def __repr__(self) -> str:
-        values = ", ".join(f"{name}={value!r}" for name, value in self._values.items())
+        values = ", ".join(f"{name}={value!r}" for name, value in given_settings(self).items())
         return f"Config({values})"
 
     def __copy__(self) -> "Config":
-        """The same settings, whose files are read afresh."""
-        return Config(self._sc, [], **self._values)
+        """Returns a Config with the same settings, which reads its files afresh."""
+        return Config(self._sc, [], **given_settings(self))
 
     def __deepcopy__(self, memo: object) -> "Config":
         return self.__copy__()
 
-    if not TYPE_CHECKING:  # Or mypy would accept any attribute.
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # Version 0.1.0 pickled the settings in a dict of their own, and no cache.
+        attributes = {"_solver_cache": {}, **state}
+        attributes |= attributes.pop("_values", {})
+        vars(self).update(attributes)
+
+    if not TYPE_CHECKING:  # Otherwise mypy would accept any attribute.
 
         def __getattr__(self, name: str) -> Any:
             raise _unknown(name)
@@ -223,51 +271,31 @@ class Config:
         def __setattr__(self, name: str, value: object) -> None:
             if name in _READ_ONLY:
                 raise UnknownSettingError(f"Config's {name} is read-only.")
-            if name not in SETTINGS and name not in ("_sc", "_values"):
+            if name not in SETTINGS and name not in ("_sc", "_solver_cache"):
                 raise _unknown(name)
             super().__setattr__(name, value)
+            self._after_setting(name)
 
-    # The rest serves Setting and sparkdl's own jobs.
-
-    def _is_set(self, name: str) -> bool:
-        return name in self._values
-
-    def _default(self, setting: Setting[Any]) -> Any:
-        if setting.name == "lmdb_partitions":
-            return self.clusterSize
-        if setting.name == "clusterSize" and self._sc is not None:
-            context = getattr(self._sc, "sparkContext", self._sc)
-            return max(1, int(context.getConf().get("spark.executor.instances", "1")))
-        return setting.default
-
-    def _store(self, name: str, value: object) -> None:
-        if value is None or value == "":
-            self._values.pop(name, None)
-        else:
-            self._values[name] = value
+    def _after_setting(self, name: str) -> None:
         if name == "protoFile":
-            self.__dict__.pop("_files", None)
-        if value and self._values.get(other := _EXCLUDES.get(name, "")):
+            self._solver_cache.clear()
+        other = _EXCLUDES.get(name)
+        if other and getattr(self, name) and getattr(self, other):
             log.warning("isTest and isFeature exclude each other, so %s is now off.", other)
-            self._values[other] = False
+            setattr(self, other, False)
 
-    @cached_property
-    def _storage(self) -> "Storage":
-        if self._sc is None:
-            from sparkdl.storage.files import Storage
 
-            return Storage()
-        from sparkdl.spark.storage import HadoopStorage
+def spark_of(conf: Config) -> Any:
+    """Returns the SparkContext or SparkSession that the Config was given, or None."""
+    return conf._sc
 
-        return HadoopStorage(self._sc)
 
-    @cached_property
-    def _files(self) -> "SolverFiles":
-        from sparkdl.models.caffe.formats.solver_files import SolverFiles
+def solver_cache(conf: Config) -> dict[str, Any]:
+    """Returns the place for what has been read from `protoFile`. Setting that empties it.
 
-        if not self.protoFile:
-            raise SettingError("no solver is given. Name its prototxt with -conf (protoFile).")
-        return SolverFiles(self.protoFile, self._storage)
+    It is part of the Config so that a pickle keeps edits of the solver. A copy starts empty.
+    """
+    return conf._solver_cache
 
 
 SETTINGS: dict[str, Setting[Any]] = {
@@ -287,7 +315,7 @@ _READ_ONLY = [name for name, member in vars(Config).items() if isinstance(member
 
 
 def _unknown(name: str) -> UnknownSettingError:
-    # A flag is an easy slip for its attribute: `model` for `modelPath`.
+    # Users often type a flag's name for its attribute's, such as `model` for `modelPath`.
     flagged = [each.name for each in SETTINGS.values() if each.flag == name]
     hint = f' Did you mean "{flagged[0]}"?' if flagged else suggest(name, [*SETTINGS, *_READ_ONLY])
     return UnknownSettingError(f'Config has no setting "{name}".{hint}')

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from fractions import Fraction
 from typing import Any, Generic, TypeVar, overload
 
@@ -16,6 +16,9 @@ class Setting(Generic[T]):
 
     `convert` takes a Python value or a flag's text, and raises SettingError on a bad one.
     A setting with no `metavar` is a switch: its flag takes no value, and sets `switch_to`.
+    `default_from` computes the default from the object, where it depends on more than the setting.
+
+    A value that has been set is kept in the object's `__dict__`, under the setting's name.
     """
 
     name: str
@@ -28,32 +31,58 @@ class Setting(Generic[T]):
         help: str,
         metavar: str | None = None,
         switch_to: bool = True,
+        default_from: Callable[[Any], T] | None = None,
     ) -> None:
-        self.flag, self.convert, self.default = flag, convert, default
-        self.help, self.metavar, self.switch_to = help, metavar, switch_to
+        self.flag = flag
+        self.convert = convert
+        self.default = default
+        self.help = help
+        self.metavar = metavar
+        self.switch_to = switch_to
+        self._default_from = default_from
 
     def __set_name__(self, owner: type, name: str) -> None:
         self.name = name
 
     @overload
-    def __get__(self, config: None, owner: type) -> "Setting[T]": ...
+    def __get__(self, instance: None, owner: type) -> "Setting[T]": ...
     @overload
-    def __get__(self, config: object, owner: type) -> T: ...
-    def __get__(self, config: Any, owner: type) -> Any:
-        if config is None:
+    def __get__(self, instance: object, owner: type) -> T: ...
+    def __get__(self, instance: object, owner: type) -> Any:
+        if instance is None:
             return self
-        return self._value(config)
+        return self.value_in(instance)
 
-    def _value(self, config: Any) -> Any:
-        return config._values[self.name] if config._is_set(self.name) else config._default(self)
+    def value_in(self, instance: Any) -> T:
+        """Returns the value that was set, or else the default."""
+        values: dict[str, T] = vars(instance)
+        if self.name in values:
+            return values[self.name]
+        if self._default_from is not None:
+            return self._default_from(instance)
+        return self.default
 
-    def __set__(self, config: Any, value: object) -> None:
-        """None restores the default."""
+    def __set__(self, instance: object, value: object) -> None:
+        """Checks and stores a value. None, or an empty text, restores the default."""
         try:
-            config._store(self.name, None if value is None else self.convert(value))
+            converted = None if value is None else self.convert(value)
         except SettingError as error:
             flag = f" (-{self.flag})" if self.flag not in (None, self.name) else ""
             raise SettingError(f"{self.name}{flag} {error}") from None
+        if converted is None or converted == "":
+            vars(instance).pop(self.name, None)
+        else:
+            vars(instance)[self.name] = converted
+
+
+def given_settings(instance: object) -> Mapping[str, Any]:
+    """Returns the settings that the user has set, by name, even those set to their defaults."""
+    return {
+        name: value
+        for name, value in vars(instance).items()
+        # Merely reading a list of names stores an empty one, which the user may then edit.
+        if isinstance(getattr(type(instance), name, None), Setting) and value != []
+    }
 
 
 def boolean(value: object) -> bool:

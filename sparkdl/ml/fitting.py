@@ -22,9 +22,9 @@ from sparkdl.logs import log
 from sparkdl.ml.columns import digest_rows, readable, value_shape
 from sparkdl.ml.params import Training
 from sparkdl.ml.wording import naming_params
+from sparkdl.models.caffe.config_files import use_definitions
 from sparkdl.models.caffe.formats import caffe_pb2 as pb
 from sparkdl.models.caffe.formats.models import parse_model
-from sparkdl.models.caffe.formats.solver_files import GivenFiles
 from sparkdl.models.caffe.formats.stages import ModelBundle
 from sparkdl.models.caffe.inputs.image_input import resizes
 from sparkdl.models.caffe.job_inputs import Inputs
@@ -67,7 +67,7 @@ def fit(
         conf.modelPath, conf.keepSnapshots, conf.resize = f"{folder}/model.caffemodel", 1, resize
         conf.snapshotStateFile = "latest" if stage._get("checkpointDir") else None
         solver = _solver(stage)
-        conf.__dict__["_files"] = GivenFiles(solver, net.net, "solver", conf._storage)
+        use_definitions(conf, solver, net.net, "solver")
         frames = Frames(session, counted=True)
         training, *validation = (
             Inputs(

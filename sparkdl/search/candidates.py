@@ -9,12 +9,13 @@ from typing import Any, Final
 from google.protobuf import text_format
 from google.protobuf.descriptor import FieldDescriptor
 
-from sparkdl.config import SETTINGS, Config
+from sparkdl.config import SETTINGS, Config, given_settings
 from sparkdl.config.settings import positive, whole
+from sparkdl.config.storage import storage_of_config
 from sparkdl.errors import SettingError, SparkdlError, suggest, suggest_or_list
+from sparkdl.models.caffe.config_files import files_of, use_definitions
 from sparkdl.models.caffe.formats import caffe_pb2 as pb
 from sparkdl.models.caffe.formats.definitions import NetDefinition, parse_net
-from sparkdl.models.caffe.formats.solver_files import GivenFiles
 from sparkdl.models.caffe.inputs.read_paths import PATH_FIELDS
 from sparkdl.models.caffe.layers.base import OPTIONS_READ
 from sparkdl.storage.files import local_path
@@ -44,7 +45,7 @@ class Candidate:
     @classmethod
     def of(cls, conf: Config, with_net: bool = True) -> "Candidate":
         """Separate nets for training and testing become one, whose paths are absolute."""
-        given = conf._files.solver()
+        given = files_of(conf).solver()
         solver = copy.deepcopy(given.proto)
         if len(solver.test_iter) > 1:
             raise SparkdlError(
@@ -54,7 +55,7 @@ class Candidate:
             solver.ClearField(name)
         if not with_net:
             return cls(solver, pb.NetParameter(), conf, given.path, given.path)
-        named_in = conf._files.train_net().definition.path or given.path
+        named_in = files_of(conf).train_net().definition.path or given.path
         return cls(solver, _one_net(conf), conf, given.path, named_in)
 
     def copy(self) -> "Candidate":
@@ -110,14 +111,14 @@ class Candidate:
 
     def as_config(self) -> Config:
         made = self.copy()
-        net, storage = NetDefinition(made.net, self.named_in), made.conf._storage
-        made.conf.__dict__["_files"] = GivenFiles(made.solver, net, self.solver_path, storage)
+        net = NetDefinition(made.net, self.named_in)
+        use_definitions(made.conf, made.solver, net, self.solver_path)
         return made.conf
 
     def prototxts(self, net_path: str) -> tuple[bytes, bytes]:
         """The solver's and the net's, which work from any folder."""
         solver = copy.deepcopy(self.solver)
-        solver.net, find = net_path, self.conf._storage.find
+        solver.net, find = net_path, storage_of_config(self.conf).find
         paths = [path.strip() for entry in solver.weights for path in entry.split(",")]
         solver.weights[:] = [find(path, "model", self.solver_path) for path in paths]
         net = _located(NetDefinition(self.net, self.named_in), self.conf)
@@ -125,7 +126,7 @@ class Candidate:
         # The global batch, for one, depends on what no prototxt holds.
         settings = {
             name: value
-            for name, value in self.conf._values.items()
+            for name, value in given_settings(self.conf).items()
             if name not in ("protoFile", "outputPath") and value and value != SETTINGS[name].default
         }
         notes += [f"Trained with {name}: {value!r}" for name, value in settings.items()]
@@ -136,14 +137,14 @@ class Candidate:
 
 def definitions(conf: Config, with_net: bool) -> bytes:
     """The solver and its nets as they are written, wherever they and their data lie."""
-    files = conf._files
+    files = files_of(conf)
     nets = (files.train_net(), files.test_net()) if with_net else ()
     protos = (files.solver().proto, *(each.definition.proto for each in nets))
     return b"".join(each.SerializePartialToString() for each in protos)
 
 
 def _one_net(conf: Config) -> pb.NetParameter:
-    train, test = conf._files.train_net(), conf._files.test_net()
+    train, test = files_of(conf).train_net(), files_of(conf).test_net()
     net = _located(train.definition, conf)
     if test.definition.proto is train.definition.proto:
         return net
@@ -216,7 +217,7 @@ def _is_whole(field: Any) -> bool:
 
 def _located(definition: NetDefinition, conf: Config) -> pb.NetParameter:
     """A copy whose files are found from anywhere."""
-    net, storage = definition.frozen().proto, conf._storage
+    net, storage = definition.frozen().proto, storage_of_config(conf)
     for layer in net.layer:
         blocks = [value for field, value in layer.ListFields() if field.name.endswith("_param")]
         for block, name in itertools.product(blocks, PATH_FIELDS):

@@ -9,7 +9,7 @@ from dataclasses import asdict
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from sparkdl.config import Config
+from sparkdl.config import Config, given_settings
 from sparkdl.config.settings import above_zero, choice, positive, text, whole
 from sparkdl.engine.devices import usable_cores
 from sparkdl.errors import SettingError, SparkdlError
@@ -85,7 +85,7 @@ class Search:
 
         base = Candidate.of(conf, with_net=not build)
         # A lone job takes all executors by default, which would leave none for other trials.
-        base.conf = Config(self._session, [], **{"clusterSize": 1, **conf._values})
+        base.conf = Config(self._session, [], **{"clusterSize": 1, **given_settings(conf)})
         self._trials = SparkTrials(
             session=self._session,
             base=base,

@@ -12,6 +12,7 @@ import torch
 
 from sparkdl import user_code
 from sparkdl.config import SETTINGS, Config
+from sparkdl.config.storage import storage_of_config
 from sparkdl.engine.seeds import own_torch_generator
 from sparkdl.errors import SettingError, SparkdlError, located, suggest_or_list
 from sparkdl.launch.protocol import Event
@@ -174,7 +175,7 @@ class SparkTrials:
                 value = self._test(conf)
         finally:
             if stage == "search":
-                conf._storage.delete(self.folder.trial(stage, trial.number))
+                storage_of_config(conf).delete(self.folder.trial(stage, trial.number))
         if not math.isfinite(value):
             raise SparkdlError(f"its {self.metric} is {value}.")
         return value

@@ -12,6 +12,7 @@ from sparkdl.config import Config
 from sparkdl.config.settings import names
 from sparkdl.data.order import partitions
 from sparkdl.errors import BadRecord, SparkdlError, located
+from sparkdl.models.caffe.config_files import files_of
 from sparkdl.models.caffe.inputs.conversion import Row, stored_row
 from sparkdl.models.caffe.job_inputs import Inputs
 from sparkdl.models.caffe.jobs import NetWithInputs
@@ -105,7 +106,7 @@ class Source:
         return self._live.names.kept if self._live else ()
 
     def _feed(self, frames: Frames) -> NetWithInputs:
-        files = self.conf._files
+        files = files_of(self.conf)
         net = files.train_net() if self.isTraining else files.test_net()
         return self._inputs(frames).feed(net, self.isTraining)
 

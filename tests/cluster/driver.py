@@ -9,6 +9,7 @@ from pyspark.sql import SparkSession
 
 from sparkdl import CaffeOnSpark, Config, DataSource
 from sparkdl.cli.job import run_job
+from sparkdl.config.storage import storage_of_config
 
 
 def start(url, python, folder):
@@ -67,4 +68,4 @@ def withhold_executor(session):
 
 
 def upload(session, folder):
-    Config(session)._storage.upload(os.getcwd(), folder)
+    storage_of_config(Config(session)).upload(os.getcwd(), folder)

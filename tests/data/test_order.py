@@ -4,6 +4,7 @@ from hypothesis import strategies as st
 
 from sparkdl import Config
 from sparkdl.data.order import Blocks, Order, partitions
+from sparkdl.models.caffe.config_files import files_of
 from sparkdl.models.caffe.inputs.lmdb import LmdbDataset, index_database
 from sparkdl.models.caffe.job_inputs import Inputs
 from tests.support import data_layer, write_lmdb, write_project
@@ -88,5 +89,5 @@ def test_databases_of_one_length_shuffle_alike():
         data_layer("images") + data_layer("labels").replace('top: "', 'top: "other_'), "", 0
     )
     conf = Config(protoFile="solver.prototxt")
-    images, labels = Inputs(conf).feed(conf._files.train_net(), True).feeds
+    images, labels = Inputs(conf).feed(files_of(conf).train_net(), True).feeds
     assert images.dataset.blocks == labels.dataset.blocks != index_database("labels").blocks

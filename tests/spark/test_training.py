@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from sparkdl import CaffeOnSpark, Config, DataSource
+from sparkdl.config.storage import storage_of_config
 from tests.support import (
     DROPOUT_BODY,
     assert_same_weights,
@@ -60,7 +61,7 @@ def test_four_trainers_equal_one_and_validate_alike(spark, capsys):
 def test_resuming_through_hadoop_equals_an_unbroken_run(spark):
     data = data_layer(transform="scale: 0.01 crop_size: 7 mirror: true")
     write_project(data, DROPOUT_BODY, snapshot=3, random_seed=None)
-    remote, storage = "viewfs://test/d/resume", Config(spark)._storage
+    remote, storage = "viewfs://test/d/resume", storage_of_config(Config(spark))
     storage.publish(f"{remote}/solver.prototxt", Path("solver.prototxt").read_bytes())
     Path("net.prototxt").replace("moved")
     storage.publish(f"{remote}/net.prototxt", Path("moved").read_bytes())

@@ -2,7 +2,7 @@
 
 import math
 
-from sparkdl.config import Config
+from sparkdl.config import Config, given_settings
 from sparkdl.errors import SettingError, format_count
 from sparkdl.models.caffe.formats import caffe_pb2 as pb
 from sparkdl.models.caffe.jobs import NetWithInputs, Sync
@@ -17,7 +17,7 @@ _NEEDS = {
 
 def plan_sync(conf: Config, train: NetWithInputs, solver: pb.SolverParameter) -> Sync:
     for name, (other, value) in _NEEDS.items():
-        if conf._is_set(name) and getattr(conf, other) != value:
+        if name in given_settings(conf) and getattr(conf, other) != value:
             raise SettingError(
                 f"{name} means nothing under {other} {getattr(conf, other)}. Set {other} to "
                 f"{value}, or remove it."

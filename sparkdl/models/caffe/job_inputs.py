@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from sparkdl.config import Config
+from sparkdl.config.storage import storage_of_config
 from sparkdl.data.images.folders import split_folders
 from sparkdl.data.labels import Classes, classes_beside, read_classes
 from sparkdl.data.sources.origin import Origin
@@ -35,15 +36,15 @@ class Inputs:
         beside_training: bool = False,
     ) -> NetWithInputs:
         """`beside_training` says that the same Config gives a training run its records."""
-        conf, net = self.conf, prepare(net, self.conf._storage)
+        conf, net = self.conf, prepare(net, storage_of_config(self.conf))
         reading = ReadOptions(
-            storage=conf._storage,
+            storage=storage_of_config(conf),
             named_in=net.definition.path,
             training=net.state.phase == pb.TRAIN,
             resize=conf.resize,
             attached=net.definition.files.contents,
             skips_bad_records=conf.onBadRecord == "skip",
-            classes=read_classes(conf._storage, conf.classes)
+            classes=read_classes(storage_of_config(conf), conf.classes)
             if conf.classes
             else self.classes or classes,
         )
@@ -67,8 +68,8 @@ class Inputs:
                 f"-imageRoot feeds one data layer, but {net.definition.title} has {len(layers)}."
             )
         if conf.imageRoot and not conf.labelFile:
-            root = conf._storage.find(conf.imageRoot, "image folder")
-            if split := split_folders(conf._storage, root):
+            root = storage_of_config(conf).find(conf.imageRoot, "image folder")
+            if split := split_folders(storage_of_config(conf), root):
                 return Origin("images", f"{root}/{split.training if training_data else split.test}")
         if trains and not training_data:
             if self._has_own_source(net):
@@ -80,7 +81,7 @@ class Inputs:
         return Origin("images", conf.imageRoot or "", conf.labelFile)
 
     def _has_own_source(self, net: StatedNet) -> bool:
-        (layer,), storage = net.data_layers(), self.conf._storage
+        (layer,), storage = net.data_layers(), storage_of_config(self.conf)
         try:
             origin = read_origin(layer.proto)
             storage.find(origin.label_file or origin.path, "source", net.definition.path)
@@ -91,6 +92,6 @@ class Inputs:
 
 def saved_classes(conf: Config, model: str | None) -> Classes:
     """The names that training left beside a model."""
-    if model and conf._storage.exists(classes_beside(model)):
-        return read_classes(conf._storage, classes_beside(model))
+    if model and storage_of_config(conf).exists(classes_beside(model)):
+        return read_classes(storage_of_config(conf), classes_beside(model))
     return ()

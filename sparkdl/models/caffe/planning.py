@@ -5,10 +5,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from sparkdl.config import Config
+from sparkdl.config.storage import storage_of_config
 from sparkdl.engine.devices import DeviceRequest
 from sparkdl.engine.strategies.plans import plan_sync
 from sparkdl.errors import SettingError, SparkdlError
 from sparkdl.logs import log
+from sparkdl.models.caffe.config_files import files_of
 from sparkdl.models.caffe.formats import caffe_pb2 as pb
 from sparkdl.models.caffe.formats.definitions import SolverDefinition
 from sparkdl.models.caffe.formats.models import Weights, read_model
@@ -35,7 +37,7 @@ def validates(conf: Config) -> bool:
 
 def plan_training(inputs: Inputs, validation: Inputs | None) -> TrainingJob:
     """The test nets of `validation` validate the run."""
-    conf, definition = inputs.conf, inputs.conf._files.solver()
+    conf, definition = inputs.conf, files_of(inputs.conf).solver()
     solver = pb.SolverParameter()
     solver.CopyFrom(definition.proto)
     check_solver(solver, display(definition.path))
@@ -50,15 +52,17 @@ def plan_training(inputs: Inputs, validation: Inputs | None) -> TrainingJob:
         # The model of the state is one of this run's own snapshots, even if -weights names it.
         (resumed,) = starting_weights
         starting_weights = [
-            path for path in named_weights(conf) if not conf._storage.contains(path, resumed)
+            path
+            for path in named_weights(conf)
+            if not storage_of_config(conf).contains(path, resumed)
         ]
     outputs = replace(outputs, starting_weights=tuple(starting_weights))
     train = inputs.feed(
-        conf._files.train_net(), True, saved_classes(conf, models[0].name if resume else None)
+        files_of(conf).train_net(), True, saved_classes(conf, models[0].name if resume else None)
     )
     tests = []
     if validation:
-        files = validation.conf._files
+        files = files_of(validation.conf)
         nets = files.test_nets() if len(solver.test_iter) > 1 else [files.test_net()]
         if len(nets) != len(solver.test_iter):
             raise SparkdlError("the validation source's solver must have as many test_iter.")
@@ -92,9 +96,9 @@ def plan_inference(
     inputs: Inputs, training_data: bool, blobs: Sequence[str] | None, with_model: bool = True
 ) -> InferenceJob:
     """The test net over the test data, or over the training data."""
-    conf, net = inputs.conf, inputs.conf._files.test_net()
+    conf, net = inputs.conf, files_of(inputs.conf).test_net()
     path = conf.modelPath or conf.snapshotModelFile
-    net = _with_data_of(conf._files.train_net(), net) if training_data else net
+    net = _with_data_of(files_of(conf).train_net(), net) if training_data else net
     fed = inputs.feed(net, training_data, saved_classes(conf, path if with_model else None))
     batches = next(iter(conf.solverParameter.test_iter), 0)
     own_data = any(
@@ -124,10 +128,10 @@ def plan_inference(
     if blobs is None:
         read = paths_read(conf)
         add_model(read, path)
-        check_layer_outputs(conf._storage, [fed], read)
+        check_layer_outputs(storage_of_config(conf), [fed], read)
     return InferenceJob(
         fed=replace(fed, feeds=feeds),
-        models=_read_models(conf._storage, [path]) if with_model and path else (),
+        models=_read_models(storage_of_config(conf), [path]) if with_model and path else (),
         blobs=None if blobs is None else tuple(blobs),
         batches=batches,
         devices=_device_request(conf),
@@ -165,14 +169,14 @@ def _outputs(conf: Config, solver: SolverDefinition) -> OutputPaths:
         prefix += default
     if not conf.modelPath:
         return OutputPaths(absolute(prefix), None)
-    conf._storage.check_file_path(conf.modelPath)
+    storage_of_config(conf).check_file_path(conf.modelPath)
     return OutputPaths(sibling(conf.modelPath, prefix.rpartition("/")[2]), absolute(conf.modelPath))
 
 
 def _starting_point(
     conf: Config, solver: SolverDefinition, outputs: OutputPaths
 ) -> tuple[Resume | None, tuple[Weights, ...]]:
-    storage, weights = conf._storage, conf.snapshotModelFile
+    storage, weights = storage_of_config(conf), conf.snapshotModelFile
     if conf.snapshotStateFile == "latest":
         if found := SnapshotStore(outputs, storage).latest():
             return found[0], found[1:]

@@ -4,8 +4,10 @@ from collections.abc import Iterable
 from contextlib import suppress
 
 from sparkdl.config import Config
+from sparkdl.config.storage import storage_of_config
 from sparkdl.data.labels import classes_beside
 from sparkdl.errors import SparkdlError
+from sparkdl.models.caffe.config_files import files_of
 from sparkdl.models.caffe.inputs.read_paths import add_model, add_net
 from sparkdl.models.caffe.jobs import NetWithInputs, TrainingJob
 from sparkdl.storage.files import Storage, display
@@ -15,7 +17,7 @@ from sparkdl.storage.protection import ReadPaths, refuse_to_replace
 def paths_read(conf: Config, with_nets: bool = True) -> ReadPaths:
     """The solver, its nets, their sources, and the files that the settings name, but no model."""
     read = ReadPaths()
-    files = conf._files
+    files = files_of(conf)
     read.add(files.solver().path, conf.imageRoot, conf.labelFile, conf.classes)
     if with_nets:
         nets = [files.train_net(), files.test_net()]
@@ -23,17 +25,17 @@ def paths_read(conf: Config, with_nets: bool = True) -> ReadPaths:
         with suppress(SparkdlError):
             nets += files.test_nets()
         for definition in {id(net.definition): net.definition for net in nets}.values():
-            add_net(read, definition, conf._storage)
+            add_net(read, definition, storage_of_config(conf))
     return read
 
 
 def named_weights(conf: Config) -> list[str]:
     """Each place in which the weights that -weights or the solver name may lie."""
-    solver = conf._files.solver()
+    solver = files_of(conf).solver()
     places: list[str] = []
     for entry in filter(None, (conf.snapshotModelFile, *solver.proto.weights)):
         for name in filter(None, {entry, *map(str.strip, entry.split(","))}):
-            places.extend(conf._storage.places(name, solver.path))
+            places.extend(storage_of_config(conf).places(name, solver.path))
     return places
 
 
@@ -47,7 +49,7 @@ def add_starting_point(read: ReadPaths, conf: Config) -> None:
 
 def check_training_outputs(conf: Config, job: TrainingJob, validating: Config) -> None:
     """`validating` is the Config of the validation source, which may be another."""
-    storage = conf._storage
+    storage = storage_of_config(conf)
     outputs = job.outputs
     read = paths_read(conf)
     if validating is not conf:

@@ -6,7 +6,8 @@ from dataclasses import replace
 
 import torch
 
-from sparkdl.config import CLUSTER_SETTINGS, SETTINGS, SYNC_SETTINGS, Config
+from sparkdl.config import CLUSTER_SETTINGS, SETTINGS, SYNC_SETTINGS, Config, given_settings
+from sparkdl.config.storage import storage_of_config
 from sparkdl.engine.devices import local_devices, place
 from sparkdl.engine.loop import TrainLoop
 from sparkdl.engine.stopping import StopRequests
@@ -40,13 +41,13 @@ class Solver:
         if not isinstance(conf, Config):
             raise SettingError('Solver takes a Config, as in Config(protoFile="solver.prototxt").')
         for name in (*CLUSTER_SETTINGS, *SYNC_SETTINGS):
-            if conf._is_set(name) and getattr(conf, name) != SETTINGS[name].default:
+            if name in given_settings(conf) and getattr(conf, name) != SETTINGS[name].default:
                 raise SettingError(
                     f"Solver is one trainer, so it takes no {name}. Use CaffeOnSpark for several."
                 )
         began = time.monotonic()
         self._job = job = plan_training(Inputs(conf), Inputs(conf) if validates(conf) else None)
-        self._storage = conf._storage
+        self._storage = storage_of_config(conf)
         placement = place(job.devices, [local_devices(job.devices)])
         if placement.warning:
             log.warning("%s", placement.warning)

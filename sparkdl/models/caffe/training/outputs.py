@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from sparkdl.config import Config
+from sparkdl.config import Config, given_settings
 from sparkdl.errors import SparkdlError
 from sparkdl.extras import require_extra
 from sparkdl.launch.protocol import Event, Rows, Saved
@@ -26,7 +26,9 @@ class RunOutputs:
         self.shelf = SnapshotStore(job.outputs, storage, job.resume)
         self._board = Board(absolute(conf.logDir), storage) if conf.logDir else None
         self.report_path = conf.reportPath and absolute(conf.reportPath)
-        self._settings = "\n".join(f"{name}: {value}" for name, value in conf._values.items())
+        self._settings = "\n".join(
+            f"{name}: {value}" for name, value in given_settings(conf).items()
+        )
         if self.report_path:
             require_extra("matplotlib", "plots", "The report")
             if not self.report_path.lower().endswith((".html", ".htm")):

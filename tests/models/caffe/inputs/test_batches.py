@@ -12,6 +12,7 @@ import torch
 from PIL import Image
 
 from sparkdl import Config
+from sparkdl.models.caffe.config_files import files_of
 from sparkdl.models.caffe.formats import caffe_pb2 as pb
 from sparkdl.models.caffe.formats.lmdb_file import open_database
 from sparkdl.models.caffe.inputs.loader import BatchSource, Prefetcher
@@ -38,7 +39,7 @@ PLAIN = data_layer(transform="")
 def open_feed(layer, **settings):
     write_project(layer, records=0)
     conf = Config(protoFile="solver.prototxt", **settings)
-    return Inputs(conf).feed(conf._files.train_net(), True).feeds[0]
+    return Inputs(conf).feed(files_of(conf).train_net(), True).feeds[0]
 
 
 def read(layer=PLAIN, positions=None, threads=1, **settings):
