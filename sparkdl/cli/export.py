@@ -9,6 +9,7 @@ from sparkdl.config.settings import Setting, boolean, choice, names, positive, t
 from sparkdl.errors import SettingError, SparkdlError, format_names
 from sparkdl.logs import log
 from sparkdl.storage.files import Storage, absolute, display, local_path
+from sparkdl.storage.stages import SavedStage
 
 if TYPE_CHECKING:
     from sparkdl.models.caffe.net.net import Net
@@ -60,7 +61,6 @@ def run(args: Sequence[str]) -> None:
 
 def _export(flags: Flags, kind: str, storage: Storage) -> None:
     from sparkdl.models.caffe.formats.models import Blobs, Weights
-    from sparkdl.models.caffe.formats.stages import stage_files
     from sparkdl.models.caffe.formats.weight_files import serialize_safetensors
     from sparkdl.models.caffe.inputs.read_paths import add_model, add_net
     from sparkdl.models.caffe.net.exporting import Exported, onnx_bytes, program_bytes
@@ -72,7 +72,7 @@ def _export(flags: Flags, kind: str, storage: Storage) -> None:
     add_model(read, flags.model)
     add_net(read, net.definition, storage)
     if storage.is_folder(flags.model):
-        read.add(*stage_files(storage, absolute(flags.model)))
+        read.add(*SavedStage.open(storage, absolute(flags.model)).paths())
     prepare_output_file(storage, flags.output, read, "-output", flags.overwrite)
     blobs = flags.blobs or outputs
     # By name, since a submodule's blob comes from a stand-in for its layer.
@@ -101,7 +101,7 @@ def _load(flags: Flags, storage: Storage) -> tuple["Net", list[str]]:
     from sparkdl.models.caffe.formats.definitions import parse_net
     from sparkdl.models.caffe.formats.models import read_model
     from sparkdl.models.caffe.formats.solver_files import StatedNet
-    from sparkdl.models.caffe.formats.stages import read_manifest, read_trained
+    from sparkdl.models.caffe.formats.stages import read_trained
     from sparkdl.models.caffe.net.net import Blueprint, Net, prepare
 
     outputs = []
@@ -111,7 +111,7 @@ def _load(flags: Flags, storage: Storage) -> tuple["Net", list[str]]:
                 f"{flags.model} is a whole pipeline. Name one of the folders in {stages}: "
                 f"{format_names(sorted(storage.names(stages)))}."
             )
-        if flags.net or not (entry := read_manifest(storage, absolute(flags.model))["trained"]):
+        if flags.net or not (entry := SavedStage.open(storage, absolute(flags.model)).entry):
             raise SparkdlError("a saved stage must be a fitted one, and takes no -net.")
         trained = read_trained(storage, absolute(flags.model), entry)
         definition, model, outputs = trained.net, trained.weights, [trained.output]

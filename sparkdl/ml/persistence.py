@@ -1,5 +1,6 @@
 """Saving and loading stages as Spark ML does, with our own files beside its metadata."""
 
+import io
 import json
 import os
 import pickle
@@ -15,27 +16,29 @@ from pyspark.ml.util import (
     MLWriter,
 )
 
+from sparkdl import pickling, user_code
 from sparkdl.errors import SparkdlError
 from sparkdl.ml.params import Stage
-from sparkdl.models.caffe.formats.stages import (
-    CODE,
-    MANIFEST,
-    METADATA,
-    STAGE_VERSION,
-    ModelBundle,
-    read_manifest,
-    read_trained,
-)
-from sparkdl.models.caffe.net.pickling import dump_code
+from sparkdl.models.caffe.formats.stages import ModelBundle, read_trained
 from sparkdl.spark.connect import storage_of
 from sparkdl.spark.storage import HadoopStorage
 from sparkdl.storage.drafts import clear_drafts, drafting
 from sparkdl.storage.files import Storage, absolute, display, local_path
 from sparkdl.storage.protection import ReadPaths, refuse_to_replace
+from sparkdl.storage.stages import (
+    MANIFEST,
+    METADATA,
+    PICKLED_PARAMS,
+    PYTHON_VERSION,
+    SavedStage,
+    write_stage,
+)
 
 
 class Persistent(Stage, MLReadable[Any], MLWritable):
-    #: What it runs, once it has one.
+    """A stage that can be saved. One that holds more than Params overrides the two state hooks."""
+
+    #: The Caffe net of a stage that runs one.
     _trained: ModelBundle | None = None
 
     def write(self) -> MLWriter:
@@ -56,8 +59,49 @@ class Persistent(Stage, MLReadable[Any], MLWritable):
                 read.add(os.fspath(value).removeprefix("hf:"))
         return read
 
+    def _saved_state(self) -> tuple[dict[str, bytes], Any]:
+        """Its own files by name, and JSON values that come back as `SavedStage.entry`."""
+        return self._trained.files() if self._trained else ({}, None)
+
+    def _load_state(self, saved: SavedStage) -> None:
+        """Take back what `_saved_state` gave, in any version. The Params are back already."""
+        if saved.entry:
+            self._trained = read_trained(saved.storage, saved.folder, saved.entry)
+        self._loaded()
+
+    def _saved_records(self) -> dict[str, bytes]:
+        """Files that tell how the state came about, and that no result depends on."""
+        return {}
+
+    def _load_records(self, saved: SavedStage) -> None:
+        """Take back what `_saved_records` gave."""
+
     def _loaded(self) -> None:
         """Called once its Params and its net are back."""
+
+
+def load_pickle(saved: SavedStage, name: str) -> Any:
+    """Read one of a stage's files that `pickling.dumps` wrote. This runs the code in it."""
+    with user_code.running(f"loading {display(saved.folder)}/{name}"):
+        return _Unpickler(saved, name).load()
+
+
+class _Unpickler(pickle.Unpickler):
+    """Refuses the bytecode of another version of Python, which can crash the process."""
+
+    def __init__(self, saved: SavedStage, name: str) -> None:
+        super().__init__(io.BytesIO(saved.read(name)))
+        self._saved = saved
+
+    def find_class(self, module: str, name: str) -> Any:
+        python = self._saved.python
+        is_code = module.startswith("cloudpickle") and name == "_make_function"
+        if is_code and python not in (None, PYTHON_VERSION):
+            raise SparkdlError(
+                f"{display(self._saved.folder)} holds code that Python {python} compiled, which "
+                f"Python {PYTHON_VERSION} cannot run. Load it with Python {python}."
+            )
+        return super().find_class(module, name)
 
 
 class _Writer(MLWriter):
@@ -81,19 +125,25 @@ class _Writer(MLWriter):
             self._write(storage, draft)
 
     def _write(self, storage: Storage, folder: str) -> None:
-        stage, params = self._stage, self._stage._saved_params()
-        code = {name: params.pop(name) for name in list(params) if not _is_json(params[name])}
-        files, entry = stage._trained.files() if stage._trained else ({}, None)
-        if code:
-            files[CODE] = dump_code(code)
-        # Written here and not by an executor, whose disk may be another.
-        metadata = DefaultParamsWriter._get_metadata_to_save(stage, self.sparkSession, None, params)
-        files[METADATA] = f"{metadata}\n".encode()
-        files[MANIFEST] = json.dumps(
-            {"version": STAGE_VERSION, "trained": entry, "code": list(code)}
-        ).encode()
-        for name, data in files.items():
-            storage.publish(f"{folder}/{name}", data)
+        stage = self._stage
+        params = stage._saved_params()
+        plain = {name: value for name, value in params.items() if _is_json(value)}
+        pickled = {name: value for name, value in params.items() if name not in plain}
+        state_files, entry = stage._saved_state()
+        # The metadata is written here and not by an executor, whose disk may be another.
+        files = {**state_files, **stage._saved_records(), METADATA: self._metadata(plain)}
+        if pickled:
+            files[PICKLED_PARAMS] = pickling.dumps(pickled, " and ".join(pickled))
+        write_stage(storage, folder, files, entry, pickled_params=list(pickled))
+
+    def _metadata(self, params: dict[str, Any]) -> bytes:
+        metadata = DefaultParamsWriter._get_metadata_to_save(
+            self._stage,
+            self.sparkSession,
+            extraMetadata={"class": _public_name(type(self._stage))},
+            paramMap=params,
+        )
+        return f"{metadata}\n".encode()
 
 
 class _Reader(MLReader[Any]):
@@ -106,19 +156,25 @@ class _Reader(MLReader[Any]):
         places = _places(storage, path)
         saved_in = (place for place in places if storage.exists(f"{place}/{MANIFEST}"))
         folder = next(saved_in, places[0])
-        manifest = read_manifest(storage, folder)
-        metadata = json.loads(storage.read(f"{folder}/{METADATA}"))
-        if (saved := metadata["class"].rpartition(".")[2]) != self._kind.__name__:
-            raise SparkdlError(f"{display(folder)} holds a {saved}. Use {saved}.load.")
+        saved = SavedStage.open(storage, folder)
+        if saved.class_name != self._kind.__name__:
+            raise SparkdlError(
+                f"{display(folder)} holds a {saved.class_name}. Use {saved.class_name}.load."
+            )
         stage = self._kind()
-        stage._resetUid(metadata["uid"])
-        DefaultParamsReader.getAndSetParams(stage, metadata)
-        if manifest["code"]:
-            stage._set(**pickle.loads(storage.read(f"{folder}/{CODE}")))
-        if manifest["trained"]:
-            stage._trained = read_trained(storage, folder, manifest["trained"])
-        stage._loaded()
+        stage._resetUid(saved.metadata["uid"])
+        DefaultParamsReader.getAndSetParams(stage, saved.metadata)
+        if saved.pickled_params:
+            stage._set(**load_pickle(saved, PICKLED_PARAMS))
+        stage._load_state(saved)
+        stage._load_records(saved)
         return stage
+
+
+def _public_name(kind: type) -> str:
+    """The name by which Spark imports a pipeline's stage. A user's subclass keeps its own."""
+    module = "sparkdl.ml" if kind.__module__.startswith("sparkdl.ml.") else kind.__module__
+    return f"{module}.{kind.__name__}"
 
 
 def _places(storage: Storage, path: str) -> list[str]:

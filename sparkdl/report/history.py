@@ -1,6 +1,7 @@
 """The record of a training run."""
 
-from collections.abc import Iterator, Sequence
+import copy
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from sparkdl.errors import SparkdlError
@@ -31,10 +32,19 @@ class History(Sequence[dict[str, Any]]):
         from sparkdl.report.plots import plot_history
 
         if not self._rows:
-            raise SparkdlError(
-                "this history is empty. Only a run that has trained has one: it is not saved."
-            )
+            raise SparkdlError("this history is empty. Only a run that has trained has one.")
         return plot_history(self)
+
+    def to_json(self) -> dict[str, Any]:
+        """Values for Python's json module, which keeps NaN and the infinities."""
+        return copy.deepcopy({"rows": self._rows, "trainers": list(self._trainers.values())})
+
+    @classmethod
+    def from_json(cls, values: Mapping[str, Any]) -> "History":
+        history = cls()
+        history._rows = list(values["rows"])
+        history._trainers = {row["rank"]: row for row in values["trainers"]}
+        return history
 
     def __len__(self) -> int:
         return len(self._rows)

@@ -1,24 +1,16 @@
 """A net with its weights, as the stages of sparkdl.ml hold it and save it."""
 
-import json
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from google.protobuf import text_format
 
 from sparkdl.data.labels import Classes
-from sparkdl.errors import SparkdlError
 from sparkdl.models.caffe.formats import caffe_pb2 as pb
 from sparkdl.models.caffe.formats.definitions import NetDefinition, NetFiles, parse_net
 from sparkdl.models.caffe.formats.models import Weights
 from sparkdl.models.caffe.formats.weight_files import parse_safetensors, serialize_safetensors
 from sparkdl.storage.files import Storage, display
-
-STAGE_VERSION = 1
-MANIFEST = "sparkdl.json"
-#: Spark's own record of the Params, and the pickle of those that JSON cannot hold.
-METADATA = "metadata/part-00000"
-CODE = "params.pkl"
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,31 +50,6 @@ class ModelBundle:
             "files": list(files)[1:],
         }
         return files | {"net.prototxt": text_format.MessageToString(proto).encode()}, entry
-
-
-def read_manifest(storage: Storage, folder: str) -> dict[str, Any]:
-    if not storage.exists(path := f"{folder}/{MANIFEST}"):
-        raise SparkdlError(
-            f"{display(folder)} is not a saved stage of sparkdl.ml: it has no {MANIFEST}."
-        )
-    try:
-        manifest: dict[str, Any] = json.loads(storage.read(path))
-        newer = manifest["version"] > STAGE_VERSION
-    except (ValueError, KeyError, TypeError):
-        raise SparkdlError(f"{display(path)} is damaged. Save or copy the stage again.") from None
-    if newer:
-        raise SparkdlError(
-            f"{display(folder)} has format version {manifest['version']}, and this sparkdl reads "
-            f"up to {STAGE_VERSION}. Upgrade sparkdl."
-        )
-    return manifest
-
-
-def stage_files(storage: Storage, folder: str) -> list[str]:
-    """The paths of a fitted stage's own files."""
-    layer_files = read_manifest(storage, folder)["trained"]["files"]
-    names = [MANIFEST, METADATA, CODE, "net.prototxt", "weights.safetensors", *layer_files]
-    return [f"{folder}/{name}" for name in names]
 
 
 def read_trained(storage: Storage, folder: str, entry: dict[str, Any]) -> ModelBundle:
