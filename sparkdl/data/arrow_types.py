@@ -1,10 +1,24 @@
-"""Tells kinds of Arrow types apart, and defines the type in which an ML vector arrives."""
+"""The Arrow types in which rows reach a collate, that of an ML vector among them."""
+
+from dataclasses import dataclass
 
 import pyarrow as pa
 
 _VECTOR_MARK = b"sparkdl.vector"
 #: A dense ML vector. Its length is not in Spark's schema, so it is a list with a mark.
 VECTOR = pa.list_(pa.field("element", pa.float32(), metadata={_VECTOR_MARK: b"dense"}))
+
+
+@dataclass(frozen=True)
+class RowRestorer:
+    """Gives the columns that Spark has sent, in order, the names and types that a collate sees."""
+
+    schema: pa.Schema
+
+    def __call__(self, batch: pa.RecordBatch) -> pa.RecordBatch:
+        pairs = zip(batch.columns, self.schema, strict=True)
+        columns = [column.cast(field.type) for column, field in pairs]
+        return pa.RecordBatch.from_arrays(columns, schema=self.schema)
 
 
 def is_vector(kind: pa.DataType) -> bool:
