@@ -1,1 +1,1 @@
-"""Caffe's files, read and written without torch."""
+"""Reads and writes Caffe's files, without torch."""

@@ -1,4 +1,4 @@
-"""BlobProto to NumPy and back, without a Python object for each value."""
+"""Converts BlobProto to NumPy and back, without a Python object for each value."""
 
 import math
 
@@ -13,6 +13,8 @@ from sparkdl.storage.impostors import refuse_impostor
 #: Caffe counts a blob's values in a signed 32-bit integer, and allows it this many axes.
 MAX_VALUES = 2**31 - 1
 MAX_AXES = 32
+#: Protobuf's wire type for a packed field.
+_LENGTH_DELIMITED = 2
 
 
 def check_shape(shape: Shape, what: str) -> None:
@@ -27,20 +29,21 @@ def check_shape(shape: Shape, what: str) -> None:
 
 
 def blob_to_array(blob: pb.BlobProto) -> Array:
-    """The blob's data as float32. An old blob comes back with its four axes."""
+    """Returns the blob's data as float32. An old blob comes back with its four axes."""
     legacy = any(blob.HasField(name) for name in ("num", "channels", "height", "width"))
     shape = (blob.num, blob.channels, blob.height, blob.width) if legacy else tuple(blob.shape.dim)
     check_shape(shape, "a stored blob")
-    field, dtype = ("double_data", "<f8") if blob.double_data else ("data", "<f4")
+    field = "double_data" if blob.double_data else "data"
+    dtype = "<f8" if blob.double_data else "<f4"
     count = len(getattr(blob, field))
     if count != math.prod(shape):
         raise SparkdlError(
             f"a blob of {format_shape(shape)} holds {count:,} values. The file is damaged."
         )
     # Serialized alone, a packed field ends with its values as one little-endian array.
-    alone = pb.BlobProto()
-    getattr(alone, field).MergeFrom(getattr(blob, field))
-    wire = alone.SerializeToString()
+    values_only = pb.BlobProto()
+    getattr(values_only, field).MergeFrom(getattr(blob, field))
+    wire = values_only.SerializeToString()
     values = np.frombuffer(wire, dtype, offset=len(wire) - count * np.dtype(dtype).itemsize)
     return values.astype(np.float32).reshape(shape)
 
@@ -54,12 +57,12 @@ def array_to_blob(blob: pb.BlobProto, data: Array, diff: Array | None = None) ->
 
 
 def fits(stored: Shape, needed: Shape) -> bool:
-    """Old files pad every shape to four axes, with ones in front."""
+    """Whether a stored shape is the needed one. Old files pad to four axes with leading ones."""
     return stored in (needed, (1,) * (4 - len(needed)) + needed)
 
 
 def parse_blob_file(data: bytes, name: str) -> Array:
-    """A .binaryproto, such as a mean image."""
+    """Parses a .binaryproto file, such as a mean image."""
     refuse_impostor(data, name)
     try:
         blob = pb.BlobProto.FromString(data)
@@ -72,9 +75,10 @@ def parse_blob_file(data: bytes, name: str) -> Array:
 
 
 def serialize_image_blob(image: Array) -> bytes:
-    """A .binaryproto with the old four sizes, as compute_image_mean writes it.
+    """Serializes num x channels x height x width as a .binaryproto file.
 
-    Tools expect them.
+    It has the four old size fields, as compute_image_mean writes them, because other tools expect
+    those.
     """
     num, channels, height, width = image.shape
     head = pb.BlobProto(num=num, channels=channels, height=height, width=width)
@@ -82,9 +86,12 @@ def serialize_image_blob(image: Array) -> bytes:
 
 
 def _packed(field_number: int, values: Array) -> bytes:
+    """Serializes a packed float field: its tag, its length as a varint, and its values."""
     payload = values.astype("<f4", copy=False).tobytes()
-    header, length = bytearray([field_number << 3 | 2]), len(payload)
+    header = bytearray([field_number << 3 | _LENGTH_DELIMITED])
+    length = len(payload)
     while length > 127:
         header.append(length & 127 | 128)
         length >>= 7
-    return bytes([*header, length]) + payload
+    header.append(length)
+    return bytes(header) + payload

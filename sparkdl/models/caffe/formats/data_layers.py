@@ -1,4 +1,4 @@
-"""Where a data layer's records come from, as its proto says."""
+"""Reads from a data layer's proto where its records come from."""
 
 from dataclasses import dataclass
 
@@ -47,19 +47,23 @@ def read_origin(layer: pb.LayerParameter) -> Origin:
         return Origin("images", layer.image_data_param.root_folder, layer.image_data_param.source)
     if layer.type == "HDF5Data":
         return Origin("hdf5", layer.hdf5_data_param.source)
-    kind, memory = _reader_kind(layer), layer.memory_data_param
-    param = {"Data": layer.data_param, "CoSData": layer.cos_data_param}.get(layer.type, memory)
+    kind = _reader_kind(layer)
+    memory = layer.memory_data_param
+    blocks = {"Data": layer.data_param, "CoSData": layer.cos_data_param}
+    param = blocks.get(layer.type, memory)
     if kind != "frame":
         for field, _ in param.ListFields():
             if field.name.startswith("dataframe_"):
                 raise SparkdlError(f"{field.name} applies only to a DataFrame. Remove it.")
     if layer.data_param.HasField("backend") and layer.data_param.backend != pb.DataParameter.LMDB:
         raise SparkdlError(f"LevelDB is not supported. {USE_CONVERT}")
-    reader = (
-        layer.source_class if kind == "custom" else getattr(param, "dataframe_format", "parquet")
-    )
+    if kind == "custom":
+        reader = layer.source_class
+    else:
+        reader = getattr(param, "dataframe_format", "parquet")
+    path = getattr(param, "source", "")
     select = tuple(memory.dataframe_column_select)
-    return Origin(kind, getattr(param, "source", ""), None, reader, select, memory.image_encoded)
+    return Origin(kind, path, reader=reader, select=select, encoded=memory.image_encoded)
 
 
 def _reader_kind(layer: pb.LayerParameter) -> Kind:
@@ -71,11 +75,9 @@ def _reader_kind(layer: pb.LayerParameter) -> Kind:
         )
     name = name or ("DataFrameSource" if layer.type == "CoSData" else "LMDB")
     if name not in _READERS:
-        if (
-            name == layer.source_class
-            and ("." in name or ":" in name)
-            and name[:4] not in ("com.", "org.")
-        ):
+        is_dotted = "." in name or ":" in name
+        is_java_class = layer.source_class.startswith(("com.", "org."))
+        if is_dotted and not is_java_class:
             return "custom"
         hint = suggest_or_list(layer.source_class, [_PACKAGE + each for each in _READERS])
         raise SparkdlError(

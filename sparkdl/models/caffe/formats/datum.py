@@ -15,7 +15,7 @@ from sparkdl.models.caffe.formats import caffe_pb2 as pb
 
 # float_data is not packed: on the wire, each value follows a one-byte tag.
 _TAGGED_FLOAT = np.dtype([("tag", "u1"), ("value", "<f4")])
-# A negative label and `encoded`, each with its tag.
+# The most bytes that can follow the pixels: a negative label and `encoded`, each with its tag.
 _LONGEST_TAIL = 13
 
 
@@ -34,7 +34,7 @@ def parse_datum(value: bytes | memoryview) -> pb.Datum:
 
 
 def _parse_padded(value: bytes) -> pb.Datum:
-    """Caffe stops at a zero where a field should begin, as in a value padded with zeros."""
+    """Parses a value that is padded with zeros, as Caffe does: a zero ends the fields."""
     end = len(value.rstrip(b"\0"))
     # The Datum's own last bytes may be zeros too: a label of 0, or a float.
     for size in range(end, min(end + 5, len(value))):
@@ -44,18 +44,22 @@ def _parse_padded(value: bytes) -> pb.Datum:
 
 
 def is_encoded(datum: pb.Datum, by_default: bool) -> bool:
-    """`by_default` decides for a record that has neither the `encoded` field nor a size."""
+    """Whether the Datum holds an image file, and not raw pixels.
+
+    `by_default` decides for a record that has neither the `encoded` field nor a size.
+    """
     return datum.encoded or (by_default and not datum.HasField("encoded") and not datum.height)
 
 
 def raw_pixels(datum: pb.Datum) -> Array:
-    """channels x height x width, as uint8 from `data` or float32 from `float_data`."""
+    """Returns channels x height x width, as uint8 from `data` or float32 from `float_data`."""
     shape = (datum.channels, datum.height, datum.width)
     values: Array = np.frombuffer(datum.data, np.uint8)
     if not values.size:
-        alone = pb.Datum()
-        alone.float_data.MergeFrom(datum.float_data)
-        values = np.frombuffer(alone.SerializeToString(), _TAGGED_FLOAT)["value"]
+        # Serializing the floats and viewing the bytes avoids a Python object for each value.
+        floats_only = pb.Datum()
+        floats_only.float_data.MergeFrom(datum.float_data)
+        values = np.frombuffer(floats_only.SerializeToString(), _TAGGED_FLOAT)["value"]
     if min(shape) < 1 or values.size < math.prod(shape):
         raise BadRecord(
             f"it declares {format_shape(shape)} but holds {values.size:,} values. Correct its "
@@ -70,35 +74,41 @@ def raw_pixels(datum: pb.Datum) -> Array:
 
 
 def join_raw(values: Sequence[bytes]) -> tuple[Array, Array] | None:
-    """The pixels and labels of a batch, without parsing each record. None if one needs parsing.
+    """Returns a batch's pixels and labels without parsing each record, or None if it cannot.
 
-    Raw Datums of one shape all begin with the same bytes, and end with one of a few labels.
+    Raw Datums of one shape all begin with the same bytes, and end with one of a few labels. The
+    pixels are N x channels x height x width uint8, and the labels are N int64.
     """
     try:
         first = pb.Datum.FromString(values[0])
     except DecodeError:
         return None
     shape = (first.channels, first.height, first.width)
-    if min(shape) < 1 or first.encoded or (size := math.prod(shape)) > len(values[0]):
+    size = math.prod(shape)
+    if min(shape) < 1 or first.encoded or size > len(values[0]):
         return None
     head = _raw_head(shape)
-    if not all(value.startswith(head) and len(value) >= len(head) + size for value in values):
+    start = len(head)
+    end = start + size
+    if not all(value.startswith(head) and len(value) >= end for value in values):
         return None
-    labels = [_label_alone(value[len(head) + size :]) for value in values]
+    labels = [_label_of_tail(value[end:]) for value in values]
     if None in labels:
         return None
-    pixels = bytearray().join([memoryview(value)[len(head) : len(head) + size] for value in values])
+    pixels = bytearray().join([memoryview(value)[start:end] for value in values])
     return np.frombuffer(pixels, np.uint8).reshape(-1, *shape), np.array(labels, np.int64)
 
 
 @lru_cache(maxsize=16)
 def _raw_head(shape: Shape) -> bytes:
+    """The bytes that come before the pixels in every raw Datum of this shape."""
     size = math.prod(shape)
     datum = pb.Datum(channels=shape[0], height=shape[1], width=shape[2], data=bytes(size))
     return datum.SerializeToString()[:-size]
 
 
-def _label_alone(tail: bytes) -> int | None:
+def _label_of_tail(tail: bytes) -> int | None:
+    """The label in the bytes after the pixels, or None if those bytes hold anything else."""
     return _parse_label(tail) if len(tail) <= _LONGEST_TAIL else None
 
 
@@ -108,12 +118,12 @@ def _parse_label(tail: bytes) -> int | None:
         datum = pb.Datum.FromString(tail)
     except DecodeError:
         return None
-    plain = all(field.name in ("label", "encoded") for field, _ in datum.ListFields())
-    return datum.label if plain and not datum.encoded else None
+    has_only_label = all(field.name in ("label", "encoded") for field, _ in datum.ListFields())
+    return datum.label if has_only_label and not datum.encoded else None
 
 
 def image_records(images: Array, labels: Array) -> Iterator[tuple[bytes, bytes]]:
-    """Numbered keys and raw Datums, from N x channels x height x width bytes."""
+    """Yields numbered keys and raw Datums, from N x channels x height x width uint8 images."""
     _, channels, height, width = images.shape
     for index, (image, label) in enumerate(zip(images, labels.tolist(), strict=True)):
         datum = pb.Datum(channels=channels, height=height, width=width, label=label)

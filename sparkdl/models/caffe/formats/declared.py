@@ -1,4 +1,4 @@
-"""The shapes of a data layer's tops, as far as its prototxt alone gives them."""
+"""Works out the shapes of a data layer's tops, as far as its prototxt alone gives them."""
 
 from typing import Any
 
@@ -24,7 +24,7 @@ IMAGE_COLUMNS = (
 
 
 def own_block(layer: pb.LayerParameter) -> Any:
-    """The block that names the layer's source and its batch size, such as `data_param`."""
+    """Returns the block that gives the layer's source and batch size, such as `data_param`."""
     return getattr(layer, DATA_OPTIONS[layer.type].split()[0])
 
 
@@ -36,10 +36,12 @@ def record_columns(layer: pb.LayerParameter) -> list[tuple[str, bool]]:
     """The name of each column that the layer reads, and whether it holds images."""
     if layer.type == "CoSData":
         pairs = zip(layer.top, layer.cos_data_param.top, strict=False)
-        return [(each.name or top, each.type in IMAGE_COLUMNS) for top, each in pairs]
+        return [(column.name or top, column.type in IMAGE_COLUMNS) for top, column in pairs]
     if layer.type == "HDF5Data":
         return [(top, False) for top in layer.top]
-    return [("data", True), ("label", False)][: len(layer.top) or 2]
+    if len(layer.top) == 1:
+        return [("data", True)]
+    return [("data", True), ("label", False)]
 
 
 def batch_axes(layer: pb.LayerParameter) -> dict[str, int]:
@@ -50,12 +52,15 @@ def batch_axes(layer: pb.LayerParameter) -> dict[str, int]:
 
 
 def declared_shapes(layer: pb.LayerParameter) -> dict[str, Shape]:
-    axes, size = batch_axes(layer), batch_size(layer)
-    return {
-        top: (*sample[: axes[top]], size, *sample[axes[top] :])
-        for top, sample in zip(layer.top, _sample_shapes(layer), strict=False)
-        if sample is not None and all(sample)
-    }
+    """The shape of a whole batch, for each top whose sizes the prototxt gives in full."""
+    axes = batch_axes(layer)
+    size = batch_size(layer)
+    shapes = {}
+    for top, sample in zip(layer.top, _sample_shapes(layer), strict=False):
+        if sample is not None and all(sample):
+            axis = axes[top]
+            shapes[top] = (*sample[:axis], size, *sample[axis:])
+    return shapes
 
 
 def column_shape(column: pb.CoSDataParameter.TopBlob) -> Shape:
@@ -67,19 +72,19 @@ def column_shape(column: pb.CoSDataParameter.TopBlob) -> Shape:
         pb.CoSDataParameter.FLOAT,
     ):
         sizes = tuple(size or 1 for size in sizes)
-    changed = (column.out_channels, column.out_height, column.out_width)
     sizes = cropped(sizes, column.transform_param.crop_size)
-    return tuple(new or old for new, old in zip(changed, sizes, strict=True))[
-        : column.sample_num_axes
-    ]
+    overrides = (column.out_channels, column.out_height, column.out_width)
+    sizes = tuple(override or size for override, size in zip(overrides, sizes, strict=True))
+    return sizes[: column.sample_num_axes]
 
 
 def cropped(shape: Shape, crop_size: int) -> Shape:
+    """The channels x height x width of an image after a square crop. A size of 0 is no crop."""
     return (shape[0], crop_size, crop_size) if crop_size else shape
 
 
 def _sample_shapes(layer: pb.LayerParameter) -> list[Shape | None]:
-    """A size of 0 is one that only the data can tell."""
+    """One record's shape in each top. A size of 0 is one that only the data can tell."""
     if layer.type == "CoSData":
         if len(layer.top) != len(layer.cos_data_param.top):
             raise SparkdlError(
@@ -87,7 +92,8 @@ def _sample_shapes(layer: pb.LayerParameter) -> list[Shape | None]:
                 f"{len(layer.cos_data_param.top)}. Describe each one."
             )
         return list(map(column_shape, layer.cos_data_param.top))
-    memory, images = layer.memory_data_param, layer.image_data_param
+    memory = layer.memory_data_param
+    images = layer.image_data_param
     sizes = {
         "Data": (0, 0, 0),
         "MemoryData": (memory.channels, memory.height, memory.width),

@@ -1,4 +1,4 @@
-"""Nets and solvers as their files define them, with the means to say where a layer stands."""
+"""Holds parsed nets and solvers, with the file and the line of each layer for errors."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -16,11 +16,11 @@ LayerLines = dict[str, list[int]]
 
 @dataclass(frozen=True)
 class NetFiles:
-    """What a net's layers need from around its prototxt."""
+    """The files that a net's layers need besides its prototxt."""
 
     #: The prototxt's folder, if it is a local one.
     folder: str | None = None
-    #: The small files that layers name, by those names. They travel with the net.
+    #: The bytes of the small files that layers name. They are sent to executors with the net.
     contents: Mapping[str, bytes] = field(default_factory=dict)
 
 
@@ -32,12 +32,14 @@ class PlacedLayer:
     index: int
     place: str
     files: NetFiles
-    #: What the net calls it, if another layer has its name.
+    #: Its distinct name, such as "conv#2", if another layer has its name.
     alias: str | None = None
 
 
 @dataclass(frozen=True)
 class NetDefinition:
+    """A parsed net, with the layers of all its phases."""
+
     proto: pb.NetParameter
     path: str | None = None
     lines: LayerLines = field(default_factory=dict)
@@ -48,7 +50,7 @@ class NetDefinition:
         return display(self.path) if self.path else "the net"
 
     def frozen(self) -> "NetDefinition":
-        """A copy that later edits of the proto do not reach."""
+        """Returns a copy that later edits of the proto do not change."""
         proto = pb.NetParameter()
         proto.CopyFrom(self.proto)
         with located(self.title):
@@ -56,44 +58,51 @@ class NetDefinition:
         return replace(self, proto=proto)
 
     def with_files(self, state: pb.NetState, storage: Storage) -> "NetDefinition":
+        """Returns a copy that holds the files which the layers of `state` name."""
         contents = dict(self.files.contents)
         for layer in self.layers(state):
-            proto = layer.proto
-            matrix = proto.type == "InfogainLoss" and len(proto.bottom) == 2
-            name = proto.infogain_loss_param.source if matrix else proto.torch_param.pickle
+            name = _named_file(layer.proto)
             if name and name not in contents:
                 with located(layer.place):
-                    contents[name] = storage.read(storage.find(name, "file", self.path))
+                    path = storage.find(name, "file", self.path)
+                    contents[name] = storage.read(path)
         local = local_path(self.path) if self.path else None
-        return replace(self, files=NetFiles(local and os.path.dirname(local), contents))
+        folder = os.path.dirname(local) if local else None
+        return replace(self, files=NetFiles(folder, contents))
 
     def state(self, phase: "pb.Phase.ValueType", extra: pb.NetState | None = None) -> pb.NetState:
-        """The state that a solver builds this net in: its own `state`, then the solver's."""
+        """Merges `phase`, the net's own `state` and the solver's `extra`. Later ones win."""
         state = pb.NetState(phase=phase)
         state.MergeFrom(self.proto.state)
         state.MergeFrom(extra or pb.NetState())
         return state
 
     def layers(self, state: pb.NetState) -> list[PlacedLayer]:
-        """The layers whose rules admit `state`."""
+        """Returns the layers that their include and exclude rules keep in `state`."""
         lines = {name: iter(numbers) for name, numbers in self.lines.items()}
         kept = []
         for index, layer in enumerate(self.proto.layer):
-            line = next(lines.get(layer.name, iter(())), None)
-            place = f'{self.title}, {f"line {line}, " if line else ""}layer "{layer.name}"'
+            line = next(lines[layer.name], None) if layer.name in lines else None
+            file_and_line = f"{self.title}, line {line}" if line else self.title
+            place = f'{file_and_line}, layer "{layer.name}"'
             if layer.include and layer.exclude:
                 raise SparkdlError(f"{place}: it has include and exclude rules. Keep one kind.")
-            if _any_met(layer.include, state) or not (
-                layer.include or _any_met(layer.exclude, state)
-            ):
+            if layer.include:
+                is_kept = _any_met(layer.include, state)
+            else:
+                is_kept = not _any_met(layer.exclude, state)
+            if is_kept:
                 kept.append(PlacedLayer(layer, index, place, self.files))
         return kept
 
 
 @dataclass(frozen=True)
 class SolverDefinition:
+    """A parsed solver."""
+
     proto: pb.SolverParameter
     path: str
+    #: The lines of the layers of each inline net, by the net's field and its index there.
     inline_lines: dict[tuple[str, int], LayerLines]
 
     def inline_net(self, name: str, index: int = 0) -> NetDefinition:
@@ -105,7 +114,8 @@ class SolverDefinition:
 
 def parse_net(data: bytes, path: str) -> NetDefinition:
     proto = pb.NetParameter()
-    lines = _layer_lines(proto, (), parse_prototxt(data, proto, display(path)))
+    blocks = parse_prototxt(data, proto, display(path))
+    lines = _layer_lines(proto, (), blocks)
     with located(display(path)):
         upgrade_net(proto)
     return NetDefinition(proto, path, lines)
@@ -122,9 +132,17 @@ def parse_solver(data: bytes, path: str) -> SolverDefinition:
     return SolverDefinition(proto, path, lines)
 
 
+def _named_file(layer: pb.LayerParameter) -> str:
+    """The file that the layer reads when it is built, or "" if it reads none."""
+    if layer.type == "InfogainLoss" and len(layer.bottom) == 2:
+        return layer.infogain_loss_param.source
+    return layer.torch_param.pickle
+
+
 def _layer_lines(
     net: pb.NetParameter, outer: BlockPath, blocks: dict[BlockPath, int]
 ) -> LayerLines:
+    """`outer` is the block that holds an inline net, and is empty for a net's own file."""
     names = {("layer", index): layer.name for index, layer in enumerate(net.layer)}
     names |= {("layers", index): old.name or old.layer.name for index, old in enumerate(net.layers)}
     lines: LayerLines = {}

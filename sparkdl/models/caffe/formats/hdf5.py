@@ -1,4 +1,4 @@
-"""HDF5 files held in memory, so that they travel and are published like any other bytes."""
+"""Reads and writes HDF5 files in memory, so that they are sent and stored like any other bytes."""
 
 import io
 from collections.abc import Callable, Iterator
@@ -18,13 +18,14 @@ _MAX_UNWRITTEN_VALUES = 1 << 16
 
 
 def is_hdf5(data: bytes) -> bool:
-    """A header of 512 bytes, or 1,024, and so on, may come first. MATLAB writes one."""
+    """The signature may follow a header of 512 bytes, or 1,024, and so on. MATLAB writes one."""
     offsets = [0, *(1 << power for power in range(9, len(data).bit_length()))]
     return any(data.startswith(_SIGNATURE, offset) for offset in offsets)
 
 
 @contextmanager
-def reading(data: bytes, name: str) -> Iterator[Any]:
+def open_bytes(data: bytes, name: str) -> Iterator[Any]:
+    """Opens the bytes as an h5py.File. Errors inside the block report the file as damaged."""
     import h5py
 
     try:
@@ -36,7 +37,7 @@ def reading(data: bytes, name: str) -> Iterator[Any]:
         ) from None
 
 
-def written(fill: Callable[[Any], None]) -> bytes:
+def build_file(fill: Callable[[Any], None]) -> bytes:
     """The bytes of a new file, after `fill` has written to it."""
     import h5py
 

@@ -24,52 +24,63 @@ class Database:
 
 
 # lmdb refuses to open one file twice in a process, and two data layers often share one.
-_open: dict[tuple[int, int], tuple[weakref.ref[Database], lmdb.Environment]] = {}
-# The garbage collector may close a database in the thread that is opening another.
-_opening = threading.RLock()
+# The key is the data file's device and inode.
+_open_databases: dict[tuple[int, int], tuple[weakref.ref[Database], lmdb.Environment]] = {}
+# The lock is reentrant because the garbage collector may close a database in the thread that is
+# opening another.
+_lock = threading.RLock()
 
 
-def _shared(identity: tuple[int, int], data_file: str) -> Database:
-    with _opening:
-        if entry := _open.get(identity):
-            if database := entry[0]():
+def _open_shared(identity: tuple[int, int], data_file: str) -> Database:
+    """Returns the Database that this process has open for the file, or opens one."""
+    with _lock:
+        entry = _open_databases.get(identity)
+        if entry is not None:
+            reference, old_env = entry
+            database = reference()
+            if database is not None:
                 return database
-            # Another thread has let go of it, and has yet to close it.
-            _close(identity, entry[1])
+            # Another thread has dropped the last reference, and has yet to close it.
+            _close(identity, old_env)
         database = Database(lmdb.open(data_file, subdir=False, readonly=True, lock=False))
-        _open[identity] = weakref.ref(database), database.env
+        _open_databases[identity] = (weakref.ref(database), database.env)
         weakref.finalize(database, _close, identity, database.env)
         return database
 
 
 def _close(identity: tuple[int, int], env: lmdb.Environment) -> None:
-    with _opening:
-        if (entry := _open.get(identity)) and entry[1] is env:
-            del _open[identity]
+    with _lock:
+        entry = _open_databases.get(identity)
+        if entry is not None and entry[1] is env:
+            del _open_databases[identity]
             env.close()
 
 
 def open_database(path: str) -> Database:
     """Open the LMDB whose folder, or data file, is `path`. It has at least one record."""
-    name, data_file = display(path), data_file_of(path)
+    name = display(path)
+    data_file = data_file_of(path)
     try:
-        status = os.stat(data_file)
+        # It is opened here first because lmdb has no type of error for a lack of permission.
+        with open(data_file, "rb") as file:
+            status = os.fstat(file.fileno())
         if not status.st_size:
             raise SparkdlError(f"the LMDB {name} is empty: its data file has no bytes.")
-        database = _shared((status.st_dev, status.st_ino), data_file)
+        database = _open_shared((status.st_dev, status.st_ino), data_file)
     except OSError as error:
         raise SparkdlError(f"cannot read the LMDB {name}: {error.strerror}.") from None
+    except (lmdb.InvalidError, lmdb.CorruptedError, lmdb.VersionMismatchError) as error:
+        raise SparkdlError(f"{name} is not a readable LMDB ({error}). Check the path.") from None
     except lmdb.Error as error:
-        if "already open" in str(error):
-            raise SparkdlError(
-                f"the LMDB {name} is open elsewhere in this Python process, and lmdb allows only "
-                "one handle. Call close() on yours first."
-            ) from None
-        cause = str(error).rpartition(": ")[2]
-        raise SparkdlError(f"{name} is not a readable LMDB ({cause}). Check the path.") from None
+        # A file that is open already raises lmdb's base class, as some rarer failures do.
+        raise SparkdlError(
+            f"cannot open the LMDB {name} ({error}). Is it open elsewhere in this Python process? "
+            "lmdb allows only one handle. Call close() on yours first."
+        ) from None
     # Reading a page past the end of a mapped file would kill the process with SIGBUS.
     stat = database.env.stat()
-    if (database.env.info()["last_pgno"] + 1) * stat["psize"] > status.st_size:
+    page_count = database.env.info()["last_pgno"] + 1
+    if page_count * stat["psize"] > status.st_size:
         raise SparkdlError(f"the LMDB {name} is truncated. Copy it again.")
     if not stat["entries"]:
         raise SparkdlError(f"the LMDB {name} is empty. Write records to it, or correct the path.")
@@ -94,6 +105,7 @@ def write_database(path: str, records: Iterable[tuple[bytes, bytes]]) -> None:
 
 
 def data_file_of(path: str) -> str:
+    """Returns the data file of the LMDB whose folder, or data file, is `path`."""
     if not os.path.exists(path):
         raise SparkdlError(
             f"the LMDB {path} does not exist on {os.uname().nodename}. Put it at that path on "

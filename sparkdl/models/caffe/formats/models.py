@@ -1,4 +1,4 @@
-""".caffemodel files, binary and HDF5."""
+"""Reads and writes .caffemodel files, binary and HDF5."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -16,7 +16,7 @@ from sparkdl.models.caffe.formats.blobs import array_to_blob, blob_to_array
 from sparkdl.models.caffe.formats.namesakes import (
     LayerIdentity,
     distinct_names,
-    has_namesakes,
+    has_duplicate_names,
     parse_identities,
     serialize_identities,
 )
@@ -37,8 +37,11 @@ Blobs = dict[int | str, Array]
 
 @dataclass(frozen=True)
 class Weights:
+    """The contents of a model file."""
+
+    #: What messages call the file.
     name: str
-    #: Those that have any blobs. Later layers of one name are NAME#2, NAME#3 and so on.
+    #: The layers that have any blobs. Later layers of one name are NAME#2, NAME#3 and so on.
     layers: dict[str, Blobs]
     #: The true name and the tops of each of `layers`, if the file gives them.
     identities: Mapping[str, LayerIdentity] = field(default_factory=dict)
@@ -48,6 +51,8 @@ class Weights:
 
 @dataclass(frozen=True)
 class SavedLayer:
+    """One layer as it is written to a model file."""
+
     proto: pb.LayerParameter
     blobs: Sequence[Array]
     diffs: Sequence[Array] | None = None
@@ -71,7 +76,7 @@ def parse_model(data: bytes, name: str) -> Weights:
 
 def serialize_model(net_name: str, layers: Sequence[SavedLayer], as_hdf5: bool) -> bytes:
     if as_hdf5:
-        return hdf5.written(lambda file: _fill_hdf5(file, layers))
+        return hdf5.build_file(lambda file: _fill_hdf5(file, layers))
     net = pb.NetParameter(name=net_name)
     names_with_weights = {layer.proto.name for layer in layers if layer.blobs}
     for layer in layers:
@@ -82,20 +87,24 @@ def serialize_model(net_name: str, layers: Sequence[SavedLayer], as_hdf5: bool) 
         saved.CopyFrom(layer.proto)
         del saved.blobs[:]
         for index, blob in enumerate(layer.blobs):
-            array_to_blob(saved.blobs.add(), blob, layer.diffs[index] if layer.diffs else None)
+            diff = layer.diffs[index] if layer.diffs else None
+            array_to_blob(saved.blobs.add(), blob, diff)
             if layer.names:
-                _describe(saved.blobs[index].sparkdl, layer.names[index], blob)
+                _set_tensor_info(saved.blobs[index].sparkdl, layer.names[index], blob)
     return net.SerializePartialToString()
 
 
-def _describe(info: pb.TensorInfo, name: str, array: Array) -> None:
-    info.version, info.name = TENSOR_VERSION, name
+def _set_tensor_info(info: pb.TensorInfo, name: str, array: Array) -> None:
+    """Adds what Caffe's blob cannot hold: the tensor's name, and values that are not float32."""
+    info.version = TENSOR_VERSION
+    info.name = name
     if array.dtype != np.float32:
         info.dtype = array.dtype.name
         info.values = array.astype(array.dtype.newbyteorder("<")).tobytes()
 
 
 def _read_blob(index: int, blob: pb.BlobProto, array: Array) -> tuple[int | str, Array]:
+    """Returns the blob's key and values. A torch module's tensor has its own name and type."""
     info = blob.sparkdl
     if not blob.HasField("sparkdl"):
         return index, array
@@ -125,9 +134,8 @@ def _parse_binary(data: bytes, name: str) -> Weights:
     # Only names, tops and blobs are read: a fork may use the other field numbers in its own way.
     stored = [(_identity(layer.name, layer.top), layer.blobs) for layer in net.layer]
     for old in net.layers:
-        stored.append(
-            (_identity(old.name or old.layer.name, old.top), old.blobs or old.layer.blobs)
-        )
+        identity = _identity(old.name or old.layer.name, old.top)
+        stored.append((identity, old.blobs or old.layer.blobs))
     if not stored or _is_state(data):
         raise SparkdlError(f"{name} {_diagnose(data)}")
     stored = [(identity, blobs) for identity, blobs in stored if blobs]
@@ -170,6 +178,7 @@ _IS_A_STATE = (
 
 
 def _diagnose(data: bytes) -> str:
+    """Says what a file that is not a model seems to be, as the rest of a sentence."""
     with suppress(DecodeError):
         if pb.BlobProto.FromString(data).data:
             return "is a single blob, such as a mean image, not a model. Give the .caffemodel."
@@ -182,7 +191,7 @@ def _diagnose(data: bytes) -> str:
 
 def _parse_hdf5(data: bytes, name: str) -> Weights:
     layers: dict[str, Blobs] = {}
-    with hdf5.reading(data, name) as file:
+    with hdf5.open_bytes(data, name) as file:
         if not hasattr(file.get("data"), "keys"):
             if "history" in file:
                 raise SparkdlError(f"{name} {_IS_A_STATE}")
@@ -204,7 +213,7 @@ def _parse_hdf5(data: bytes, name: str) -> Weights:
 
 
 def _datasets(group: Any, prefix: str, searched: set[Any]) -> Iterator[tuple[str, Any]]:
-    """The path of each dataset below `group`. Several layers may be links to one group."""
+    """Yields each dataset below `group` with its path. Several layers may link to one group."""
     import h5py
 
     is_new = group.id not in searched
@@ -225,9 +234,10 @@ def _fill_hdf5(file: Any, layers: Sequence[SavedLayer]) -> None:
     layers = [layer for layer in layers if layer.blobs]
     keys = distinct_names([layer.proto.name for layer in layers])
     for key, layer in zip(keys, layers, strict=True):
-        for group, arrays in (("data", layer.blobs), ("diff", layer.diffs or ())):
-            for index, array in enumerate(arrays):
-                file[f"{group}/{key}/{index}"] = array
+        for index, array in enumerate(layer.blobs):
+            file[f"data/{key}/{index}"] = array
+        for index, array in enumerate(layer.diffs or ()):
+            file[f"diff/{key}/{index}"] = array
         for index, tensor_name in enumerate(layer.names or ()):
             attributes = file[f"data/{key}/{index}"].attrs
             attributes.update(sparkdl_version=TENSOR_VERSION, sparkdl_name=tensor_name)
@@ -235,5 +245,5 @@ def _fill_hdf5(file: Any, layers: Sequence[SavedLayer]) -> None:
         key: _identity(layer.proto.name, layer.proto.top)
         for key, layer in zip(keys, layers, strict=True)
     }
-    if has_namesakes(identities):
+    if has_duplicate_names(identities):
         file[IDENTITIES] = serialize_identities(identities)

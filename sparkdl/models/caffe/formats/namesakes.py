@@ -1,4 +1,4 @@
-"""Tells apart layers that have one name, which Caffe allows."""
+"""Tells apart layers that have the same name, which Caffe allows."""
 
 import json
 from collections import defaultdict
@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class LayerIdentity:
-    """What a prototxt or a model says about which layer this is."""
+    """A layer's name and tops, by which a net's layers are matched with a model's."""
 
     name: str
     tops: tuple[str, ...] = ()
@@ -32,12 +32,12 @@ def distinct_names(names: Sequence[str]) -> list[str]:
     return distinct
 
 
-def has_namesakes(identities: Mapping[str, LayerIdentity]) -> bool:
+def has_duplicate_names(identities: Mapping[str, LayerIdentity]) -> bool:
     return any(key != identity.name for key, identity in identities.items())
 
 
 def serialize_identities(identities: Mapping[str, LayerIdentity]) -> str:
-    """JSON, for the formats that keep each layer's weights under its distinct name."""
+    """Returns JSON, for the formats that keep each layer's weights under its distinct name."""
     return json.dumps([[key, each.name, each.tops] for key, each in identities.items()])
 
 
@@ -48,10 +48,10 @@ def parse_identities(text: str | bytes) -> dict[str, LayerIdentity]:
 def match_layers(
     targets: Mapping[str, LayerIdentity], sources: Mapping[str, LayerIdentity]
 ) -> dict[str, str]:
-    """For each target that has a source of its name, the source that gives it weights.
+    """Maps each target layer to the source layer of the same name that gives it weights.
 
-    Both mappings are in the order of their nets, and their keys are distinct names. Among layers
-    of one name, those that have the same tops are matched first.
+    Both mappings are in the order of their nets, and their keys are distinct names. Among layers of
+    one name, those that have the same tops are matched first. A target with no source is left out.
     """
     matched = _match_equal(targets, sources)
     used = set(matched.values())
@@ -67,10 +67,10 @@ def match_layers(
 def _match_equal(
     targets: Mapping[str, LayerIdentity], sources: Mapping[str, LayerIdentity]
 ) -> dict[str, str]:
-    offered = _group(sources)
+    source_groups = _group(sources)
     matched: dict[str, str] = {}
     for identity, keys in _group(targets).items():
-        candidates = offered.get(identity, [])
+        candidates = source_groups.get(identity, [])
         if len(keys) == 1:
             # Caffe loads each source in turn into the one target, so the last one stays.
             candidates = candidates[-1:]

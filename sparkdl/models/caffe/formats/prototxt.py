@@ -2,14 +2,13 @@
 
 import re
 from collections import Counter
-from typing import Any
 
 from google.protobuf import text_format
-from google.protobuf.descriptor import Descriptor
 from google.protobuf.message import Message
 
-from sparkdl.errors import SparkdlError, suggest, suggest_or_list
+from sparkdl.errors import SparkdlError
 from sparkdl.models.caffe.formats import caffe_pb2 as pb
+from sparkdl.models.caffe.formats.prototxt_mistakes import find_mistake
 from sparkdl.models.caffe.formats.spellings import has_control_characters, respell
 from sparkdl.storage.impostors import refuse_impostor
 from sparkdl.storage.text import decode_text
@@ -17,10 +16,12 @@ from sparkdl.storage.text import decode_text
 MAX_BYTES = 16 << 20
 MAX_DEPTH = 32
 
-#: A block's place: (field, occurrence) of each block around it, and of itself.
+#: Identifies a block by the field and the index of each block around it, and then by its own.
+#: The third layer of an inline net is (("net_param", 0), ("layer", 2)).
 BlockPath = tuple[tuple[str, int], ...]
 
 _CURLY_QUOTES = "\u2018\u2019\u201a\u201c\u201d\u201e\u00ab\u00bb"
+#: Matches a comment, a string, a word, a bracket, a line's end, or a quote that begins no string.
 _TOKEN = re.compile(
     rf"""\#.*|"(?:[^"\\\n]|\\.)*"|'(?:[^'\\\n]|\\.)*'|\w+|[{{}}<>\n"'{_CURLY_QUOTES}]"""
 )
@@ -31,26 +32,18 @@ def parse_prototxt(data: bytes, message: Message, name: str) -> dict[BlockPath, 
     refuse_impostor(data, name)
     text = decode_text(data[: MAX_BYTES + 1])
     if has_control_characters(text):
+        kind = "solver" if isinstance(message, pb.SolverParameter) else "net"
         raise SparkdlError(
-            f"{name} is a binary file, not a prototxt. Give the text file that defines the "
-            f"{'solver' if isinstance(message, pb.SolverParameter) else 'net'}."
+            f"{name} is a binary file, not a prototxt. Give the text file that defines the {kind}."
         )
     if len(data) > MAX_BYTES:
         raise SparkdlError(f"{name} is larger than {MAX_BYTES >> 20} MiB, a prototxt's limit.")
-    lines, unclosed = _scan(text, name)
+    lines, unclosed_line = _scan(text, name)
     text = respell(text)
     try:
         text_format.Parse(text, message)
     except text_format.ParseError as error:
-        line = error.GetLine() or text.count("\n") + 1
-        cause = _reword(str(error), message.DESCRIPTOR)
-        if unclosed and 'Expected "}"' in cause:
-            line, cause = unclosed, "the block that opens here is never closed. Add a }."
-        elif unclosed:
-            cause = f"a }} is missing, perhaps before this line. Where it stands, {cause}"
-        elif cause.startswith("Expected") and (column := error.GetColumn()):
-            found = text.split("\n")[line - 1][column - 1 :][:30].strip()
-            cause = f"{cause[:-1]} at column {column}, before: {found}"
+        line, cause = _explain(error, text, message, unclosed_line)
         raise SparkdlError(f"{name}, line {line}: {cause}") from None
     except ValueError as error:
         raise SparkdlError(f"{name}: {error}") from None
@@ -58,19 +51,24 @@ def parse_prototxt(data: bytes, message: Message, name: str) -> dict[BlockPath, 
 
 
 def _scan(text: str, name: str) -> tuple[dict[BlockPath, int], int | None]:
-    """The line of each outer block, and of the innermost block that is left open."""
+    """Checks the quotes and the nesting, and finds where the blocks begin.
+
+    Returns the line of each block of the first two levels, and the line of the innermost block that
+    is never closed, if there is one.
+    """
     lines: dict[BlockPath, int] = {}
     seen: Counter[tuple[BlockPath, str]] = Counter()
     stack: list[tuple[BlockPath, int]] = []
-    line, word = 1, ""
+    line = 1
+    field = ""  # The last word before a bracket is the name of the block's field.
     for match in _TOKEN.finditer(text):
         token = match.group()
         if token == "\n":
             line += 1
         elif token in ("{", "<"):
             outer = stack[-1][0] if stack else ()
-            path = (*outer, (word, seen[outer, word]))
-            seen[outer, word] += 1
+            path = (*outer, (field, seen[outer, field]))
+            seen[outer, field] += 1
             stack.append((path, line))
             if len(path) <= 2:
                 lines[path] = line
@@ -85,40 +83,40 @@ def _scan(text: str, name: str) -> tuple[dict[BlockPath, int], int | None]:
             stack.pop()
         elif token in ('"', "'") or token in _CURLY_QUOTES:
             rest = text[match.start() :].partition("\n")[0]
-            if curly := next((char for char in rest if char in _CURLY_QUOTES), None):
+            curly = next((char for char in rest if char in _CURLY_QUOTES), None)
+            if curly:
                 raise SparkdlError(
                     f"{name}, line {line}: {curly} is a typographic quote, as word processors "
                     'write them. Replace it with a straight one (").'
                 )
             raise SparkdlError(f"{name}, line {line}: a quote is never closed. Add a {token}.")
         elif token[0] not in "#\"'":
-            word = token
-    return lines, stack[-1][1] if stack else None
+            field = token
+    unclosed_line = stack[-1][1] if stack else None
+    return lines, unclosed_line
 
 
-def _reword(error: str, root: Any) -> str:
-    cause = re.sub(r"^\d+:\d+ : ('.*': )?", "", error, flags=re.DOTALL).partition("\n")[0]
-    pool = root.file.pool
-    if match := re.search(r'Message type "(.+)" has no field named "(.+)"', cause):
-        owner, field = pool.FindMessageTypeByName(match[1]), match[2]
-        return f'{owner.name} has no field "{field}".{_field_hint(owner, field)}'
-    if match := re.search(r'Enum type "(.+)" has no value named (.+)\.', cause):
-        enum, value = pool.FindEnumTypeByName(match[1]), match[2]
-        if value.strip("\"'") in enum.values_by_name:
-            return f"{value} is a constant of {enum.name}. Write it without quotes."
-        return f"{enum.name} has no value {value}.{suggest_or_list(value, enum.values_by_name)}"
-    if match := re.search(r'should not have multiple "(.+)" fields', cause):
-        return f'"{match[1]}" is given twice. Remove one.'
-    if match := re.search(r"Expected string but found: '(.+)'", cause):
-        return f'{match[1]} must be in quotes: "{match[1]}".'
-    return cause if cause.endswith(".") else f"{cause}."
+def _explain(
+    error: text_format.ParseError, text: str, message: Message, unclosed_line: int | None
+) -> tuple[int, str]:
+    """Returns the line and the cause to report for a text that protobuf has refused."""
+    text_lines = text.split("\n")
+    line = error.GetLine() or len(text_lines)
+    mistake = find_mistake(text, message)
+    if mistake is not None and mistake.line <= line:
+        if unclosed_line is None:
+            return mistake.line, mistake.cause
+        missing = "a } is missing, perhaps before this line."
+        return mistake.line, f"{missing} Where it stands, {mistake.cause}"
+    if unclosed_line is not None:
+        return unclosed_line, "the block that opens here is never closed. Add a }."
 
-
-def _field_hint(owner: Descriptor, field: str) -> str:
-    net, solver = pb.NetParameter.DESCRIPTOR, pb.SolverParameter.DESCRIPTOR
-    if owner is solver and field in net.fields_by_name:
-        return ' This looks like a net. Give a solver file, which names its net in "net".'
-    if owner is net and field in solver.fields_by_name:
-        return " This looks like a solver. Give the file that defines the layers."
-    fork = " If it comes from a fork of Caffe, remove or replace what uses it."
-    return suggest(field, owner.fields_by_name) + fork
+    # Protobuf's own words are quoted, without the position and the whole line that it puts first.
+    column = error.GetColumn()
+    text_line = text_lines[line - 1]
+    cause = str(error).removeprefix(f"{line}:{column} : ").removeprefix(f"'{text_line}': ")
+    cause = cause.partition("\n")[0].removesuffix(".")
+    if not column:
+        return line, f"{cause}."
+    found = text_line[column - 1 :][:30].strip()
+    return line, f"{cause} at column {column}, before: {found}"

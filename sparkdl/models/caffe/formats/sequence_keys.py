@@ -1,7 +1,7 @@
-"""The Java-serialized keys of CaffeOnSpark's SequenceFiles.
+"""Reads and writes the Java-serialized keys of CaffeOnSpark's SequenceFiles.
 
-They are parsed, never given to a JVM: that would refuse the classes of an older Scala, and would
-run the code of whatever class a key named.
+They are parsed here and never given to a JVM, which would refuse the classes of an older Scala, and
+would run the code of whatever class a key named.
 """
 
 import struct
@@ -11,9 +11,19 @@ from typing import Any, NamedTuple
 from sparkdl.errors import BadRecord
 
 _MAGIC = b"\xac\xed\x00\x05"
-_NULL, _REFERENCE, _CLASS, _OBJECT, _STRING = b"pqrst"
-_END, _LONG_STRING, _FIRST_HANDLE = b"x"[0], b"|"[0], 0x7E0000
+# The tags of Java's object stream.
+_NULL = ord("p")
+_REFERENCE = ord("q")
+_CLASS = ord("r")
+_OBJECT = ord("s")
+_STRING = ord("t")
+_END = ord("x")
+_LONG_STRING = ord("|")
+#: References number the stream's strings, classes and objects from here.
+_FIRST_HANDLE = 0x7E0000
+#: The `struct` format for the type code of each of Java's primitive types.
 _PRIMITIVES = dict(zip(b"BCDFIJSZ", "bHdfiqh?", strict=True))
+_SERIALIZABLE_FLAG = 2
 _MAX_DEPTH = 8
 #: The serialVersionUID of each class that we write, with the Scala of Spark 4.
 _VERSIONS = {
@@ -38,6 +48,7 @@ def parse_key(data: bytes) -> Key:
         if not data.startswith(_MAGIC):
             raise ValueError
         fields = _Stream(data).value(0)
+        # The key is a Scala tuple, with the fields _1, _2 and so on, or a pair.
         if "first" in fields:
             fields = {"_1": fields["first"], "_2": fields["second"]}
         name, label, *rest = (fields[f"_{index + 1}"] for index in range(len(fields)))
@@ -56,17 +67,20 @@ def parse_key(data: bytes) -> Key:
 
 
 def serialize_key(key: Key) -> bytes:
-    """A scala.Tuple6."""
-    slots = b"".join(b"L" + _utf(f"_{n}") + b"t" + _utf("Ljava/lang/Object;") for n in range(1, 7))
-    integer = _class("java.lang.Integer", 1, b"I" + _utf("value"), _class("java.lang.Number"))
-    return b"".join(
-        [
-            _MAGIC + b"s" + _class("scala.Tuple6", 6, slots),
-            *(_string(text) for text in key[:2]),
-            *(b"s" + integer + struct.pack(">i", size) for size in key[2:5]),
-            b"s" + _class("java.lang.Boolean", 1, b"Z" + _utf("value")) + bytes([key.encoded]),
-        ]
-    )
+    """Serializes the key as a scala.Tuple6 of two strings, three Integers and a Boolean."""
+    object_type = _string("Ljava/lang/Object;")
+    tuple_fields = [b"L" + _name(f"_{number}") + object_type for number in range(1, 7)]
+    tuple_class = _class_description("scala.Tuple6", tuple_fields)
+    number_class = _class_description("java.lang.Number", [])
+    integer_class = _class_description("java.lang.Integer", [b"I" + _name("value")], number_class)
+    boolean_class = _class_description("java.lang.Boolean", [b"Z" + _name("value")])
+    new_object = bytes([_OBJECT])
+
+    parts = [_MAGIC, new_object, tuple_class, _string(key.id), _string(key.label)]
+    for size in (key.channels, key.height, key.width):
+        parts += [new_object, integer_class, struct.pack(">i", size)]
+    parts += [new_object, boolean_class, bytes([key.encoded])]
+    return b"".join(parts)
 
 
 @dataclass
@@ -77,10 +91,12 @@ class _Class:
 
 
 class _Stream:
-    """As much of Java's object stream as strings, boxed numbers and plain objects need."""
+    """Reads the part of Java's object stream that strings, boxed numbers and plain objects need."""
 
     def __init__(self, data: bytes) -> None:
-        self._data, self._at = data, len(_MAGIC)
+        self._data = data
+        self._offset = len(_MAGIC)
+        #: Each string, class and object so far. A reference is an index into this list.
         self._handles: list[Any] = []
 
     def value(self, depth: int) -> Any:
@@ -91,48 +107,64 @@ class _Stream:
             return None
         if tag == _REFERENCE:
             return self._handles[self._number("I") - _FIRST_HANDLE]
-        handle = len(self._handles)
         if tag in (_STRING, _LONG_STRING):
-            self._handles.append(self._text("H" if tag == _STRING else "Q"))
-        elif tag == _CLASS:
-            self._handles.append(None)
+            text = self._text("H" if tag == _STRING else "Q")
+            self._handles.append(text)
+            return text
+        if tag == _CLASS:
+            handle = self._reserve_handle()
             self._handles[handle] = self._class(depth)
-        elif tag == _OBJECT and isinstance(kind := self.value(depth + 1), _Class):
-            handle = len(self._handles)
-            self._handles.append(None)
-            fields = {
-                name: self._number(_PRIMITIVES[code])
-                if code in _PRIMITIVES
-                else self.value(depth + 1)
-                for code, name in kind.fields
-            }
-            self._handles[handle] = (
-                fields["value"] if kind.name.startswith("java.lang.") else fields
-            )
-        else:
+            return self._handles[handle]
+        if tag == _OBJECT:
+            return self._object(depth)
+        raise ValueError
+
+    def _reserve_handle(self) -> int:
+        """Java numbers a class or an object before it numbers the values inside."""
+        self._handles.append(None)
+        return len(self._handles) - 1
+
+    def _object(self, depth: int) -> Any:
+        """Returns the value of a boxed number, or any other object's fields by name."""
+        kind = self.value(depth + 1)
+        if not isinstance(kind, _Class):
             raise ValueError
+        handle = self._reserve_handle()
+        fields = {}
+        for code, name in kind.fields:
+            if code in _PRIMITIVES:
+                fields[name] = self._number(_PRIMITIVES[code])
+            else:
+                fields[name] = self.value(depth + 1)
+        is_boxed = kind.name.startswith("java.lang.")
+        self._handles[handle] = fields["value"] if is_boxed else fields
         return self._handles[handle]
 
     def _class(self, depth: int) -> _Class:
-        name, fields = self._text("H"), []
-        self._at += 9  # Its version and its flags.
+        name = self._text("H")
+        self._offset += 9  # This skips its version and its flags.
+        fields = []
         for _ in range(self._number("H")):
-            fields.append((self._number("B"), self._text("H")))
-            if fields[-1][0] not in _PRIMITIVES:
-                self.value(depth + 1)
+            code = self._number("B")
+            fields.append((code, self._text("H")))
+            if code not in _PRIMITIVES:
+                self.value(depth + 1)  # This skips the name of the field's class.
         if self._number("B") != _END:
             raise ValueError
         parent = self.value(depth + 1)
-        return _Class(name, parent.fields + fields if isinstance(parent, _Class) else fields)
+        if isinstance(parent, _Class):
+            fields = parent.fields + fields
+        return _Class(name, fields)
 
     def _number(self, code: str) -> Any:
-        (number,) = struct.unpack_from(f">{code}", self._data, self._at)
-        self._at += struct.calcsize(f">{code}")
+        (number,) = struct.unpack_from(f">{code}", self._data, self._offset)
+        self._offset += struct.calcsize(f">{code}")
         return number
 
     def _text(self, length_code: str) -> str:
         size = self._number(length_code)
-        raw, self._at = self._data[self._at : self._at + size], self._at + size
+        raw = self._data[self._offset : self._offset + size]
+        self._offset += size
         if len(raw) < size:
             raise ValueError
         # Java's UTF-8 has two bytes for a zero, and encodes each half of a surrogate pair.
@@ -141,24 +173,25 @@ class _Stream:
 
 
 def _java_utf8(text: str) -> bytes:
+    """Encodes as Java does: each UTF-16 unit on its own, and a zero as two bytes."""
     if not text.isascii():
         text = "".join(map(chr, memoryview(text.encode("utf-16")[2:]).cast("H")))
     return text.encode("utf-8", "surrogatepass").replace(b"\0", b"\xc0\x80")
 
 
-def _utf(text: str) -> bytes:
+def _name(text: str) -> bytes:
+    """Serializes the name of a class or a field: its length, and then its text."""
     return struct.pack(">H", len(text)) + text.encode()
 
 
 def _string(text: str) -> bytes:
     raw = _java_utf8(text)
-    short = len(raw) <= 0xFFFF
-    return (
-        b"t" + struct.pack(">H", len(raw)) if short else b"|" + struct.pack(">Q", len(raw))
-    ) + raw
+    if len(raw) <= 0xFFFF:
+        return struct.pack(">BH", _STRING, len(raw)) + raw
+    return struct.pack(">BQ", _LONG_STRING, len(raw)) + raw
 
 
-def _class(name: str, count: int = 0, fields: bytes = b"", parent: bytes = b"p") -> bytes:
-    return (
-        b"r" + _utf(name) + struct.pack(">qBH", _VERSIONS[name], 2, count) + fields + b"x" + parent
-    )
+def _class_description(name: str, fields: list[bytes], parent: bytes = bytes([_NULL])) -> bytes:
+    """`fields` and `parent`, the superclass, are serialized already."""
+    header = struct.pack(">qBH", _VERSIONS[name], _SERIALIZABLE_FLAG, len(fields))
+    return b"".join([bytes([_CLASS]), _name(name), header, *fields, bytes([_END]), parent])

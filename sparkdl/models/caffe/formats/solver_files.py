@@ -1,4 +1,4 @@
-"""A solver and its nets, kept in step with their files and with edits in memory."""
+"""Reads a solver and its nets, and follows both changes on disk and edits in memory."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -21,7 +21,7 @@ D = TypeVar("D", NetDefinition, SolverDefinition)
 
 @dataclass(frozen=True)
 class StatedNet:
-    """A net, and the state that the solver builds it in."""
+    """A net, and the NetState (phase, level and stages) that the solver builds it in."""
 
     definition: NetDefinition
     state: pb.NetState
@@ -38,19 +38,23 @@ class StatedNet:
 
 
 @dataclass
-class _Loaded:
+class _ParsedFile:
     data: bytes
     definition: Any
-    #: The proto as it was parsed, which shows whether it has been edited since.
-    pristine: bytes
+    #: The proto, serialized right after parsing. Comparing with it shows later edits.
+    as_parsed: bytes
 
 
 class SolverFiles:
-    """Each call reads the files again, and parses those that have changed."""
+    """A solver's file and the files of its nets.
+
+    Each call reads the files again, and parses those that have changed.
+    """
 
     def __init__(self, path: str, storage: Storage) -> None:
-        self._path, self._storage = path, storage
-        self._loaded: dict[tuple[str, object], _Loaded] = {}
+        self._path = path
+        self._storage = storage
+        self._loaded: dict[tuple[str, object], _ParsedFile] = {}
 
     def solver(self) -> SolverDefinition:
         return self._load(self._storage.find(self._path, "solver"), parse_solver)
@@ -68,9 +72,14 @@ class SolverFiles:
         return StatedNet(net, net.state(pb.TRAIN, solver.proto.train_state))
 
     def test_nets(self) -> list[StatedNet]:
-        """The net for each `test_iter`, in Caffe's order: inline, named, and then the solver's."""
+        """Returns the net for each `test_iter`.
+
+        They are in Caffe's order: each `test_net_param`, each `test_net`, and then the solver's
+        `net` for the rest.
+        """
         solver = self.solver()
-        proto, name = solver.proto, display(solver.path)
+        proto = solver.proto
+        name = display(solver.path)
         nets = [
             self._net(solver, field, index)
             for field in ("test_net_param", "test_net")
@@ -95,11 +104,12 @@ class SolverFiles:
         ]
 
     def test_net(self) -> StatedNet:
-        """The net that tests and gives features, which needs no `test_iter`."""
+        """Returns the net that tests and gives features. It needs no `test_iter`."""
         solver = self.solver()
         own = [field for field in ("test_net_param", "test_net") if getattr(solver.proto, field)]
         net = self._net(solver, own[0]) if own else self.train_net().definition
-        return StatedNet(net, net.state(pb.TEST, next(iter(solver.proto.test_state), None)))
+        first_state = next(iter(solver.proto.test_state), None)
+        return StatedNet(net, net.state(pb.TEST, first_state))
 
     def _net(self, solver: SolverDefinition, field: str, index: int = 0) -> NetDefinition:
         if field.endswith("_param"):
@@ -110,21 +120,23 @@ class SolverFiles:
         return self._load(found, parse_net)
 
     def _load(self, path: str, parse: Callable[[bytes, str], D]) -> D:
-        data, loaded = self._storage.read(path), self._loaded.get((path, parse))
+        data = self._storage.read(path)
+        loaded = self._loaded.get((path, parse))
         if loaded is None or loaded.data != data:
             definition = parse(data, path)
-            pristine = definition.proto.SerializePartialToString()
+            as_parsed = definition.proto.SerializePartialToString()
             if loaded is not None:
-                live = loaded.definition.proto
-                if live.SerializePartialToString() not in (loaded.pristine, pristine):
+                in_memory = loaded.definition.proto
+                if in_memory.SerializePartialToString() not in (loaded.as_parsed, as_parsed):
                     raise SparkdlError(
                         f"{display(path)} has changed on disk, and was edited in memory too. "
                         "To drop the edits in memory, set protoFile again."
                     )
-                # Whoever holds the message keeps holding the one that is used.
-                live.CopyFrom(definition.proto)
-                definition = replace(definition, proto=live)
-            loaded = self._loaded[path, parse] = _Loaded(data, definition, pristine)
+                # The user may hold the old message to edit it later, so it is updated in place.
+                in_memory.CopyFrom(definition.proto)
+                definition = replace(definition, proto=in_memory)
+            loaded = _ParsedFile(data, definition, as_parsed)
+            self._loaded[path, parse] = loaded
         current: D = loaded.definition
         return current
 
@@ -137,10 +149,11 @@ class GivenFiles(SolverFiles):
     ) -> None:
         super().__init__(path, storage)
         solver.net = net.title
-        self._given, self._given_net = SolverDefinition(solver, path, {}), net
+        self._given_solver = SolverDefinition(solver, path, {})
+        self._given_net = net
 
     def solver(self) -> SolverDefinition:
-        return self._given
+        return self._given_solver
 
     def _net(self, solver: SolverDefinition, field: str, index: int = 0) -> NetDefinition:
         return self._given_net if field == "net" else super()._net(solver, field, index)

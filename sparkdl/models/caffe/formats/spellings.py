@@ -1,4 +1,4 @@
-"""Rewrites what protobuf's parser takes in C++, and so in Caffe, but not in Python."""
+"""Rewrites the spellings that protobuf's C++ parser, and so Caffe, takes but Python's does not."""
 
 import re
 
@@ -16,21 +16,25 @@ _SURROGATE_PAIR = re.compile(r"(?P<pair>\\u(?i:d[89ab][\da-f]{2})\\u(?i:d[c-f][\
 
 
 def respell(text: str) -> str:
-    """The same prototxt without its comments. Every field stays on its line."""
+    """Returns the same prototxt as Python's parser takes it, without its comments.
+
+    Every field stays on its line, so that errors give the right one.
+    """
     return _SPELLING.sub(_respell, text)
 
 
 def has_control_characters(text: str) -> bool:
-    """Whether it has any where Caffe takes none, which is the mark of a binary file."""
+    """Whether the text has control characters where Caffe allows none, as a binary file has."""
     if "\0" in text:
         return True
-    # The last choice takes a quote that is never closed, so that no line is searched twice.
+    # Comments and strings may hold control characters, so they are removed first. The last
+    # alternative consumes a quote that is never closed, so that no line is searched twice.
     bare = re.sub(f"{_COMMENT}|{_STRING}|[\"'](?P<rest>.*)", r"\g<rest>", text)
     return re.search(r"[\x01-\x08]", bare) is not None
 
 
 def decode_string(data: bytes) -> str:
-    """To Caffe a string is any bytes. Those that are not UTF-8 are taken for Windows-1252."""
+    """Decodes a string of Caffe's, which may be any bytes: as UTF-8, or else as Windows-1252."""
     try:
         return data.decode()
     except UnicodeDecodeError:
@@ -47,12 +51,14 @@ def _respell(match: re.Match[str]) -> str:
 
 
 def _join_surrogates(match: re.Match[str]) -> str:
+    """Turns the two escapes of a UTF-16 surrogate pair into their one character."""
     if not match["pair"]:
         return match[0]
     return bytes.fromhex(match["pair"].replace("\\u", "")).decode("utf-16-be")
 
 
 def _as_utf8(match: re.Match[str]) -> str:
+    """Rewrites a run of octal or hexadecimal byte escapes so that its bytes are valid UTF-8."""
     if not match["bytes"]:
         return match[0]
     escapes = match["bytes"].split("\\")[1:]

@@ -1,4 +1,4 @@
-""".solverstate files, binary and HDF5."""
+"""Reads and writes .solverstate files, binary and HDF5."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -19,18 +19,21 @@ RESUME_VERSION = 1
 
 @dataclass(frozen=True)
 class State:
+    """The contents of a .solverstate file."""
+
     iteration: int
     model_path: str
+    #: The update rule's tensors, such as momentum, in Caffe's order.
     history: Sequence[Array]
     #: How many times the "step" or "multistep" policy has lowered the rate.
     current_step: int
-    #: None in a state that Caffe wrote.
+    #: What sparkdl adds so that a run resumes exactly. It is None in a state that Caffe wrote.
     resume: pb.ResumeState | None
 
 
 def parse_state(data: bytes, name: str) -> State:
     refuse_impostor(data, name)
-    state = (_parse_hdf5 if hdf5.is_hdf5(data) else _parse_binary)(data, name)
+    state = _parse_hdf5(data, name) if hdf5.is_hdf5(data) else _parse_binary(data, name)
     if state.resume and state.resume.version > RESUME_VERSION:
         raise SparkdlError(
             f"{name} has format version {state.resume.version}, and this sparkdl reads up to "
@@ -41,7 +44,7 @@ def parse_state(data: bytes, name: str) -> State:
 
 def serialize_state(state: State, as_hdf5: bool) -> bytes:
     if as_hdf5:
-        return hdf5.written(lambda file: _fill_hdf5(file, state))
+        return hdf5.build_file(lambda file: _fill_hdf5(file, state))
     proto = pb.SolverState(
         iter=state.iteration,
         learned_net=state.model_path,
@@ -70,20 +73,27 @@ def _parse_binary(data: bytes, name: str) -> State:
     with located(name):
         history = [blob_to_array(blob) for blob in proto.history]
     resume = proto.sparkdl if proto.HasField("sparkdl") else None
-    return State(proto.iter, proto.learned_net, history, proto.current_step, resume)
+    return State(
+        iteration=proto.iter,
+        model_path=proto.learned_net,
+        history=history,
+        current_step=proto.current_step,
+        resume=resume,
+    )
 
 
 def _parse_hdf5(data: bytes, name: str) -> State:
-    with hdf5.reading(data, name) as file:
+    with hdf5.open_bytes(data, name) as file:
         if "iter" not in file or "history" not in file:
             raise _not_a_state(name)
-        history, added = file["history"], file.get("sparkdl")
+        history = file["history"]
+        resume = file.get("sparkdl")
         return State(
             iteration=int(file["iter"][0]),
             model_path=file["learned_net"][()].decode() if "learned_net" in file else "",
-            history=[hdf5.read_array(history[str(at)], name) for at in range(len(history))],
+            history=[hdf5.read_array(history[str(index)], name) for index in range(len(history))],
             current_step=int(file["current_step"][0]),
-            resume=None if added is None else pb.ResumeState.FromString(added[()].tobytes()),
+            resume=None if resume is None else pb.ResumeState.FromString(resume[()].tobytes()),
         )
 
 

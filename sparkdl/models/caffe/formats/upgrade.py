@@ -75,7 +75,10 @@ def upgrade_solver(solver: pb.SolverParameter) -> None:
 
 
 def outdated_fields(layer: pb.LayerParameter) -> list[tuple[str, str]]:
-    """The block and the name of each field that Caffe reads there only in old-style `layers`."""
+    """Lists the transform's fields that are set in a data layer's own block, as (block, name).
+
+    Caffe reads them there only in old-style `layers`.
+    """
     block = _TRANSFORM_BLOCKS.get(layer.type)
     if block is None:
         return []
@@ -116,16 +119,18 @@ def _move_inputs(net: pb.NetParameter) -> None:
         for shape in shapes:
             layer.input_param.shape.add(dim=shape)
         net.layer.insert(0, layer)
-    del net.input[:], net.input_shape[:], net.input_dim[:]
+    del net.input[:]
+    del net.input_shape[:]
+    del net.input_dim[:]
 
 
 def _input_shapes(net: pb.NetParameter) -> list[list[int]]:
-    """One shape for each input, or none at all."""
+    """Returns one shape for each input, or an empty list if the net gives no shapes."""
     shapes = [list(shape.dim) for shape in net.input_shape]
     dims = net.input_dim
     if not (shapes or dims):
         return []
-    shapes += [dims[at : at + 4] for at in range(0, len(dims) - 3, 4)]
+    shapes += [dims[start : start + 4] for start in range(0, len(dims) - 3, 4)]
     found = (
         f'the net has {len(net.input)} "input", {len(net.input_shape)} "input_shape" and '
         f'{len(dims)} "input_dim".'
@@ -139,15 +144,19 @@ def _input_shapes(net: pb.NetParameter) -> list[list[int]]:
 
 
 def _needed_inputs(net: pb.NetParameter) -> list[str]:
-    """Caffe drops inputs that have no shapes. Those that a layer needs stay, for `inputShapes`."""
-    made: set[str] = set()
-    lacking: set[str] = set()
+    """Returns the inputs that some layer reads, for a net that gives no shapes.
+
+    Caffe drops all such inputs. These stay, because `inputShapes` can still give their shapes.
+    """
+    produced: set[str] = set()
+    needed: set[str] = set()
     for layer in net.layer:
-        lacking.update(name for name in layer.bottom if name not in made)
-        made.update(layer.top)
-    if dropped := [name for name in net.input if name not in lacking]:
+        needed.update(name for name in layer.bottom if name not in produced)
+        produced.update(layer.top)
+    dropped = [name for name in net.input if name not in needed]
+    if dropped:
         warn_once(
             f'"input" has no effect without a shape, here as in Caffe: {format_names(dropped)}. '
             "Remove it."
         )
-    return [name for name in net.input if name in lacking]
+    return [name for name in net.input if name in needed]

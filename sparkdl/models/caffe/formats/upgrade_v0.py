@@ -46,8 +46,8 @@ _RENAMED = {
     "meanfile": "mean_file",
     "shuffle_images": "shuffle",
 }
-_OF_THE_LAYER = ("name", "blobs", "blobs_lr", "weight_decay", "hdf5_output_param")
-_OF_THE_TRANSFORM = ("scale", "meanfile", "cropsize", "mirror")
+_LAYER_FIELDS = ("name", "blobs", "blobs_lr", "weight_decay", "hdf5_output_param")
+_TRANSFORM_FIELDS = ("scale", "meanfile", "cropsize", "mirror")
 
 
 def upgrade_v0(net: pb.NetParameter) -> None:
@@ -56,46 +56,48 @@ def upgrade_v0(net: pb.NetParameter) -> None:
     _fold_padding(net)
     for entry in net.layers:
         if entry.HasField("layer"):
-            _spread_options(entry.layer, entry)
+            _move_options(entry.layer, entry)
             entry.ClearField("layer")
 
 
 def _fold_padding(net: pb.NetParameter) -> None:
     """V0 pads in a layer of its own, which becomes the `pad` of the layer that reads it."""
-    padders: dict[str, pb.V1LayerParameter] = {}
+    padding_layers: dict[str, pb.V1LayerParameter] = {}
     for entry in net.layers:
         for index, bottom in enumerate(entry.bottom):
-            if padder := padders.get(bottom):
-                if entry.layer.type not in ("conv", "pool") or len(padder.bottom) != 1:
+            padding_layer = padding_layers.get(bottom)
+            if padding_layer:
+                if entry.layer.type not in ("conv", "pool") or len(padding_layer.bottom) != 1:
                     raise SparkdlError(
-                        f'the padding layer "{padder.layer.name}" must have one bottom, and feed '
-                        "only conv and pool layers."
+                        f'the padding layer "{padding_layer.layer.name}" must have one bottom, '
+                        "and only conv and pool layers may read its top."
                     )
-                entry.layer.pad = padder.layer.pad
-                entry.bottom[index] = padder.bottom[0]
+                entry.layer.pad = padding_layer.layer.pad
+                entry.bottom[index] = padding_layer.bottom[0]
         for top in entry.top:
-            padders.pop(top, None)
+            padding_layers.pop(top, None)
             if entry.layer.type == "padding":
-                padders[top] = entry
+                padding_layers[top] = entry
     for index in reversed(range(len(net.layers))):
         if net.layers[index].layer.type == "padding":
             del net.layers[index]
 
 
-def _spread_options(old: pb.V0LayerParameter, new: pb.V1LayerParameter) -> None:
+def _move_options(old: pb.V0LayerParameter, new: pb.V1LayerParameter) -> None:
+    """Moves each option of a V0 layer to the place that V1 has for it."""
     if old.type not in _TYPES:
         raise SparkdlError(
             f'layer "{old.name}" has the unknown type "{old.type}".'
             + suggest_or_list(old.type, _TYPES)
         )
-    v1_type, holder = _TYPES[old.type]
+    v1_type, block_name = _TYPES[old.type]
     new.type = pb.V1LayerParameter.LayerType.Value(v1_type)
     for field, value in old.ListFields():
         name = _RENAMED.get(field.name, field.name)
-        target: Any = getattr(new, holder) if holder else None
-        if field.name in _OF_THE_LAYER:
+        target: Any = getattr(new, block_name) if block_name else None
+        if field.name in _LAYER_FIELDS:
             target = new
-        elif field.name in _OF_THE_TRANSFORM:
+        elif field.name in _TRANSFORM_FIELDS:
             target = new.transform_param
         if field.name == "type" or (target is None and value == field.default_value):
             continue
@@ -105,10 +107,10 @@ def _spread_options(old: pb.V0LayerParameter, new: pb.V1LayerParameter) -> None:
                 "in Caffe."
             )
             continue
-        slot = getattr(target, name)
-        if hasattr(slot, "extend"):
-            slot.extend([value] if isinstance(value, int) else value)
-        elif hasattr(slot, "CopyFrom"):
-            slot.CopyFrom(value)
+        destination = getattr(target, name)
+        if hasattr(destination, "extend"):
+            destination.extend([value] if isinstance(value, int) else value)
+        elif hasattr(destination, "CopyFrom"):
+            destination.CopyFrom(value)
         else:
             setattr(target, name, value)

@@ -1,4 +1,7 @@
-"""Weights as safetensors. A key is the layer's name, a dot, and the tensor's index or name."""
+"""Reads and writes weights as safetensors.
+
+A tensor's key is its layer's name, a dot, and the tensor's index or name.
+"""
 
 import json
 import struct
@@ -8,7 +11,7 @@ import numpy as np
 from sparkdl.errors import SparkdlError
 from sparkdl.models.caffe.formats.models import IDENTITIES, Blobs, Weights
 from sparkdl.models.caffe.formats.namesakes import (
-    has_namesakes,
+    has_duplicate_names,
     parse_identities,
     serialize_identities,
 )
@@ -28,12 +31,13 @@ def serialize_safetensors(model: Weights) -> bytes:
         for name, (layer, key) in places.items()
     }
     metadata = {"sparkdl_version": str(SAFETENSORS_VERSION), "sparkdl_places": json.dumps(places)}
-    if has_namesakes(model.identities):
+    if has_duplicate_names(model.identities):
         metadata[IDENTITIES] = serialize_identities(model.identities)
     return save(arrays, metadata)
 
 
 def is_safetensors(data: bytes) -> bool:
+    """The file begins with its header's length in 8 little-endian bytes, and then with JSON."""
     return len(data) > 9 and data[4:9] == b"\0\0\0\0{"
 
 
@@ -43,9 +47,9 @@ def parse_safetensors(data: bytes, name: str) -> Weights:
 
     layers: dict[str, Blobs] = {}
     try:
-        metadata = (
-            json.loads(data[8 : 8 + struct.unpack_from("<Q", data)[0]]).get("__metadata__") or {}
-        )
+        (header_size,) = struct.unpack_from("<Q", data)
+        header = json.loads(data[8 : 8 + header_size])
+        metadata = header.get("__metadata__") or {}
         if "sparkdl_places" not in metadata:
             raise SparkdlError(
                 f"{name} was not written by sparkdl. Load it into its module in a Torch layer's "

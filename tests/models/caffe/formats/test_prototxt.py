@@ -52,7 +52,16 @@ def test_files_as_people_save_them(saved):
         ("layer { phase: TRIAN }", 'Did you mean "TRAIN"?'),
         ('layer { phase: "TRAIN" }', "Write it without quotes"),
         ('name: "a"\nname: "b"', 'line 2: "name" is given twice'),
-        ("layer {\n data_param { batch_size: many } }", "net.prototxt, line 2: "),
+        ("layer {\n data_param { batch_size: many } }", "line 2: Couldn't parse integer: many"),
+        ('layer {\n name: "a"\nlayer { }', "line 3: a } is missing, perhaps before this line"),
+        ('\nlayer { name "a" }', 'line 2: Expected ":" at column 14, before: "a" }'),
+        (
+            'name: "a" "b"; layer: [{ top: ["x", "y"] phase: 1 }, < loss_weight: -1e-3 >],\n'
+            'layer { tpye: "ReLU" }',
+            'line 2: LayerParameter has no field "tpye"',
+        ),
+        # The first mistake is reported, though the schema shows only the second.
+        ('input_dim: x\nnmae: "a"', "line 1: Couldn't parse integer: x"),
         ("base_lr: 1", "This looks like a solver"),
         ("", "is empty"),
         ("<!DOCTYPE html><html>", "is an HTML page"),
