@@ -13,7 +13,7 @@ class BadRecord(SparkdlError):
     """One record cannot be used. This is what `onBadRecord` can skip."""
 
     def stopping(self, place: str) -> "BadRecord":
-        """The error that ends a job at the record `place`."""
+        """Returns the error that ends a job at the record that `place` names."""
         return BadRecord(f"{place}: {self} To leave out such records, use -onBadRecord skip.")
 
 
@@ -37,22 +37,27 @@ class Stopped(KeyboardInterrupt):
 
 
 def suggest(name: str, known: Iterable[str]) -> str:
-    """' Did you mean "x"?' for the known name nearest to `name`, or '' when none is near."""
+    """Returns ' Did you mean "x"?' for the known name nearest to `name`, or '' if none is near."""
     by_folded = {other.lower(): other for other in known}
     near = difflib.get_close_matches(name.lower(), by_folded, n=1)
     return f' Did you mean "{by_folded[near[0]]}"?' if near else ""
 
 
 def suggest_or_list(name: str, known: Iterable[str]) -> str:
-    """Like `suggest`, but lists the choices when none is near."""
+    """Works like `suggest`, but lists the choices when none is near."""
     choices = list(known)
     return suggest(name, choices) or f" The choices are: {format_names(choices, 30)}."
 
 
 def format_names(names: Iterable[str], most: int = 12) -> str:
+    """Joins the first `most` names with commas, and counts the rest."""
     listed = list(names)
-    more = f" and {len(listed) - most} more" if len(listed) > most else ""
-    return ", ".join(listed[:most]) + more if listed else "none"
+    if not listed:
+        return "none"
+    shown = ", ".join(listed[:most])
+    if len(listed) > most:
+        return f"{shown} and {len(listed) - most} more"
+    return shown
 
 
 def format_shape(shape: Iterable[int]) -> str:
@@ -60,17 +65,18 @@ def format_shape(shape: Iterable[int]) -> str:
 
 
 def format_count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+    ending = "" if number == 1 else "s"
+    return f"{number:,} {noun}{ending}"
 
 
 def first_line(error: BaseException) -> str:
-    """The first line of an error's message, to quote in one of ours."""
+    """Returns the first line of an error's message, to quote in one of ours."""
     return str(error).strip().partition("\n")[0]
 
 
 @contextmanager
 def located(place: str) -> Iterator[None]:
-    """Put `place` before the message of any SparkdlError raised inside."""
+    """Puts `place` before the message of any SparkdlError raised inside."""
     try:
         yield
     except SparkdlError as error:

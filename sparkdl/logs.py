@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from functools import cache
 
 
-class _Console(logging.Handler):
+class _ConsoleHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         if _printed_by_root(record):
             return
@@ -20,6 +20,7 @@ class _Console(logging.Handler):
 
 
 def _printed_by_root(record: logging.LogRecord) -> bool:
+    """Returns whether the application's own logging prints the record too."""
     return log.propagate and any(
         getattr(handler, "stream", None) in (sys.stderr, sys.stdout)
         and record.levelno >= handler.level
@@ -28,14 +29,14 @@ def _printed_by_root(record: logging.LogRecord) -> bool:
 
 
 log = logging.getLogger("sparkdl")
-log.addHandler(_Console())
+log.addHandler(_ConsoleHandler())
 if log.level == logging.NOTSET:
     log.setLevel(logging.INFO)
 
 
 @cache
 def warn_once(message: str) -> None:
-    """A job builds its nets several times, and a notebook runs many jobs."""
+    """Warns only once in a process, since a job repeats its checks and a notebook its jobs."""
     log.warning("%s", message)
 
 
@@ -49,8 +50,9 @@ def is_hushed() -> bool:
 
 @contextmanager
 def hushed() -> Iterator[None]:
-    """This thread shows only warnings, and no progress."""
-    before, _thread.hushed = is_hushed(), True
+    """Makes this thread show only warnings, and no progress."""
+    before = is_hushed()
+    _thread.hushed = True
     try:
         yield
     finally:

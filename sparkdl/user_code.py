@@ -22,29 +22,36 @@ from sparkdl.errors import SparkdlError, suggest
 
 #: The factories of `register_layer`, by type.
 REGISTERED: dict[str, Callable[..., Any]] = {}
-#: What nets name but no other process can import: it is in `__main__`.
+#: The classes and functions that nets name in `__main__`, which no other process can import.
 NAMED: dict[str, Any] = {}
 
 #: The folders from which users' modules have been imported.
 _roots: set[Path] = set()
 _MAX_VARIABLE_BYTES = 16 << 20
+_PYTHON_2_NAMES = ("xrange", "unicode", "basestring", "long", "cPickle", "Queue", "iteritems")
+#: The folders whose code is not the user's own. Each ends with a separator.
+_LIBRARIES = tuple(
+    os.path.join(folder, "")
+    for folder in (sysconfig.get_path("stdlib"), *site.getsitepackages(), *sparkdl.__path__)
+)
 
 
 def register(name: str, factory: Callable[..., Any]) -> None:
     REGISTERED[name] = factory
-    if module := sys.modules.get(_home(factory)):
+    if module := sys.modules.get(_module_name(factory)):
         _note_root(module)
 
 
 def find(name: str, folder: str | None) -> Any:
-    """The class or function "module.name" or "module:name". `folder` is the prototxt's."""
+    """Imports the class or function "module.name" or "module:name". `folder` is the prototxt's."""
     module, _, member = name.replace(":", ".").rpartition(".")
     if not module:
         raise SparkdlError(f'"{name}" does not say where it is. Write it as "module.{name}".')
     if name in NAMED and is_installed():
         return NAMED[name]
     loaded = _import_module(module, folder)
-    if not callable(found := getattr(loaded, member, None)):
+    found = getattr(loaded, member, None)
+    if not callable(found):
         known = [key for key, value in vars(loaded).items() if callable(value)]
         raise SparkdlError(
             f'the module "{module}" has no class "{member}".{suggest(member, known)}'
@@ -55,7 +62,7 @@ def find(name: str, folder: str | None) -> Any:
 
 
 def _import_module(name: str, folder: str | None) -> ModuleType:
-    """From `sys.path`, and then from the working directory and from `folder`."""
+    """Looks in `sys.path` first, and then in the working directory and in `folder`."""
     for place in filter(None, (os.getcwd(), folder)):
         top = Path(place, name.partition(".")[0])
         if place not in sys.path and (top.is_dir() or top.with_suffix(".py").exists()):
@@ -65,7 +72,8 @@ def _import_module(name: str, folder: str | None) -> ModuleType:
         try:
             module = importlib.import_module(name)
         except ModuleNotFoundError as error:
-            if not f"{name}.".startswith(f"{error.name}."):
+            is_this_module = f"{name}.".startswith(f"{error.name}.")
+            if not is_this_module:
                 raise
             raise SparkdlError(
                 f'there is no Python module "{name}". Put it beside the prototxt, in the working '
@@ -77,34 +85,33 @@ def _import_module(name: str, folder: str | None) -> ModuleType:
 
 @contextmanager
 def running(what: str, failure: type[SparkdlError] = SparkdlError) -> Iterator[None]:
-    """Reports an exception with the frames that are the user's."""
+    """Turns an exception of the user's code into a `failure` that shows the user's own frames."""
     try:
         yield
     except SparkdlError:
         raise
     except Exception as error:
         frames = traceback.extract_tb(error.__traceback__)
-        own = [each for each in frames if each.filename[0] != "<" and _is_users(each.filename)]
+        own = [each for each in frames if each.filename[0] != "<" and _is_users_file(each.filename)]
         where = "".join(traceback.format_list(own[-5:])).rstrip()
-        hint = ""
-        if isinstance(error, SyntaxError) or getattr(error, "name", "") in _PYTHON_2_NAMES:
-            hint = " If it was written for Python 2, port it to Python 3."
-        elif isinstance(error, ModuleNotFoundError) and is_installed():
-            hint = (
-                " Install it on the executors or, if it is yours, import it at the top of the file."
-            )
-        message = (
-            f"{what} raised {type(error).__name__}: {str(error).removesuffix('.')}.{hint}\n{where}"
-        )
+        cause = str(error).removesuffix(".")
+        message = f"{what} raised {type(error).__name__}: {cause}.{_hint_for(error)}\n{where}"
         raise failure(message.rstrip()) from error
 
 
-_PYTHON_2_NAMES = ("xrange", "unicode", "basestring", "long", "cPickle", "Queue", "iteritems")
+def _hint_for(error: Exception) -> str:
+    if isinstance(error, SyntaxError) or getattr(error, "name", "") in _PYTHON_2_NAMES:
+        return " If it was written for Python 2, port it to Python 3."
+    if isinstance(error, ModuleNotFoundError) and is_installed():
+        return " Install it on the executors or, if it is yours, import it at the top of the file."
+    return ""
 
 
 class _Source(NamedTuple):
+    """One of the user's modules, as it is sent."""
+
     path: str
-    #: A namespace package has none.
+    #: The file's content. It is empty for a namespace package.
     text: bytes
     #: Its variables, each pickled: the driver may have changed them since the import.
     variables: Mapping[str, bytes]
@@ -113,12 +120,31 @@ class _Source(NamedTuple):
 def _variables(module: ModuleType) -> dict[str, bytes]:
     found = {}
     for name, value in vars(module).items():
-        if not (name.startswith("__") or callable(value) or isinstance(value, ModuleType)):
-            # Such things as locks and open files are made anew by the import.
-            with suppress(Exception):
-                if len(data := pickle.dumps(value)) <= _MAX_VARIABLE_BYTES:
-                    found[name] = data
+        if name.startswith("__") or callable(value) or isinstance(value, ModuleType):
+            continue
+        # What cannot be pickled, such as a lock or an open file, is made anew by the import.
+        with suppress(Exception):
+            data = pickle.dumps(value)
+            if len(data) <= _MAX_VARIABLE_BYTES:
+                found[name] = data
     return found
+
+
+def _loaded_sources() -> dict[str, _Source]:
+    """Returns every loaded module that lies in a folder from which a user's module came."""
+    sources: dict[str, _Source] = {}
+    for name, module in list(sys.modules.items()):
+        if name in ("__main__", "__mp_main__"):
+            continue
+        path = _source_path(module)
+        if path and _roots.intersection(path.parents) and path.is_file():
+            sources[name] = _Source(str(path), path.read_bytes(), _variables(module))
+            # Its parents must be importable too, even if they are namespace packages.
+            package = name.rpartition(".")[0]
+            while package:
+                sources.setdefault(package, _Source("__init__.py", b"", {}))
+                package = package.rpartition(".")[0]
+    return sources
 
 
 @dataclass(frozen=True)
@@ -130,29 +156,22 @@ class UserCode:
 
     @classmethod
     def gather(cls, types: Iterable[str], names: Collection[str]) -> "UserCode":
-        """For a job with layers of these `types`, which `find` these `names`."""
+        """Collects what a job needs whose layers have these `types`, and `find` these `names`."""
         registered = {name: REGISTERED[name] for name in types if name in REGISTERED}
         if not (registered or names):
             return cls({}, b"")
         import cloudpickle
 
-        sources: dict[str, _Source] = {}
-        for name, module in list(sys.modules.items()):
-            path = _source_path(module) if name not in ("__main__", "__mp_main__") else None
-            if path and _roots.intersection(path.parents) and path.is_file():
-                sources[name] = _Source(str(path), path.read_bytes(), _variables(module))
-                while name := name.rpartition(".")[0]:
-                    sources.setdefault(name, _Source("__init__.py", b"", {}))
+        sources = _loaded_sources()
+        named = {name: NAMED[name] for name in names if name in NAMED}
         with running("sending the custom layers to the executors"):
-            return cls(
-                sources,
-                cloudpickle.dumps(
-                    (registered, {name: NAMED[name] for name in names if name in NAMED})
-                ),
-            )
+            return cls(sources, cloudpickle.dumps((registered, named)))
 
     def install(self) -> None:
-        """Spark reuses its Python workers, so an earlier job's modules are dropped first."""
+        """Makes the code importable in this process.
+
+        Spark reuses its Python workers, so an earlier job's modules are dropped first.
+        """
         for finder in [each for each in sys.meta_path if isinstance(each, _Finder)]:
             sys.meta_path.remove(finder)
             for name in finder.sources:
@@ -165,12 +184,14 @@ class UserCode:
 
 
 def is_installed() -> bool:
-    """Whether this process runs code that a driver sent."""
+    """Returns whether this process runs code that a driver sent."""
     return any(isinstance(each, _Finder) for each in sys.meta_path)
 
 
 @dataclass(eq=False)
 class _Finder(importlib.abc.MetaPathFinder, importlib.abc.SourceLoader):  # type: ignore[misc]
+    """Imports the modules that a driver sent, from memory."""
+
     sources: Mapping[str, _Source]
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
@@ -192,34 +213,39 @@ class _Finder(importlib.abc.MetaPathFinder, importlib.abc.SourceLoader):  # type
         raise FileNotFoundError(path)
 
 
-def _home(factory: Any) -> str:
-    """The module of a class, a function or a `functools.partial`."""
-    return str(getattr(getattr(factory, "func", factory), "__module__", ""))
+def _module_name(factory: Any) -> str:
+    """Returns the name of the module of a class, a function or a `functools.partial`."""
+    unwrapped = getattr(factory, "func", factory)
+    return str(getattr(unwrapped, "__module__", ""))
 
 
 def _note_root(module: ModuleType) -> None:
-    if path := _source_path(module):
-        depth = module.__name__.count(".") + (path.name == "__init__.py")
-        _roots.add(path.parents[min(depth, len(path.parents) - 1)])
+    """Remembers the folder that holds the top-level package of a user's module."""
+    path = _source_path(module)
+    if path is None:
+        return
+    depth = module.__name__.count(".")
+    if path.name == "__init__.py":
+        depth += 1
+    _roots.add(path.parents[min(depth, len(path.parents) - 1)])
 
 
 def is_users_module(module: ModuleType) -> bool:
-    """Whether it is a file of the user's own, which other processes may lack."""
+    """Returns whether it is a file of the user's own, which other processes may lack."""
     return module.__name__ != "__main__" and _source_path(module) is not None
 
 
 def _source_path(module: object) -> Path | None:
     path = getattr(module, "__dict__", {}).get("__file__")
-    if isinstance(path, str) and path.endswith(".py") and os.path.isabs(path) and _is_users(path):
+    if (
+        isinstance(path, str)
+        and path.endswith(".py")
+        and os.path.isabs(path)
+        and _is_users_file(path)
+    ):
         return Path(path)
     return None
 
 
-def _is_users(path: str) -> bool:
+def _is_users_file(path: str) -> bool:
     return not path.startswith(_LIBRARIES) and "-packages/" not in path
-
-
-_LIBRARIES = tuple(
-    os.path.join(folder, "")
-    for folder in (sysconfig.get_path("stdlib"), *site.getsitepackages(), *sparkdl.__path__)
-)

@@ -190,7 +190,8 @@ class Config:
         **settings: object,
     ) -> None:
         if args is None and isinstance(sc, Sequence | Mapping):
-            sc, args = None, sc
+            args = sc
+            sc = None
         if isinstance(args, str):
             raise SettingError('give the flags as a list, such as ["-conf", "solver.prototxt"].')
         self._sc = sc
@@ -303,13 +304,25 @@ SETTINGS: dict[str, Setting[Any]] = {
 }
 #: The settings that say how trainers exchange what they learn.
 SYNC_SETTINGS = (
-    *("updateType", "staleness", "numBackupWorkers", "syncFrequency", "nbatches"),
-    *("modelAvg", "weighting", "compression"),
+    "updateType",
+    "staleness",
+    "numBackupWorkers",
+    "syncFrequency",
+    "nbatches",
+    "modelAvg",
+    "weighting",
+    "compression",
 )
 #: The settings that say where several trainers run, and what happens when one fails.
 CLUSTER_SETTINGS = (
-    *("clusterSize", "devices", "minClusterSize", "maxRestarts", "timeout"),
-    *("connection", "networkInterface", "portRange"),
+    "clusterSize",
+    "devices",
+    "minClusterSize",
+    "maxRestarts",
+    "timeout",
+    "connection",
+    "networkInterface",
+    "portRange",
 )
 _READ_ONLY = [name for name, member in vars(Config).items() if isinstance(member, property)]
 
@@ -317,5 +330,7 @@ _READ_ONLY = [name for name, member in vars(Config).items() if isinstance(member
 def _unknown(name: str) -> UnknownSettingError:
     # Users often type a flag's name for its attribute's, such as `model` for `modelPath`.
     flagged = [each.name for each in SETTINGS.values() if each.flag == name]
-    hint = f' Did you mean "{flagged[0]}"?' if flagged else suggest(name, [*SETTINGS, *_READ_ONLY])
+    hint = suggest(name, [*SETTINGS, *_READ_ONLY])
+    if flagged:
+        hint = f' Did you mean "{flagged[0]}"?'
     return UnknownSettingError(f'Config has no setting "{name}".{hint}')

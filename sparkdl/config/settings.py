@@ -9,6 +9,8 @@ from typing import Any, Generic, TypeVar, overload
 from sparkdl.errors import SettingError, suggest_or_list
 
 T = TypeVar("T")
+#: Sockets refuse a timeout that is much longer than this.
+_MAX_SECONDS = 1e6
 
 
 class Setting(Generic[T]):
@@ -86,17 +88,19 @@ def given_settings(instance: object) -> Mapping[str, Any]:
 
 
 def boolean(value: object) -> bool:
-    text = str(value).strip().lower()
-    if text not in ("true", "1", "yes", "false", "0", "no"):
-        raise SettingError(f"must be true or false, not {value!r}.")
-    return text in ("true", "1", "yes")
+    word = str(value).strip().lower()
+    if word in ("true", "1", "yes"):
+        return True
+    if word in ("false", "0", "no"):
+        return False
+    raise SettingError(f"must be true or false, not {value!r}.")
 
 
 def positive(value: object) -> int:
-    text = str(value).strip()
-    if not (text.isdecimal() and int(text) > 0):
+    digits = str(value).strip()
+    if not (digits.isdecimal() and int(digits) > 0):
         raise SettingError(f"must be a whole number, 1 or more, not {value!r}.")
-    return int(text)
+    return int(digits)
 
 
 def whole(value: object) -> int:
@@ -106,7 +110,7 @@ def whole(value: object) -> int:
 
 
 def number(value: object) -> float:
-    """Also a fraction, such as 1/255."""
+    """Takes a decimal number or a fraction, such as 1/255."""
     try:
         return float(Fraction(str(value).strip()))
     except (ValueError, ZeroDivisionError, OverflowError):
@@ -114,18 +118,18 @@ def number(value: object) -> float:
 
 
 def above_zero(value: object) -> float:
-    if not (amount := number(value)) > 0:
+    amount = number(value)
+    if amount <= 0:
         raise SettingError(f"must be a number above 0, not {value!r}.")
     return amount
 
 
 def seconds(value: object) -> float:
-    """Sockets take no longer timeout than about this."""
-    return min(above_zero(value), 1e6)
+    return min(above_zero(value), _MAX_SECONDS)
 
 
 def port_range(value: object) -> tuple[int, int]:
-    """Such as "40000-40100", or a pair."""
+    """Takes a text such as "40000-40100", or a pair of ports."""
     given = "-".join(map(str, value)) if isinstance(value, tuple | list) else str(value)
     match = re.fullmatch(r"(\d+)\s*[-:]\s*(\d+)", given.strip())
     if not (match and 0 < int(match[1]) <= int(match[2]) < 65536):
@@ -134,6 +138,7 @@ def port_range(value: object) -> tuple[int, int]:
 
 
 def image_size(value: object) -> tuple[int, int]:
+    """Takes a text such as "256" or "240x320", and returns the height and the width."""
     match = re.fullmatch(r"([1-9]\d{0,3})(?:\s*[x,]\s*([1-9]\d{0,3}))?", str(value).strip().lower())
     if not match:
         raise SettingError(
@@ -143,7 +148,7 @@ def image_size(value: object) -> tuple[int, int]:
 
 
 def text(value: object) -> str:
-    """A string, or a path. An empty one is how CaffeOnSpark's notebooks unset a setting."""
+    """Takes a string or a path. CaffeOnSpark's notebooks unset a setting with an empty string."""
     if not isinstance(value, str | os.PathLike):
         raise SettingError(f"must be text, not {value!r}.")
     return os.fsdecode(value)
@@ -154,20 +159,21 @@ def name_or_number(value: object) -> str:
 
 
 def names(value: object) -> list[str]:
-    """A list of names, or one string of them with commas between."""
+    """Takes a list of names, or one string with commas between the names."""
     items = value.split(",") if isinstance(value, str) else value
     if not isinstance(items, Iterable):
         raise SettingError(f"must be a list of names, not {value!r}.")
-    return [name for item in items if (name := text(item).strip())]
+    stripped = [text(item).strip() for item in items]
+    return [name for name in stripped if name]
 
 
 def choice(*names: str) -> Callable[[object], str]:
-    """Takes any of `names`, in any case."""
+    """Returns a converter that takes any of `names`, in upper or lower case."""
     return one_of({name.lower(): name for name in names})
 
 
 def one_of(choices: dict[str, T]) -> Callable[[object], T]:
-    """Takes any key of `choices`, in any case, or any of its values."""
+    """Returns a converter that takes a key of `choices`, in any case, or one of its values."""
 
     def convert(value: object) -> T:
         key = str(value).strip().lower()

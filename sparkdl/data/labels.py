@@ -24,18 +24,21 @@ def format_label(label: float | str) -> str:
 
 
 def class_key(name: str) -> str:
-    """macOS stores the accents of a folder's name apart from their letters."""
+    """Returns the form in which names are compared. macOS stores accents apart from letters."""
     return unicodedata.normalize("NFC", name.strip())
 
 
 def are_names(labels: Iterable[str], classes: Classes) -> bool:
-    """Whether these are names, given that the model has `classes`.
+    """Returns whether the labels are to be looked up as names in the known `classes`.
 
-    A name may look like a number.
+    Labels that all look like numbers are names only if each of them is among the classes.
     """
+    if not classes:
+        return False
     distinct = set(labels)
-    numeric = all(as_number(label) is not None for label in distinct)
-    return bool(classes) and (not numeric or set(map(class_key, distinct)).issubset(classes))
+    if any(as_number(label) is None for label in distinct):
+        return True
+    return set(map(class_key, distinct)).issubset(classes)
 
 
 def sorted_classes(names: Iterable[str]) -> Classes:
@@ -47,10 +50,12 @@ def classes_beside(model_path: str) -> str:
 
 
 def read_classes(storage: Storage, path: str) -> Classes:
-    """One name on each line. A line's place is its class, so only the last ones may be blank."""
+    """Reads a name from each line. Their order counts, so only the last lines may be blank."""
     found = storage.find(path, "list of classes")
-    refuse_impostor(data := storage.read(found), display(found))
-    names = [class_key(_unquoted(line)) for line in decode_text(data).rstrip().split("\n")]
+    data = storage.read(found)
+    refuse_impostor(data, display(found))
+    lines = decode_text(data).rstrip().split("\n")
+    names = [class_key(_unquoted(line)) for line in lines]
     if "" in names:
         raise SparkdlError(
             f"{display(found)}, line {names.index('') + 1}: it is blank, but each line names one "
@@ -64,5 +69,6 @@ def serialize_classes(classes: Sequence[str]) -> bytes:
 
 
 def _unquoted(line: str) -> str:
-    """A spreadsheet saves a column with quotes, and with the separators of empty columns."""
-    return re.sub(r'^"(.*)"$', lambda match: match[1].replace('""', '"'), line.strip().rstrip(",;"))
+    """Removes what a spreadsheet adds: quotes, and the separators of empty columns."""
+    cell = line.strip().rstrip(",;")
+    return re.sub(r'^"(.*)"$', lambda match: match[1].replace('""', '"'), cell)

@@ -1,5 +1,6 @@
 """What all sources of records have in common."""
 
+import math
 from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -9,9 +10,11 @@ from sparkdl.arrays import Array
 from sparkdl.data.labels import Classes
 from sparkdl.data.order import Blocks
 
+_SAMPLE_RECORDS = 16
+
 
 class Encoded(NamedTuple):
-    """An image file."""
+    """The bytes of an image file."""
 
     data: bytes
 
@@ -19,12 +22,14 @@ class Encoded(NamedTuple):
 #: One record's part of a column. An array that is an image is channels x height x width.
 Value: TypeAlias = Encoded | Array | float | str
 #: A whole batch as one array, or else a function from a record's place in the batch to its value.
-#: That may raise BadRecord, and may be called from several threads.
+#: The function may raise BadRecord, and may be called from several threads.
 Column: TypeAlias = Array | Callable[[int], Value]
 
 
 @dataclass(frozen=True)
 class Records:
+    """A batch of records. `id_of` takes a record's place in the batch."""
+
     count: int
     id_of: Callable[[int], str]
     #: One for each top of the data layer. A source without labels lacks that one.
@@ -35,13 +40,13 @@ class Records:
         return values(index) if callable(values) else values[index]
 
 
-#: Takes the indices of some records. One thread at a time may call it.
+#: Reads the records at the given indices. Only one thread at a time may call it.
 Reader: TypeAlias = Callable[[Sequence[int]], Records]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Dataset:
-    """Plain values, made on the driver, from which any process can read any record."""
+    """Describes a source in plain values. With it, any process can read any record."""
 
     #: What messages call it.
     name: str
@@ -49,11 +54,11 @@ class Dataset:
     #: The names of its classes, if it knows them, and whether its labels are these names.
     classes: Classes = ()
     labels_are_names: bool = False
-    #: Its images are as users keep them: turned by EXIF, and some perhaps grey or with alpha.
+    #: Whether its images are ordinary files, which EXIF may rotate and whose channels may vary.
     photos: bool = False
     #: Where its data, labels and ids were found, in words for the user.
     column_summary: str = ""
-    #: The different labels in rising order, where they are numbers and are all at hand.
+    #: The distinct labels in ascending order, if they are numbers and have all been read.
     label_numbers: tuple[float, ...] = field(default=(), repr=False)
 
     def __len__(self) -> int:
@@ -63,38 +68,44 @@ class Dataset:
         raise NotImplementedError
 
     def files(self) -> Sequence[str]:
-        """A host that has these local files can read it."""
+        """Returns the local files that a host must have in order to read the records."""
         return ()
 
     def gathered(self, path: str) -> "Dataset":
-        """The same records, all in `files()`. It may write a file at `path` for that."""
+        """Returns a dataset whose `files()` hold every record. It may write a file at `path`."""
         return self
 
     def moved(self, places: Mapping[str, str]) -> "Dataset":
-        """The same records, where each of `files()` is at another path."""
+        """Returns a dataset that reads each of `files()` from the path that `places` gives it."""
         return self
 
     def with_blocks(self, blocks: Blocks) -> "Dataset":
         return replace(self, blocks=blocks)
 
     def sample(self) -> Records:
-        """A few records, the first among them, from which to learn shapes."""
-        return self.open()(range(0, len(self), -(-len(self) // 16)))
+        """Reads a few records, from which to learn shapes."""
+        read = self.open()
+        return read(self.sample_indices())
+
+    def sample_indices(self) -> range:
+        """Returns a few evenly spaced indices, beginning with the first."""
+        return range(0, len(self), math.ceil(len(self) / _SAMPLE_RECORDS))
 
 
 Block = TypeVar("Block")
 
 
 class BlockCache(Generic[Block]):
-    """Holds a shuffle's window of blocks or, in stored order, only the last one."""
+    """Keeps the latest blocks: a whole window of them for a shuffled order, and else only one."""
 
     def __init__(self, blocks: Blocks, shuffled: bool, load: Callable[[range], Block]) -> None:
-        self._blocks, self._load = blocks, load
+        self._blocks = blocks
+        self._load = load
         self._capacity = blocks.blocks_per_window if shuffled else 1
         self._held: OrderedDict[int, Block] = OrderedDict()
 
     def locate(self, index: int) -> tuple[Block, int]:
-        """The block that has this record, and the record's place in it."""
+        """Returns the block that has this record, and the record's place in it."""
         size = self._blocks.records_per_block
         number, offset = divmod(index, size)
         if number in self._held:

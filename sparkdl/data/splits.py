@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 _TRAINING_WORDS = ("train", "training")
-#: In the order in which a job prefers them.
+#: Where a data set has several of these parts, a job tests on the first.
 _TEST_WORDS = ("val", "valid", "validation", "test", "testing", "eval", "dev")
 _WORD = re.compile(
     rf"(?<![a-z])({'|'.join(_TRAINING_WORDS + _TEST_WORDS)})(?=set|data|images|[^a-z]|$)"
@@ -26,11 +26,13 @@ def has_split_word(name: str) -> bool:
 
 
 def find_split(names: Iterable[str]) -> Split | None:
-    """Two names that differ only in the word for their part, as "seg_train" and "seg_test" do.
+    """Finds two names that differ only in the word for their part, like "a_train" and "a_test".
 
     One such word alone proves nothing: "bullet_train" and "test_tube" are classes.
     """
+    # The names by the text before and after their word, and then by the word.
     groups: dict[tuple[str, str], dict[str, str]] = {}
+    # Of names that differ only in case, the one in lower case is taken.
     for name in sorted(names, key=lambda name: (name != name.lower(), name)):
         if match := _WORD.search(name.lower()):
             around = (match.string[: match.start()], match.string[match.end() :])

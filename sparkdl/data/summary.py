@@ -1,4 +1,4 @@
-"""Says how a source was understood, so that a misreading shows before it costs anything."""
+"""Describes how a source was understood, so that the user sees a mistake before the job runs."""
 
 from collections.abc import Mapping
 
@@ -15,7 +15,11 @@ def summarize(
     scored_classes: int | None = None,
     more: Mapping[str, str] | None = None,
 ) -> str:
-    """`scored_classes` is the number of classes that the net scores, where that is known."""
+    """Returns a few lines on the dataset's records, columns and classes.
+
+    `scored_classes` is the number of classes that the net scores, where that is known. `more` has
+    further lines, by their names.
+    """
     count = f"{len(dataset):,}" if len(dataset) else "counted as they are read"
     lines = {
         "records": count,

@@ -18,12 +18,15 @@ from sparkdl.storage.files import Storage, absolute, contains, local_path, tempo
 _CHUNK_BYTES = 8 << 20
 #: The characters to which Hadoop gives a meaning in a pattern.
 _WILDCARD = re.compile(r"[*?\[\]{}\\]")
-#: A comma that is not between braces. SequenceFiles take several patterns with those between.
+#: A comma outside braces. A source of SequenceFiles may list several patterns, separated by these.
 _SEPARATOR = re.compile(r",(?![^{]*})")
 
 
 class HadoopStorage(Storage):
-    """Local paths stay with Python, since Hadoop would leave checksum files beside them."""
+    """Reaches remote paths through Hadoop.
+
+    Local paths are left to Python, since Hadoop would write checksum files beside them.
+    """
 
     def __init__(self, sc: object) -> None:
         self._sc: Any = context_of(sc)
@@ -67,7 +70,8 @@ class HadoopStorage(Storage):
             # A pattern that Hadoop cannot list is one that no job can read either.
             with suppress(SparkdlError), explained(f"list {part}"):
                 system, target = self._open(spark_uri(self.spark_path(part)))
-                found += [each.getPath().toString() for each in system.globStatus(target) or ()]
+                statuses = system.globStatus(target) or ()
+                found += [status.getPath().toString() for status in statuses]
         return found
 
     def would_match(self, pattern: str, path: str) -> bool:
@@ -82,7 +86,7 @@ class HadoopStorage(Storage):
             if any(self.contains(each, path) and self.contains(path, each) for each in folders):
                 with explained(f"list {pattern}"):
                     glob = self._sc._jvm.org.apache.hadoop.fs.GlobPattern(name_pattern)
-                    # Spark passes over hidden files.
+                    # Spark does not read hidden files.
                     return name[0] not in "._" and bool(glob.matches(name))
         return False
 
@@ -92,7 +96,10 @@ class HadoopStorage(Storage):
         with explained(f"read {path}"):
             system, target = self._open(path)
             with closing(system.open(target)) as stream:
-                return b"".join(iter(lambda: bytes(stream.readNBytes(_CHUNK_BYTES)), b""))
+                chunks = []
+                while chunk := bytes(stream.readNBytes(_CHUNK_BYTES)):
+                    chunks.append(chunk)
+                return b"".join(chunks)
 
     def names(self, folder: str) -> list[str]:
         if _is_local(folder):
@@ -108,12 +115,11 @@ class HadoopStorage(Storage):
             return
         with explained(f"list {folder}"):
             system, target = self._open(folder)
-            top, files = (
-                system.makeQualified(target).toUri().getPath(),
-                system.listFiles(target, True),
-            )
+            top = system.makeQualified(target).toUri().getPath()
+            files = system.listFiles(target, True)
             while files.hasNext():
-                yield files.next().getPath().toUri().getPath().removeprefix(top).lstrip("/")
+                path = files.next().getPath().toUri().getPath()
+                yield path.removeprefix(top).lstrip("/")
 
     def head(self, path: str, size: int) -> bytes:
         if _is_local(path):
@@ -124,10 +130,10 @@ class HadoopStorage(Storage):
                 return bytes(stream.readNBytes(size))
 
     def upload(self, local: str, target: str) -> None:
-        """Copy a local file or folder to a path that is free."""
+        """Copies a local file or folder to a path that is free."""
         with explained(f"write {target}"):
             system, path = self._open(target)
-            system.copyFromLocalFile(False, False, self._open(f"file:{local}")[1], path)
+            system.copyFromLocalFile(False, False, self._hadoop_path(f"file:{local}"), path)
 
     def local_copy(self, path: str) -> str:
         """The copy lasts as long as the SparkContext, and is made again if the original changes."""
@@ -135,19 +141,18 @@ class HadoopStorage(Storage):
             return super().local_copy(path)
         with explained(f"read {path}"):
             system, source = self._open(path)
-            summary, status = system.getContentSummary(source), system.getFileStatus(source)
+            summary = system.getContentSummary(source)
+            status = system.getFileStatus(source)
             children = system.listStatus(source)[:100] if status.isDirectory() else []
             times = [each.getModificationTime() for each in (status, *children)]
             identity = repr((path, summary.getLength(), summary.getFileCount(), times))
-            local = os.path.join(
-                scratch_folder(self._sc), hashlib.sha256(identity.encode()).hexdigest()[:20]
-            )
+            name = hashlib.sha256(identity.encode()).hexdigest()[:20]
+            local = os.path.join(scratch_folder(self._sc), name)
             if not os.path.exists(local):
-                log.info(
-                    "Copying %s to the driver (%s MB).", path, f"{summary.getLength() / 1e6:,.0f}"
-                )
+                megabytes = f"{summary.getLength() / 1e6:,.0f}"
+                log.info("Copying %s to the driver (%s MB).", path, megabytes)
                 draft = temporary_sibling(local)
-                system.copyToLocalFile(False, source, self._open(f"file:{draft}")[1], True)
+                system.copyToLocalFile(False, source, self._hadoop_path(f"file:{draft}"), True)
                 os.replace(draft, local)
         return local
 
@@ -160,8 +165,8 @@ class HadoopStorage(Storage):
             system, target = self._open(draft)
             try:
                 with closing(system.create(target, False)) as stream:
-                    for at in range(0, len(data), _CHUNK_BYTES):
-                        stream.write(bytearray(data[at : at + _CHUNK_BYTES]))
+                    for start in range(0, len(data), _CHUNK_BYTES):
+                        stream.write(bytearray(data[start : start + _CHUNK_BYTES]))
                 self.replace(draft, path)
             finally:
                 system.delete(target, False)
@@ -172,8 +177,8 @@ class HadoopStorage(Storage):
             return
         with explained(f"write {target}"):
             system, old = self._open(source)
-            if not system.rename(old, self._open(target)[1]):
-                raise SparkdlError(f"cannot write {target}: the file system refused to rename.")
+            if not system.rename(old, self._hadoop_path(target)):
+                raise _rename_refused(target)
 
     def delete(self, path: str) -> None:
         if _is_local(path):
@@ -183,6 +188,22 @@ class HadoopStorage(Storage):
             system, target = self._open(path)
             system.delete(target, True)
 
+    def check_writable(self, path: str) -> None:
+        if _is_local(path):
+            super().check_writable(path)
+            return
+        with explained(f"write {path}"):
+            system, created = self._open(temporary_sibling(path))
+            renamed = self._hadoop_path(temporary_sibling(path))
+            try:
+                system.create(created, False).close()
+                # Publishing ends with a rename, which a file system may refuse by itself.
+                if not system.rename(created, renamed):
+                    raise _rename_refused(path)
+            finally:
+                system.delete(created, False)
+                system.delete(renamed, False)
+
     def spark_path(self, path: str) -> str:
         """A plain path is on Spark's default file system."""
         default = self._sc._jsc.hadoopConfiguration().get("fs.defaultFS")
@@ -191,7 +212,7 @@ class HadoopStorage(Storage):
         return self.qualified(path)
 
     def qualified(self, path: str) -> str:
-        """The full URI that Hadoop makes of `path`, from the JVM's own working directory."""
+        """Returns the full URI that Hadoop makes of `path`, from the JVM's working directory."""
         with explained(f"reach {path}"):
             system, target = self._open(path)
             return str(system.makeQualified(target).toString())
@@ -206,7 +227,7 @@ class HadoopStorage(Storage):
                 yield shipped
 
     def _standard_forms(self, path: str) -> list[str]:
-        """Spellings of `path` that can be compared as text: its own, and that behind a mount."""
+        """Returns forms of `path` that can be compared as text, also with a mount resolved."""
         forms = [path]
         if _is_local(path):
             return forms
@@ -225,8 +246,12 @@ class HadoopStorage(Storage):
         return forms
 
     def _open(self, path: str) -> tuple[Any, Any]:
-        target = self._sc._jvm.org.apache.hadoop.fs.Path(path)
+        """Returns Hadoop's FileSystem for `path`, and its Path."""
+        target = self._hadoop_path(path)
         return target.getFileSystem(self._sc._jsc.hadoopConfiguration()), target
+
+    def _hadoop_path(self, path: str) -> Any:
+        return self._sc._jvm.org.apache.hadoop.fs.Path(path)
 
 
 def spark_uri(path: str) -> str:
@@ -238,22 +263,26 @@ def is_pattern(path: str) -> bool:
 
 
 def escape_pattern(path: str) -> str:
-    """A pattern that matches `path` alone."""
+    """Returns a pattern that matches `path` alone."""
     return _WILDCARD.sub(r"\\\g<0>", path)
 
 
 def _standard_form(uri: Any) -> str:
-    """Without the scheme and the port, since s3 and s3a, or hdfs and webhdfs, reach one file."""
+    """Drops the scheme and the port, since s3 and s3a, or hdfs and webhdfs, reach the same file."""
     scheme = uri.getScheme().lower()
     path = str(uri.getPath()).rstrip("/")
     if scheme == "file":
         return path or "/"
     host = re.sub(r":\d+$", "", uri.getAuthority() or "").lower()
     if scheme.endswith("hdfs"):
-        # A name service is no host, and stays as it is.
+        # An HDFS name service does not resolve as a host, and keeps its name.
         with suppress(OSError, UnicodeError):
             host = socket.gethostbyname(host)
     return f"hadoop://{host}{path}"
+
+
+def _rename_refused(path: str) -> SparkdlError:
+    return SparkdlError(f"cannot write {path}: the file system refused to rename.")
 
 
 def _is_local(path: str) -> bool:

@@ -22,25 +22,25 @@ _MARKER = "in-progress"
 
 @contextmanager
 def scratch_beside(storage: Storage, target: str) -> Iterator[str]:
-    """A free path on the file system of `target`. Whatever is left there is deleted afterwards."""
-    holder = temporary_sibling(target)
+    """Gives a free path beside `target`, and afterwards deletes whatever is left there."""
+    hidden_folder = temporary_sibling(target)
     try:
         with explained_errors("write", target):
-            storage.publish(f"{holder}/{_MARKER}", b"")
-            yield f"{holder}/draft"
+            storage.publish(f"{hidden_folder}/{_MARKER}", b"")
+            yield f"{hidden_folder}/draft"
     except DiskFull:
         raise disk_full(target) from None
     finally:
-        storage.delete(holder)
+        storage.delete(hidden_folder)
 
 
 @contextmanager
 def drafting(storage: Storage, target: str) -> Iterator[str]:
-    """A free path, which takes the place of `target` if the block ends well."""
+    """Gives a free path, whose content replaces `target` unless the block raises."""
     clear_drafts(storage, target)
     with scratch_beside(storage, target) as draft:
         yield draft
-        # Spark makes deleted folders again, so a draft that was cleared could look complete.
+        # Spark recreates deleted folders, so only the marker shows that the draft was not cleared.
         if not storage.exists(sibling(draft, _MARKER)):
             raise SparkdlError(
                 f"another run has begun to write {display(target)}, and has cleared this run's "
@@ -50,11 +50,12 @@ def drafting(storage: Storage, target: str) -> Iterator[str]:
 
 
 def clear_drafts(storage: Storage, target: str) -> None:
-    """Remove what a killed run left beside `target`.
+    """Removes what a killed run left beside `target`.
 
-    A run that was killed while it exchanged the two has set the old `target` aside. That goes back.
+    If that run had set the old `target` aside and not yet replaced it, the old one is put back.
     """
-    for name in storage.names(sibling(target, "").removesuffix("/")):
+    folder = sibling(target, "").removesuffix("/")
+    for name in storage.names(folder):
         if drafted_name(name) != draft_stem(target):
             continue
         leftover = sibling(target, name)

@@ -19,7 +19,7 @@ _DRAFT_NAME = re.compile(r"\.sparkdl-[0-9a-f]{12}-(.*)\.(?:tmp|previous)", re.DO
 
 
 def local_path(path: str) -> str | None:
-    """The file-system path that a plain path or a `file:` URI names; None for any other URI."""
+    """Returns the path on disk that a plain path or a `file:` URI names. Other URIs give None."""
     if not path.startswith("file:"):
         return None if _SCHEME.match(path) else os.path.expanduser(path)
     rest = re.sub(r"^//(localhost)?(?=/)", "", path.removeprefix("file:"))
@@ -30,20 +30,21 @@ def local_path(path: str) -> str | None:
         )
     # Hadoop takes %20 literally and Python's as_uri() writes it for a space. Both are in use.
     decoded = unquote(rest)
-    literal = os.path.exists(rest) or (
-        os.path.isdir(os.path.dirname(rest) or ".") and not os.path.exists(decoded)
-    )
-    return rest if literal else decoded
+    if os.path.exists(rest):
+        return rest
+    if os.path.isdir(os.path.dirname(rest) or ".") and not os.path.exists(decoded):
+        return rest
+    return decoded
 
 
 def absolute(path: str) -> str:
-    """An absolute plain path for anything local; any other URI without its trailing slash."""
+    """Returns a local path as an absolute plain one, and any other URI with no trailing slash."""
     local = local_path(path)
     return path.rstrip("/") if local is None else os.path.abspath(local)
 
 
 def sibling(path: str, name: str) -> str:
-    """`name` in the folder that holds `path`."""
+    """Returns the path of `name` in the folder that holds `path`."""
     return f"{absolute(path).rpartition('/')[0]}/{name}"
 
 
@@ -52,28 +53,36 @@ def base_name(path: str) -> str:
 
 
 def draft_stem(path: str) -> str:
-    """As much of the name of `path` as fits in that of its draft."""
+    """Returns the name of `path`, cut short enough to fit in the name of its draft."""
     return os.fsencode(base_name(path))[:150].decode(errors="ignore")
 
 
 def temporary_sibling(path: str, ending: str = ".tmp") -> str:
-    """A hidden, unused name beside `path`, from which a rename is atomic."""
+    """Returns a hidden, unused path in the same folder, from which a rename is atomic."""
     return sibling(path, f".sparkdl-{secrets.token_hex(6)}-{draft_stem(path)}{ending}")
 
 
 def drafted_name(name: str) -> str | None:
-    """The name that a `temporary_sibling` is the draft of, through any drafts of drafts."""
+    """Returns the name that a `temporary_sibling` was made for, or None if `name` is no draft's.
+
+    For the draft of a draft, it returns the name of the final file.
+    """
     match = _DRAFT_NAME.fullmatch(name)
-    return (drafted_name(match[1]) or match[1]) if match else None
+    if not match:
+        return None
+    return drafted_name(match[1]) or match[1]
 
 
 def contains(folder: str, path: str) -> bool:
-    """Whether `path` is `folder` or lies inside it, by its name or through a link."""
+    """Returns whether `path` is `folder` or lies inside it, by its name or through a link."""
     return any(_lies_in(outer, inner) for outer in _spellings(folder) for inner in _spellings(path))
 
 
 def _spellings(path: str) -> set[str]:
-    """Python resolves "link/.." by its text and the system by the link, and both are in use."""
+    """Returns the absolute paths that `path` may mean.
+
+    Python resolves "link/.." by its text, and the system by following the link. Both are in use.
+    """
     local = local_path(path)
     if local is None:
         return {absolute(path)}
@@ -91,7 +100,7 @@ def _lies_in(outer: str, inner: str) -> bool:
 
 
 def display(path: str) -> str:
-    """`path` as short as it can be shown: relative when it is inside the working directory."""
+    """Returns `path` for a message. It is relative if it lies in the working directory."""
     full = absolute(path)
     return full.removeprefix(os.getcwd().rstrip("/") + "/")
 
@@ -112,19 +121,19 @@ class Storage:
         return os.path.isfile(self._local(path))
 
     def contains(self, folder: str, path: str) -> bool:
-        """Whether `path` is `folder` or lies inside it, however either is spelled."""
+        """Returns whether `path` is `folder` or lies inside it, however either is spelled."""
         return contains(folder, path)
 
     def matches(self, pattern: str) -> list[str]:
-        """The paths that the wildcards in `pattern` match. Only Spark reads by patterns."""
+        """Returns the paths that a pattern's wildcards match. Only Spark reads by patterns."""
         return []
 
     def would_match(self, pattern: str, path: str) -> bool:
-        """Whether `pattern` would match `path`, or a folder above it, once that is written."""
+        """Returns whether `pattern` will match `path`, or a folder above it, once it exists."""
         return False
 
     def spark_path(self, path: str) -> str:
-        """Where Spark's readers and writers take `path` to be."""
+        """Returns where Spark's readers and writers take `path` to be."""
         return absolute(path)
 
     def read(self, path: str) -> bytes:
@@ -132,19 +141,21 @@ class Storage:
             return file.read()
 
     def names(self, folder: str) -> list[str]:
-        """What is directly in `folder`, if that exists."""
+        """Returns the names directly in `folder`. A folder that does not exist has none."""
         with explained_errors("read", folder):
-            return os.listdir(self._local(folder) or "/") if self.is_folder(folder or "/") else []
+            if not self.is_folder(folder or "/"):
+                return []
+            return os.listdir(self._local(folder) or "/")
 
     def walk(self, folder: str) -> Iterator[str]:
-        """The files below `folder`, as relative paths. Links are followed, but not in circles."""
+        """Yields the files below `folder`, as relative paths. It follows links, but no cycles."""
         top = self._local(folder)
 
-        def refuse(error: OSError) -> None:
+        def reraise(error: OSError) -> None:
             raise error
 
         with explained_errors("read", folder):
-            for place, folders, names in os.walk(top, onerror=refuse, followlinks=True):
+            for place, folders, names in os.walk(top, onerror=reraise, followlinks=True):
                 links = [name for name in folders if os.path.islink(os.path.join(place, name))]
                 for name in links:
                     if contains(os.path.join(place, name), place):
@@ -153,7 +164,7 @@ class Storage:
                 yield from (prefix + name for name in names)
 
     def local_copy(self, path: str) -> str:
-        """A local path with the content of `path`, for what can read only those."""
+        """Returns a local path with the content of `path`, for code that reads only local files."""
         return self._local(path)
 
     def head(self, path: str, size: int) -> bytes:
@@ -161,27 +172,19 @@ class Storage:
             return file.read(size)
 
     def publish(self, path: str, data: bytes) -> None:
-        """Write a file whole or not at all, making its folder."""
-        target = os.path.realpath(self._local(path))
-        draft = temporary_sibling(target)
+        """Writes a file whole or not at all, and makes its folder."""
         with explained_errors("write", path):
-            os.makedirs(os.path.dirname(target), exist_ok=True)
-            try:
-                with open(draft, "xb") as file:
-                    file.write(data)
-                    file.flush()
-                    os.fsync(file.fileno())
-                os.replace(draft, target)
-            finally:
-                with suppress(FileNotFoundError):
-                    os.unlink(draft)
+            _write_atomically(self._local(path), data)
 
     def rename(self, source: str, target: str) -> None:
         with explained_errors("write", target):
             os.replace(self._local(source), self._local(target))
 
     def replace(self, draft: str, target: str) -> None:
-        """Where a rename cannot overwrite: the old `target` goes only once the new one is in."""
+        """Moves `draft` to `target`, for cases in which a rename cannot overwrite.
+
+        The old `target` is set aside first, and is deleted only once the new one is in place.
+        """
         if not self.exists(target):
             self.rename(draft, target)
             return
@@ -195,7 +198,7 @@ class Storage:
         self.delete(old)
 
     def delete(self, path: str) -> None:
-        """Delete a file or a whole folder, if it is there."""
+        """Deletes a file or a whole folder, if it is there."""
         local = self._local(path)
         with explained_errors("delete", path):
             if os.path.isdir(local) and not os.path.islink(local):
@@ -204,20 +207,22 @@ class Storage:
                 os.unlink(local)
 
     def check_writable(self, path: str) -> None:
-        """Fail now if nothing can be created in the folder of `path`."""
-        probe = temporary_sibling(path)
-        try:
-            self.publish(probe, b"")
-        except SparkdlError as error:
-            raise type(error)(str(error).replace(display(probe), display(path))) from None
+        """Fails now if nothing can be created in the folder of `path`."""
+        probe = temporary_sibling(self._local(path))
+        with explained_errors("write", path):
+            _write_atomically(probe, b"")
         self.delete(probe)
 
     def check_file_path(self, path: str) -> None:
+        """Fails if `path` names a folder."""
         if path.endswith("/") or self.is_folder(path):
             raise SparkdlError(f"cannot write {display(path)}: it is a folder. Name a file.")
 
     def find(self, path: str, what: str, named_in: str | None = None) -> str:
-        """The absolute path of an input, which the file `named_in` may have named."""
+        """Returns the absolute path of an input, or fails with the places that were tried.
+
+        `what` says what the input is. `named_in` is the file that names it, if one does.
+        """
         if not path:
             raise SparkdlError(f"the path of the {what} is empty.")
         places = list(dict.fromkeys(self.places(path, named_in)))
@@ -230,6 +235,7 @@ class Storage:
         )
 
     def places(self, path: str, named_in: str | None) -> Iterator[str]:
+        """Yields the absolute paths at which `find` looks, in order."""
         yield absolute(path)
         local = local_path(path)
         if named_in and local is not None and not os.path.isabs(local):
@@ -243,6 +249,21 @@ class Storage:
                 "Give Config a SparkContext, or copy the file to this machine."
             )
         return local
+
+
+def _write_atomically(local: str, data: bytes) -> None:
+    target = os.path.realpath(local)
+    draft = temporary_sibling(target)
+    os.makedirs(os.path.dirname(target), exist_ok=True)
+    try:
+        with open(draft, "xb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(draft, target)
+    finally:
+        with suppress(FileNotFoundError):
+            os.unlink(draft)
 
 
 def disk_full(path: str) -> DiskFull:

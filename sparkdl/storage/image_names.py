@@ -1,4 +1,4 @@
-"""Tells image files by the endings of their names."""
+"""Recognizes image files by the endings of their names."""
 
 import re
 

@@ -1,10 +1,15 @@
-"""Files that are often saved in place of the one that was wanted."""
+"""Recognizes a file of the wrong kind, such as the web page that a failed download saved."""
+
+import codecs
 
 from sparkdl.errors import SparkdlError
 
+#: How each kind of file begins, in lower case, and what the error says of it.
 _SIGNATURES = {
-    b"version https://git-lfs": "a Git LFS pointer, not the file that it points to. "
-    "Run `git lfs pull`, or download the file itself",
+    b"version https://git-lfs": (
+        "a Git LFS pointer, not the file that it points to. "
+        "Run `git lfs pull`, or download the file itself"
+    ),
     b"<!doctype html": "an HTML page. Download the raw file, not the page that shows it",
     b"<html": "an HTML page. Download the raw file, not the page that shows it",
     b"<?xml": "an XML page, most likely a server's error message. Download the file again",
@@ -16,10 +21,10 @@ _SIGNATURES = {
 
 
 def refuse_impostor(data: bytes, name: str) -> None:
-    """Fail if `data` is empty or is plainly another kind of file."""
+    """Fails if `data` is empty or is plainly another kind of file."""
     if not data:
         raise SparkdlError(f"{name} is empty. Copy or download it again.")
-    start = data[:1024].removeprefix(b"\xef\xbb\xbf").lstrip().lower()
+    start = data[:1024].removeprefix(codecs.BOM_UTF8).lstrip().lower()
     for signature, what in _SIGNATURES.items():
         if start.startswith(signature):
             raise SparkdlError(f"{name} is {what}.")

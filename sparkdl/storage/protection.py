@@ -18,11 +18,11 @@ _IMAGE_START = re.compile(
 
 @dataclass
 class ReadPaths:
-    """What a job reads. Paths that do not exist may be among them."""
+    """The paths that a job reads. Some of them may not exist."""
 
     #: Files and folders that must stay. An output may lie inside such a folder.
     paths: list[str] = field(default_factory=list)
-    #: Folders and patterns of which Spark reads every file, and so any output inside them too.
+    #: Folders and patterns of which Spark reads every file. It would read an output inside too.
     tables: list[str] = field(default_factory=list)
     #: Folders in which a user's own reader may read anything.
     custom_sources: list[str] = field(default_factory=list)
@@ -37,7 +37,7 @@ class ReadPaths:
 
 
 def refuse_to_replace(storage: Storage, output: str, read: ReadPaths, flag: str) -> None:
-    """Fail if writing `output` would change an input. `flag` is the setting that names it."""
+    """Fails if writing `output` would change an input. `flag` is the setting that names it."""
     tables = [path for table in read.tables for path in (table, *storage.matches(table))]
     inputs = [*read.paths, *tables, *read.custom_sources]
     if storage.exists(output):
@@ -48,7 +48,9 @@ def refuse_to_replace(storage: Storage, output: str, read: ReadPaths, flag: str)
                 f"the output {display(output)} would replace {display(path)}, which this job "
                 f"needs. Give {flag} a path of its own."
             )
-    folders = tables + read.custom_sources if storage.is_folder(output) else tables
+    folders = list(tables)
+    if storage.is_folder(output):
+        folders += read.custom_sources
     for folder in folders:
         is_inside = storage.contains(folder, output) and storage.exists(folder)
         if is_inside or storage.would_match(folder, absolute(output)):
@@ -66,7 +68,7 @@ def refuse_to_replace(storage: Storage, output: str, read: ReadPaths, flag: str)
 def prepare_output_file(
     storage: Storage, output: str, read: ReadPaths, flag: str, overwrite: bool = True
 ) -> None:
-    """Fail now if the file could not be written, or should not be."""
+    """Fails now if the file could not be written, or should not be."""
     refuse_to_replace(storage, output, read, flag)
     storage.check_file_path(output)
     clear_drafts(storage, output)
@@ -84,7 +86,7 @@ def refuse_existing(storage: Storage, output: str, flag: str) -> None:
 
 
 def _links_in(storage: Storage, folder: str) -> Iterator[str]:
-    """The files below a local folder that a link leads to, and that may so lie anywhere."""
+    """Yields the files below a local folder that are reached by a link, and may lie elsewhere."""
     if local_path(folder) is None or not storage.is_folder(folder):
         return
     real_folder = os.path.realpath(absolute(folder))
@@ -95,11 +97,17 @@ def _links_in(storage: Storage, folder: str) -> Iterator[str]:
 
 
 def _first_image(storage: Storage, output: str) -> str | None:
-    """No output is or holds an image, so this protects a million listed files without a search."""
+    """Returns an image that writing `output` would replace, if there is one.
+
+    No output of ours is or holds an image. Refusing to replace any image therefore protects every
+    file that a label list names, with no need to read the list.
+    """
     if storage.is_folder(output):
         files = (f"{absolute(output)}/{name}" for name in storage.walk(output))
         return next((path for path in files if _is_image(storage, path)), None)
-    return output if storage.exists(output) and _is_image(storage, output) else None
+    if storage.exists(output) and _is_image(storage, output):
+        return output
+    return None
 
 
 def _is_image(storage: Storage, path: str) -> bool:

@@ -1,29 +1,35 @@
-"""CSV that a spreadsheet shows as it was meant."""
+"""Writes CSV files whose text a spreadsheet does not run as a formula or convert."""
 
 import csv
 import io
 import re
 from collections.abc import Iterable, Sequence
 
-# What a spreadsheet would run as a formula, or turn into a number, a date or a truth value.
 _MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
+_FORMULA = r"\s*[=+\-@\t\r'].*"
+_NUMBER_OR_DATE = rf"[\s$(]*[.,]?\d([\d\s.,:/%)-]|e\+?|[ap]m|{_MONTH})*"
+_DATE_FROM_MONTH = rf"{_MONTH}[\s./-]*\d[\d\s.,/-]*"
+#: What a spreadsheet would run as a formula, or turn into a number, a date or a truth value.
 _NOT_TEXT = re.compile(
-    rf"\s*[=+\-@\t\r'].*|[\s$(]*[.,]?\d([\d\s.,:/%)-]|e\+?|[ap]m|{_MONTH})*|{_MONTH}[\s./-]*\d[\d\s.,/-]*|true|false",
-    re.IGNORECASE | re.DOTALL,
+    f"{_FORMULA}|{_NUMBER_OR_DATE}|{_DATE_FROM_MONTH}|true|false", re.IGNORECASE | re.DOTALL
 )
 
 
 def to_csv(header: Sequence[str], rows: Iterable[Sequence[object]]) -> bytes:
-    """Text that would not stay text gets an apostrophe in front."""
-    writer = csv.writer(buffer := io.StringIO())
+    """Returns the file. Text that a spreadsheet would change gets an apostrophe in front."""
+    buffer = io.StringIO()
+    writer = csv.writer(buffer)
     writer.writerow(map(_cell, header))
     writer.writerows(map(_cell, row) for row in rows)
     text = buffer.getvalue()
-    # Excel needs the mark to read UTF-8, but some programs take it for part of the first title.
+    # Excel needs a byte-order mark to read UTF-8. Other programs take the mark for a part of the
+    # first heading, so plain ASCII goes without it.
     return text.encode("utf-8" if text.isascii() else "utf-8-sig", "replace")
 
 
 def _cell(value: object) -> object:
     if isinstance(value, float):
         return f"{value:.7g}"
-    return f"'{value}" if isinstance(value, str) and _NOT_TEXT.fullmatch(value) else value
+    if isinstance(value, str) and _NOT_TEXT.fullmatch(value):
+        return f"'{value}"
+    return value

@@ -1,4 +1,4 @@
-"""Text files as people save them."""
+"""Decodes text files, in whichever common encoding they were saved."""
 
 import math
 
@@ -8,10 +8,10 @@ _ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252", "latin_1"]
 
 
 def decode_text(data: bytes) -> str:
-    """Decode UTF-8, UTF-16, UTF-32 or Latin-1, and end every line with a line feed."""
+    """Decodes UTF-8, UTF-16, UTF-32 or Latin-1, and ends every line with a line feed."""
     # The library also judges whether a sample reads like prose. Paths and class names do not, and
-    # it would then take valid UTF-8 for something else. So its sample is a single byte, and no
-    # reading is too odd.
+    # it would then take valid UTF-8 for something else. These arguments turn that test off: the
+    # sample is a single byte, and the threshold accepts any text.
     matches = charset_normalizer.from_bytes(
         data,
         cp_isolation=_ENCODINGS,
@@ -21,6 +21,6 @@ def decode_text(data: bytes) -> str:
         preemptive_behaviour=False,
     )
     text = str(matches.best())
-    # Neither byte-order marks nor the zeros of UTF-16 that lacks one are part of the text.
+    # UTF-16 with no byte-order mark may be decoded as UTF-8, which leaves zeros in the text.
     text = text.replace("\ufeff", "").replace("\0", "")
     return text.replace("\r\n", "\n").replace("\r", "\n")

@@ -49,6 +49,18 @@ def test_unwritable_places():
     assert "it is a folder" in refusal(Storage().check_file_path, ".")
 
 
+def test_a_check_for_writing_leaves_nothing_and_names_the_users_path(monkeypatch):
+    Storage().check_writable("out/m")
+    assert os.listdir("out") == []
+
+    def denied(descriptor):
+        raise OSError(13, "Permission denied")
+
+    monkeypatch.setattr(os, "fsync", denied)
+    assert refusal(Storage().check_writable, "out/m") == "cannot write out/m: Permission denied."
+    assert os.listdir("out") == []
+
+
 def test_contains_sees_through_links():
     Path("a").mkdir()
     Path("link").symlink_to("a")

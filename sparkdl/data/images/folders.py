@@ -12,10 +12,12 @@ from sparkdl.logs import warn_once
 from sparkdl.storage.files import Storage, base_name, display
 from sparkdl.storage.image_names import is_image_name
 
-_LITTER = re.compile(
+#: Hidden files, and those that operating systems and Spark leave in a folder.
+_SYSTEM_FILE = re.compile(
     r"(^|/)(\.|__MACOSX/|@eaDir/|(thumbs\.db|desktop\.ini|_SUCCESS)$)", re.IGNORECASE
 )
-_NOTES = re.compile(
+#: Annotations and documentation, which lie beside the images of many data sets.
+_TEXT_FILE = re.compile(
     r"(\.(txt|csv|tsv|json|xml|md|ya?ml|xmp|aae)|(^|/)(readme|licen[cs]e))$", re.IGNORECASE
 )
 
@@ -31,23 +33,25 @@ class ImageList:
 
 
 def split_folders(storage: Storage, root: str) -> Split | None:
-    """The subfolders for training and for testing, where `root` has both."""
+    """Returns the subfolders for training and for testing, where `root` has both."""
     names = [name for name in storage.names(root) if has_split_word(name)]
     return find_split(name for name in names if storage.is_folder(f"{root}/{name}"))
 
 
 def list_images(storage: Storage, root: str, classes: Classes | None = ()) -> ImageList:
-    """Each image's label is its first subfolder. If any lies in `root` itself, none has one.
+    """Lists the images below `root`, each labelled with the name of its first subfolder.
 
-    `classes` are the names known already. With None for those, only the files are wanted.
+    If any image lies directly in `root`, none has a label. `classes` are the class names that are
+    known already. With None, no labels are read.
     """
     if not storage.is_folder(root):
         return ImageList([""], None, [base_name(root)])
     files = [
-        path for path in storage.walk(root) if not (_LITTER.search(path) or _NOTES.search(path))
+        path
+        for path in storage.walk(root)
+        if not (_SYSTEM_FILE.search(path) or _TEXT_FILE.search(path))
     ]
-    # A file with no ending may be an image, and decoding it will tell.
-    paths = sorted(p for p in files if is_image_name(p) or "." not in p.rpartition("/")[2])
+    paths = sorted(path for path in files if _may_be_image(path))
     if not paths:
         raise SparkdlError(f"there are no images in {display(root)}. Correct the path.")
     if others := sorted(set(files).difference(paths)):
@@ -69,10 +73,18 @@ def list_images(storage: Storage, root: str, classes: Classes | None = ()) -> Im
     return ImageList(paths, labels, paths, "image files, labels from their first subfolders")
 
 
+def _may_be_image(path: str) -> bool:
+    # A file with no ending may be an image too. Decoding it will tell.
+    name = path.rpartition("/")[2]
+    return is_image_name(path) or "." not in name
+
+
 def folder_labels(names: list[str], classes: Classes) -> list[float] | list[str]:
-    """Folders that are all named by numbers stand for those, unless `classes` has these names."""
-    numbers = [number for name in names if (number := as_number(name)) is not None]
-    return numbers if len(numbers) == len(names) and not are_names(names, classes) else names
+    """Returns numbers if all the folders are named by numbers that are not names in `classes`."""
+    numbers = [number for number in map(as_number, names) if number is not None]
+    if len(numbers) == len(names) and not are_names(names, classes):
+        return numbers
+    return names
 
 
 def _warn_about_odd_classes(root: str, paths: Sequence[str], classes: Classes) -> None:
@@ -80,17 +92,18 @@ def _warn_about_odd_classes(root: str, paths: Sequence[str], classes: Classes) -
     names = {path.partition("/")[0] for path in paths}
     if names.issubset(classes):
         return
+    # Pairs of a first subfolder and a folder directly inside it.
     nested = {tuple(path.split("/", 2)[:2]) for path in paths if path.count("/") > 1}
     counts = Counter(inner for _, inner in nested)
     repeated = sorted(inner for inner, count in counts.items() if count > 1)
-    parts = sorted(outer for outer, _ in nested if is_split_name(outer))
+    splits = sorted(outer for outer, _ in nested if is_split_name(outer))
     if len(names) == 1:
         warn_once(
             f'all images in {root} have the class "{min(names)}", their first subfolder. Is {root} '
             "the folder that holds a folder for each class?"
         )
-    elif len(repeated) > 1 or parts:
-        inner_names = repeated or sorted(inner for outer, inner in nested if outer in parts)
+    elif len(repeated) > 1 or splits:
+        inner_names = repeated or sorted(inner for outer, inner in nested if outer in splits)
         warn_once(
             f"the classes in {root} are its first subfolders ({format_names(sorted(names), 5)}), "
             f"not the folders inside those ({format_names(inner_names, 5)}). If that is wrong, "

@@ -27,12 +27,15 @@ def parse_label_list(
     classes: Classes | None = (),
     label_column: str | None = None,
 ) -> ImageList:
-    """`exists` tells whether a listed path names a file. `classes` are names known already.
+    """Reads a list in Caffe's own format, or else as a table.
 
-    With None for those, only the files are wanted.
+    `exists` tells whether a listed path names a file. `classes` are the class names that are known
+    already. With None, no labels are read.
     """
-    if not label_column and (listed := _read_as_caffe_does(data, exists, classes)):
-        return listed
+    if not label_column:
+        listed = _read_as_caffe_does(data, exists, classes)
+        if listed is not None:
+            return listed
     if data.startswith(b"PK\x03\x04"):
         raise SparkdlError(f"{name} is a workbook or an archive. Save the list as CSV.")
     refuse_impostor(data, name)
@@ -58,13 +61,15 @@ def parse_label_list(
 def _read_as_caffe_does(
     data: bytes, exists: Callable[[str], bool], classes: Classes | None
 ) -> ImageList | None:
-    """None unless each line is a path that exists, a blank and a whole number.
+    """Returns None unless each line is a path that exists, a blank and a whole number.
 
-    Such a path is the file's name byte for byte, so no character in it has a meaning.
+    The path is taken byte for byte, so quotes, backslashes and "#" are parts of the file's name.
     """
-    paths, labels = [], []
+    paths = []
+    labels = []
     for line in data.rstrip(b"\r\n").split(b"\n"):
-        if not (match := _CAFFE_LINE.fullmatch(line)):
+        match = _CAFFE_LINE.fullmatch(line)
+        if not match:
             return None
         paths.append(os.fsdecode(match[1]))
         labels.append(match[2].decode())
@@ -93,16 +98,16 @@ def _check_widths(table: Table, columns: Columns) -> None:
 
 
 def _read_ids(table: Table, column: int) -> list[str]:
-    lines: dict[str, int] = {}
+    line_of_id: dict[str, int] = {}
     for row in table.rows:
-        first_line = lines.setdefault(row.field(column), row.line)
+        first_line = line_of_id.setdefault(row.field(column), row.line)
         if first_line != row.line:
             raise table.error(
                 row,
                 f'its id, "{row.field(column)}", is that of line {first_line} too. The fields are '
                 "file, label and id, unless a header row or -labelColumn says otherwise.",
             )
-    return list(lines)
+    return list(line_of_id)
 
 
 def _read_labels(table: Table, column: int, classes: Classes) -> list[float] | list[str]:
@@ -121,11 +126,12 @@ def _read_labels(table: Table, column: int, classes: Classes) -> list[float] | l
         return [number for number in numbers if number is not None]
     if name_count < len(labels):
         most_are_numbers = 2 * name_count <= len(labels)
-        odd = next(at for at, number in enumerate(numbers) if (number is None) == most_are_numbers)
+        is_number = [number is not None for number in numbers]
+        odd = is_number.index(not most_are_numbers)
+        usual = "numbers" if most_are_numbers else "names"
         raise table.error(
             table.rows[odd],
-            f'its label is "{labels[odd]}", but most are '
-            f"{'numbers' if most_are_numbers else 'names'}. "
+            f'its label is "{labels[odd]}", but most are {usual}. '
             "Correct it or, if they are all class names, list them in a file for -classes.",
         )
     _check_spellings(table, labels)
@@ -133,7 +139,10 @@ def _read_labels(table: Table, column: int, classes: Classes) -> list[float] | l
 
 
 def _check_spellings(table: Table, names: Sequence[str]) -> None:
-    """Single letters are exempt, since "a" and "A" are classes of handwriting."""
+    """Refuses class names that differ only in case.
+
+    Single letters may do so, since "a" and "A" are different classes of handwriting.
+    """
     spellings: dict[str, str] = {}
     for row, name in zip(table.rows, names, strict=True):
         other = spellings.setdefault(name.casefold(), name)
@@ -146,7 +155,7 @@ def _check_spellings(table: Table, names: Sequence[str]) -> None:
 
 
 def _class_folders(paths: Sequence[str], classes: Classes) -> list[str] | None:
-    """The folder of each file, if these folders lie side by side and could be classes."""
+    """Returns each file's folder, if the folders have one parent and could be classes."""
     folders = [os.path.dirname(path.removeprefix("./")) for path in paths]
     distinct = set(folders)
     if len({os.path.dirname(folder) for folder in distinct}) > 1:

@@ -20,7 +20,9 @@ SAMPLE_ROWS = 200
 BLANKS = ""
 LABEL_HEADING = re.compile(r"(class|label|category|target)([ _-]?(s|es|id|idx|index|name|no))?")
 FILE_HEADING = re.compile(r"(file|image|img|path|photo|picture).*|.*(file|path|filename)|fname")
+#: A word in double quotes, in single quotes, or in none.
 _WORD = re.compile(r""""((?:[^"]|"")*)"(?!\S)|'([^']*)'(?!\S)|(\S+)""")
+#: An unquoted line up to the first ending of an image's name, and the rest of the line.
 _UP_TO_IMAGE = re.compile(rf"""(?!["'])(.*?{IMAGE_ENDING})(?:\s+(.*))?""", re.IGNORECASE)
 
 
@@ -57,7 +59,7 @@ class Table:
 def read_table(
     text: str, name: str, exists: Callable[[str], bool], label_column: str | None = None
 ) -> Table:
-    """`exists` tells whether a listed path names a file."""
+    """Finds a list's delimiter, header and column of files. `exists` tests a listed path."""
     return _TableReader(name, exists).read(text, label_column)
 
 
@@ -67,7 +69,8 @@ class _TableReader:
         self._is_file = exists
 
     def read(self, text: str, label_column: str | None) -> Table:
-        lines = list(enumerate(text.rstrip("\x1a").split("\n"), 1))
+        # Some Windows programs end a file with Ctrl-Z.
+        lines = list(enumerate(text.rstrip("\x1a").split("\n"), start=1))
         sample = islice((line for _, line in lines if self._has_content(line)), SAMPLE_ROWS)
         delimiter = self._delimiter(list(sample))
         if delimiter != BLANKS:
@@ -87,16 +90,19 @@ class _TableReader:
         return self._is_file(path.replace("\\", "/"))
 
     def _has_content(self, line: str) -> bool:
-        return bool(line.strip().strip(',;|"\t ')) and not self._is_comment(line.strip())
+        line = line.strip()
+        has_text = bool(line.strip(',;|"\t '))
+        return has_text and not self._is_comment(line)
 
     def _is_comment(self, line: str) -> bool:
         if not line.startswith("#"):
             return False
+        # A file's name may begin with "#" too.
         match = _UP_TO_IMAGE.fullmatch(re.sub(r"[,;|]", " ", line))
         return not (match and self._exists(match[1]))
 
     def _file_in(self, fields: Sequence[str]) -> str | None:
-        """The field that names a file, if one does."""
+        """Returns the field that names a file, if one does."""
         images = list(filter(is_image_name, fields))
         if len(images) == 1:
             return images[0]
@@ -106,29 +112,33 @@ class _TableReader:
     def _file_column(
         self, header: Sequence[str], sample: Sequence[Row], label_column: str | None
     ) -> int:
-        """Names with an ending come first. Where files are numbered, any number may name one."""
+        """Returns the index of the column that names the files.
+
+        A column of whole file names is preferred to one of names without endings: where the files
+        are numbered, any column of numbers seems to name files.
+        """
         width = max(len(row.fields) for row in sample)
         # R writes no field at all above its row numbers.
         headings = [""] * (width - len(header)) + [heading.lower() for heading in header]
 
         def columns_of(is_file: Callable[[str], bool], ignored: Sequence[int] = ()) -> list[int]:
             counts = {
-                at: sum(is_file(row.field(at)) for row in sample)
-                for at in range(width)
-                if at not in ignored
+                index: sum(is_file(row.field(index)) for row in sample)
+                for index in range(width)
+                if index not in ignored
             }
             # A few missing files do not rule a column out.
-            found = [at for at, count in counts.items() if 2 * count > max(counts.values())]
-            return [at for at in found if FILE_HEADING.fullmatch(headings[at])] or found
+            found = [index for index, count in counts.items() if 2 * count > max(counts.values())]
+            return [index for index in found if FILE_HEADING.fullmatch(headings[index])] or found
 
         if whole_names := columns_of(lambda name: is_image_name(name) and self._exists(name)):
             return whole_names[0]
         stems = columns_of(self._exists, _label_columns(headings, label_column))
         # pandas leaves the column of row numbers without a heading.
-        stems = [at for at in stems if headings[at]] or stems
+        stems = [index for index in stems if headings[index]] or stems
         if not stems:
             return next(iter(columns_of(is_image_name)), 0)
-        distinct = [len({row.field(at) for row in sample}) for at in stems]
+        distinct = [len({row.field(index) for row in sample}) for index in stems]
         if len(stems) > 1 and (header or distinct[0] <= max(distinct[1:])):
             warn_once(
                 f"{self._name}: columns {stems[0] + 1} and {stems[1] + 1} could both name the "
@@ -137,16 +147,18 @@ class _TableReader:
         return stems[0]
 
     def _delimiter(self, lines: Sequence[str]) -> str:
-        """The one that sets a file apart on the most lines."""
+        """Returns the delimiter that makes a file's name a field of its own on the most lines."""
 
-        def merit(delimiter: str) -> tuple[int, int, bool]:
+        def score(delimiter: str) -> tuple[int, int, bool]:
             rows = [self._split(line, delimiter) for line in lines if delimiter in line.strip(" ")]
             if delimiter == BLANKS:
                 rows = [fields for fields in rows if len(fields) > 1]
             files = list(filter(None, map(self._file_in, rows)))
-            return sum(map(self._exists, files)), len(files), delimiter != BLANKS
+            existing = sum(map(self._exists, files))
+            # A tie goes to any other delimiter before blanks.
+            return existing, len(files), delimiter != BLANKS
 
-        return max((BLANKS, "\t", ";", ",", "|"), key=merit)
+        return max((BLANKS, "\t", ";", ",", "|"), key=score)
 
     def _split(self, line: str, delimiter: str) -> list[str]:
         if delimiter == BLANKS:
@@ -161,15 +173,20 @@ class _TableReader:
         return fields
 
     def _split_at_blanks(self, line: str) -> list[str]:
-        """A file's name may hold blanks, and may come after ids and labels."""
-        match = None if '"' in line.partition(".")[0] else _UP_TO_IMAGE.fullmatch(line)
+        """Splits a line into words, but keeps a file's name whole even if it holds blanks."""
+        is_quoted = '"' in line.partition(".")[0]
+        match = None if is_quoted else _UP_TO_IMAGE.fullmatch(line)
         if not match:
             path, *label = line.rsplit(None, 1)
-            return [path, *label] if " " in path and self._exists(path) else _words(line)
+            if " " in path and self._exists(path):
+                return [path, *label]
+            return _words(line)
         path = match[1]
-        rest = _words(re.sub(r"\s#\s.*", "", match[2] or ""))
+        without_comment = re.sub(r"\s#\s.*", "", match[2] or "")
+        rest = _words(without_comment)
         words = path.split()
         if len(words) > 1 and not self._exists(path):
+            # The first words may be an id or a label.
             for count in range(1, len(words)):
                 *before, shorter = path.split(None, count)
                 if self._exists(shorter):
@@ -177,7 +194,7 @@ class _TableReader:
         return [path, *rest]
 
     def _without_aligning_tabs(self, rows: list[Row]) -> list[Row]:
-        """Several tabs in a row only line the columns up, if all rows then have one width."""
+        """Drops the empty fields between repeated tabs, if all the rows then have one width."""
         packed = [Row(row.line, list(filter(None, row.fields))) for row in rows]
         widths = {len(row.fields) for row in packed if self._file_in(row.fields)}
         if len(widths) == 1 and max(len(row.fields) for row in packed) == len(packed[-1].fields):
@@ -185,9 +202,9 @@ class _TableReader:
         return rows
 
     def _take_header(self, rows: list[Row]) -> tuple[list[str], list[Row]]:
-        """The header, and the rows below it. What stands above it is a title."""
+        """Returns the header and the rows below it. Any lines above the header are titles."""
         sample = rows[:SAMPLE_ROWS]
-        first = next((at for at, row in enumerate(sample) if self._file_in(row.fields)), None)
+        first = next((index for index, row in enumerate(sample) if self._file_in(row.fields)), None)
         if first is None:
             raise SparkdlError(
                 f'{self._name} names no image file. Each line must be like "cat.jpg 0", with the '
@@ -199,9 +216,8 @@ class _TableReader:
         while start and _is_like_a_row(rows[start - 1], sample[first:]):
             start -= 1
         has_header = start > 0 and len(rows[start - 1].fields) == width
-        if (has_header or width == 1) and all(
-            len(row.fields) == width for row in rows[start:first]
-        ):
+        have_same_width = all(len(row.fields) == width for row in rows[start:first])
+        if (has_header or width == 1) and have_same_width:
             first = start
         for row in rows[:first]:
             if _is_like_a_row(row, sample[first:]):
@@ -215,7 +231,7 @@ class _TableReader:
 def _with_quoted_lines_joined(
     lines: list[tuple[int, str]], delimiter: str
 ) -> list[tuple[int, str]]:
-    """A field in quotes, such as a caption, may span lines. Each line comes with its number."""
+    """Joins the lines that a quoted field spans, such as a caption. Lines come with numbers."""
     texts = [line for _, line in lines]
     if not any(text.count('"') % 2 for text in texts):
         return lines
@@ -229,17 +245,17 @@ def _with_quoted_lines_joined(
 
 
 def _label_columns(headings: Sequence[str], label_column: str | None) -> list[int]:
-    """The columns that the setting names, by heading or by number, or that the header does."""
+    """Returns the columns that `label_column` names or, without it, those headed like labels."""
     if not label_column:
-        return [at for at, heading in enumerate(headings) if LABEL_HEADING.fullmatch(heading)]
-    named = [at for at, heading in enumerate(headings) if heading == label_column.lower()]
+        return [index for index, heading in enumerate(headings) if LABEL_HEADING.fullmatch(heading)]
+    named = [index for index, heading in enumerate(headings) if heading == label_column.lower()]
     if not named and label_column.isdecimal():
         return [int(label_column) - 1]
     return named
 
 
 def _is_like_a_row(row: Row, later_rows: Sequence[Row]) -> bool:
-    """Whether it ends in something like a label or, with one field, is like a path."""
+    """Returns whether the line ends in something like a label or, with one field, is a path."""
     if len(row.fields) < 2:
         return len(later_rows[0].fields) == 1 and "/" in row.field(0)
     endings = [later.fields[-1:] for later in later_rows if later.fields != row.fields]

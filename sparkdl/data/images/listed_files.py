@@ -25,13 +25,15 @@ class Layout:
     holds_absolute_paths: bool = False
 
     def relative(self, listed: str) -> str:
-        """The path from the folder, or an absolute one."""
+        """Returns a listed path as it leads from the folder. It may stay absolute."""
         if listed.startswith("/"):
             return listed.lstrip("/") if self.holds_absolute_paths else listed
         return self.name_prefix + listed.removeprefix("./")
 
 
 class ListedFiles:
+    """Tries the layouts that a list may have. A listed name may also lack its ending."""
+
     def __init__(self, storage: Storage, list_path: str, root: str, named_in: str | None) -> None:
         """`root` is the image folder as the user gave it, and may be empty."""
         self._storage = storage
@@ -46,6 +48,7 @@ class ListedFiles:
                 Layout(beside_list, holds_absolute_paths=True),
             ]
         self._found: dict[str, bool] = {}
+        #: For each folder that has been listed, its images by their names without endings.
         self._images_by_stem: dict[str, dict[str, list[str]]] = {}
         #: The paths in those folders that are not named like images.
         self._other_entries: set[str] = set()
@@ -54,14 +57,14 @@ class ListedFiles:
         return any(self._exists_in(layout, listed) for layout in self._layouts)
 
     def locate(self, listed: Sequence[str]) -> tuple[str, list[str]]:
-        """The folder that has the files, and the path of each from there, with its ending."""
+        """Returns the folder of the files, and the path of each from there, with its ending."""
         layout = self._best_layout(listed)
         return layout.folder, [self._with_ending(layout, path) for path in listed]
 
     def _best_layout(self, listed: Sequence[str]) -> Layout:
-        """The first of those under which the most files are found."""
-        spread = listed[:: max(1, len(listed) // _SAMPLE_FILES)]
-        for sample in (spread, listed[:1000]):
+        """Returns the layout that finds the most files, and of equal ones the first."""
+        step = max(1, len(listed) // _SAMPLE_FILES)
+        for sample in (listed[::step], listed[:1000]):
             counts = [
                 sum(self._exists_in(layout, path) for path in sample) for layout in self._layouts
             ]
@@ -76,7 +79,7 @@ class ListedFiles:
         )
 
     def _exists_in(self, layout: Layout, listed: str) -> bool:
-        # A name's prefix is no part of an absolute path, which another layout then finds.
+        # A prefix cannot apply to an absolute path, so that is left to the other layouts.
         if not listed or (layout.name_prefix and listed.startswith("/")):
             return False
         path = joined(layout.folder, layout.relative(listed))
@@ -101,7 +104,7 @@ class ListedFiles:
         return relative + os.path.splitext(names[0])[1]
 
     def _completions(self, path: str) -> list[str]:
-        """The images whose name is that of `path` with an ending added."""
+        """Returns the images whose name is that of `path` with an ending added."""
         if is_image_name(path):
             return []
         folder, _, stem = path.rpartition("/")
@@ -123,13 +126,13 @@ def joined(folder: str, path: str) -> str:
 
 
 def spellings(path: str) -> list[str]:
-    """A list from macOS may spell accents otherwise than the disk does."""
+    """Returns the Unicode forms of a path. A list and a disk may encode accents differently."""
     forms = (unicodedata.normalize(form, path) for form in ("NFC", "NFD"))
     return list(dict.fromkeys([path, *forms]))
 
 
 def _layouts_under(storage: Storage, root: str, named_in: str | None) -> list[Layout]:
-    """Caffe's reading comes first."""
+    """Returns the layouts that `root` allows. The first is Caffe's, which uses it as a prefix."""
     may_end_in_a_name = (local_path(root) or root).rpartition("/")[2] not in ("", ".", "..")
     for place in storage.places(root, named_in):
         parent = place.rpartition("/")[0]
@@ -137,8 +140,8 @@ def _layouts_under(storage: Storage, root: str, named_in: str | None) -> list[La
         if storage.is_folder(place):
             as_folder = [Layout(place, holds_absolute_paths=True), Layout(place)]
             return [as_prefix, *as_folder] if may_end_in_a_name else as_folder
-        if may_end_in_a_name and any(
-            name.startswith(as_prefix.name_prefix) for name in storage.names(parent)
-        ):
-            return [as_prefix]
+        if may_end_in_a_name:
+            names = storage.names(parent)
+            if any(name.startswith(as_prefix.name_prefix) for name in names):
+                return [as_prefix]
     return [Layout(storage.find(root, "image folder", named_in))]

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from sparkdl import user_code
+from sparkdl.arrays import Array
 from sparkdl.data.order import Blocks
 from sparkdl.data.records import Dataset, Encoded, Reader, Records, Value
 from sparkdl.errors import BadRecord, SparkdlError
@@ -16,7 +17,7 @@ from sparkdl.errors import BadRecord, SparkdlError
 
 @dataclass(frozen=True, kw_only=True)
 class CustomDataset(Dataset):
-    """`name` is the class's."""
+    """The records of a user's reader. `name` is the name of its class."""
 
     source: str
     folder: str | None
@@ -24,7 +25,8 @@ class CustomDataset(Dataset):
     columns: Sequence[tuple[str, bool]]
 
     def open(self, shuffled: bool = False) -> Reader:
-        return partial(self._read, _create(self.name, self.source, self.folder), Lock())
+        reader = _create_reader(self.name, self.source, self.folder)
+        return partial(self._read, reader, Lock())
 
     def _read(self, reader: Any, lock: Lock, indices: Sequence[int]) -> Records:
         @cache
@@ -37,16 +39,19 @@ class CustomDataset(Dataset):
             if isinstance(found, Mapping):
                 return found
             values = found if isinstance(found, tuple | list) else [found]
-            keys = ["id"] * (len(values) > len(self.columns)) + [key for key, _ in self.columns]
+            keys = [key for key, _ in self.columns]
+            if len(values) > len(keys):
+                keys.insert(0, "id")
             return dict(zip(keys, values, strict=False))
 
         def value(key: str, is_image: bool, index: int) -> Value:
             if key not in record(index):
                 raise SparkdlError(
-                    f'it has no "{key}". A record is a dict, or a tuple with one value for each '
-                    "top."
+                    f'it has no "{key}". '
+                    "A record is a dict, or a tuple with one value for each top."
                 )
-            return _image(record(index)[key]) if is_image else _numbers(record(index)[key])
+            found = record(index)[key]
+            return _image(found) if is_image else _numbers(found)
 
         def id_of(index: int) -> str:
             try:
@@ -54,13 +59,14 @@ class CustomDataset(Dataset):
             except BadRecord:
                 return str(indices[index])
 
-        return Records(len(indices), id_of, [partial(value, *column) for column in self.columns])
+        columns = [partial(value, key, is_image) for key, is_image in self.columns]
+        return Records(len(indices), id_of, columns)
 
 
 def index_custom(
     name: str, source: str, folder: str | None, columns: Sequence[tuple[str, bool]]
 ) -> CustomDataset:
-    reader = _create(name, source, folder)
+    reader = _create_reader(name, source, folder)
     with user_code.running(f"len({name})"):
         count = len(reader)
     if not count:
@@ -76,28 +82,36 @@ def index_custom(
     )
 
 
-def _create(name: str, source: str, folder: str | None) -> Any:
+def _create_reader(name: str, source: str, folder: str | None) -> Any:
     reader_class = user_code.find(name, folder)
     with user_code.running(name):
         return reader_class(source)
 
 
 def _image(value: Any) -> Value:
+    """Returns an encoded file, or pixels as channels x height x width."""
     if isinstance(value, bytes | bytearray | memoryview):
         return Encoded(bytes(value))
-    if hasattr(value, "getbands"):  # Pillow's, which is RGB.
-        value = (
-            np.asarray(value) if value.mode == "L" else np.asarray(value.convert("RGB"))[..., ::-1]
-        )
+    if hasattr(value, "getbands"):
+        value = _pixels_of_pillow_image(value)
     pixels = np.asarray(value)
     if pixels.ndim not in (2, 3) or pixels.dtype.kind not in "biuf":
         raise SparkdlError(
             f"its image is a {type(value).__name__}. Give a file's bytes, a Pillow image, or an "
             "array of height x width x channels."
         )
-    pixels = (pixels // 256).astype(np.uint8) if pixels.dtype == np.uint16 else pixels
-    pixels = pixels if pixels.dtype == np.uint8 else pixels.astype(np.float32)
+    if pixels.dtype == np.uint16:
+        pixels = (pixels // 256).astype(np.uint8)
+    elif pixels.dtype != np.uint8:
+        pixels = pixels.astype(np.float32)
     return np.atleast_3d(pixels).transpose(2, 0, 1)
+
+
+def _pixels_of_pillow_image(image: Any) -> Array:
+    """Returns height x width for a grey image, and else height x width x 3 in BGR order."""
+    if image.mode == "L":
+        return np.asarray(image)
+    return np.asarray(image.convert("RGB"))[..., ::-1]
 
 
 def _numbers(value: Any) -> Value:

@@ -23,9 +23,9 @@ from sparkdl.errors import BadRecord
 from sparkdl.logs import warn_once
 from sparkdl.storage.files import Storage, display
 
-#: Each file is a read of its own, so the shuffle may as well be over as many as it can.
+#: Each file is read by itself, so its size need not limit how many records are shuffled together.
 _RECORD_BYTES = 1
-#: Fewer labels than this may well all differ.
+#: With fewer records than this, it is no surprise if all their labels differ.
 _MANY_LABELS = 12
 
 
@@ -34,15 +34,19 @@ class FileDataset(Dataset):
     root: str
     #: The ids, the paths as column 0, and any labels. Flat arrays keep a long list small.
     store: Store = field(repr=False)
-    #: One file that has all the images end to end, and then the place where each ends.
+    #: A file with all the images one after another, followed by each one's end offset as an int64.
     bundle: str | None = None
 
     def open(self, shuffled: bool = False) -> Reader:
-        return partial(self._read, np.memmap(self.bundle, np.uint8, "r") if self.bundle else None)
+        bundle = np.memmap(self.bundle, np.uint8, "r") if self.bundle else None
+        return partial(self._read, bundle)
 
     def files(self) -> Sequence[str]:
-        sample = [self._path(index) for index in range(0, len(self), -(-len(self) // 16))]
-        return [self.bundle] if self.bundle else list(filter(os.path.isfile, sample))
+        if self.bundle:
+            return [self.bundle]
+        # A few of the images show whether a host has the folder.
+        sample = [self._path(index) for index in self.sample_indices()]
+        return [path for path in sample if os.path.isfile(path)]
 
     def gathered(self, path: str) -> "FileDataset":
         ends = np.zeros(len(self), np.int64)
@@ -68,9 +72,11 @@ class FileDataset(Dataset):
             if bundle is None:
                 return Encoded(_read_file(self._path(row)))
             ends = bundle[-8 * len(self) :].view(np.int64)
-            if data := bundle[ends[row - 1] if row else 0 : ends[row]].tobytes():
-                return Encoded(data)
-            raise BadRecord("its file is missing or empty. Restore it, or remove its line.")
+            start = ends[row - 1] if row else 0
+            data = bundle[start : ends[row]].tobytes()
+            if not data:
+                raise BadRecord("its file is missing or empty. Restore it, or remove its line.")
+            return Encoded(data)
 
         return Records(listed.count, listed.id_of, [image, *listed.columns[1:]])
 
@@ -78,18 +84,26 @@ class FileDataset(Dataset):
 def index_files(
     origin: Origin, storage: Storage, named_in: str | None, classes: Classes | None
 ) -> FileDataset:
-    """`classes` are the model's, if it has names for them. None says that no labels are wanted."""
+    """Lists the images of a folder or of a label list.
+
+    `classes` are the model's class names, if it has any. With None, no labels are read.
+    """
     if origin.label_file is None:
         source = storage.find(origin.path, "image folder", named_in)
     else:
         source = storage.find(origin.label_file, "label list", named_in)
     if origin.label_file is None or storage.is_folder(source):
         listed = list_images(storage, source, classes)
-        root, paths = source, listed.paths
+        root = source
+        paths = listed.paths
     else:
         files = ListedFiles(storage, source, origin.path, named_in)
         listed = parse_label_list(
-            storage.read(source), display(source), files.exists, classes, origin.label_column
+            storage.read(source),
+            name=display(source),
+            exists=files.exists,
+            classes=classes,
+            label_column=origin.label_column,
         )
         root, paths = files.locate(listed.paths)
     columns = {"id": _texts(listed.ids), "0": _texts(paths)}

@@ -15,7 +15,7 @@ class Origin:
     #: A DataFrame's format, or the class of a user's reader.
     reader: str = "parquet"
     select: tuple[str, ...] = ()
-    #: What a record that does not say is taken for.
+    #: Whether a record is taken for an encoded image, if it does not say so itself.
     encoded: bool = False
     #: The heading or the number of a list's column of labels, or the name of a DataFrame's.
     label_column: str | None = None
