@@ -12,6 +12,7 @@ from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as F
 
 from sparkdl.arrays import Array, Shape
+from sparkdl.data.images.specs import Decoding
 from sparkdl.data.labels import Classes, serialize_classes
 from sparkdl.data.order import partitions
 from sparkdl.data.records import Dataset
@@ -25,7 +26,6 @@ from sparkdl.models.caffe.formats.sequence_keys import Key, serialize_key
 from sparkdl.models.caffe.inputs.conversion import Conversion, Row
 from sparkdl.models.caffe.inputs.describing import ReadOptions, label_top
 from sparkdl.models.caffe.inputs.opening import CLASSES_FILE, Replacement
-from sparkdl.models.caffe.inputs.specs import Decoding
 from sparkdl.report.progress import RecordCounter
 from sparkdl.report.skips import SkipLog
 from sparkdl.spark.failures import explained

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from sparkdl.arrays import Shape
+from sparkdl.data.images.specs import ImageSpec
 from sparkdl.engine.seeds import own_torch_generator
 from sparkdl.errors import format_names, format_shape
 from sparkdl.logs import log
 from sparkdl.models.caffe.formats import caffe_pb2 as pb
-from sparkdl.models.caffe.inputs.specs import ImageSpec
 from sparkdl.models.caffe.layers.normalization import BatchNorm
 from sparkdl.models.caffe.net.graph import Graph, Node, Slot
 from sparkdl.models.caffe.net.net import Net

@@ -6,11 +6,12 @@ from typing import NamedTuple
 import numpy as np
 
 from sparkdl.arrays import Array
+from sparkdl.data.images.specs import Decoding
 from sparkdl.data.labels import format_label
 from sparkdl.data.records import Encoded, Records
 from sparkdl.errors import BadRecord
 from sparkdl.models.caffe.formats import caffe_pb2 as pb
-from sparkdl.models.caffe.inputs.specs import Decoding, TopSpec
+from sparkdl.models.caffe.inputs.specs import TopSpec
 
 
 class Row(NamedTuple):

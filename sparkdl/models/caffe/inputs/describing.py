@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from sparkdl.arrays import Array, Shape
+from sparkdl.data.images.specs import Decoding, ImageSpec
 from sparkdl.data.labels import Classes
 from sparkdl.data.records import Dataset, Encoded, Records
 from sparkdl.errors import BadRecord, SparkdlError, format_names, format_shape, located
@@ -24,7 +25,7 @@ from sparkdl.models.caffe.formats.declared import (
     own_block,
 )
 from sparkdl.models.caffe.formats.definitions import PlacedLayer
-from sparkdl.models.caffe.inputs.specs import DataSpec, Decoding, ImageSpec, TopSpec
+from sparkdl.models.caffe.inputs.specs import DataSpec, TopSpec, check_pixels
 from sparkdl.storage.files import Storage, display
 
 
@@ -268,7 +269,7 @@ class _Describer:
         if spec.min_crop_area and training:
             first = (first[0], crop, crop)
         with located(f'{self.dataset.name}, record "{first_id}"'):
-            spec.check_pixels(first)
+            check_pixels(spec, first)
         _check_mean(transform, mean, shape)
         return spec
 

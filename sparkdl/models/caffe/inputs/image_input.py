@@ -8,6 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from sparkdl.arrays import Shape
+from sparkdl.data.images.specs import ImageSpec
 from sparkdl.errors import BadRecord, SparkdlError, format_shape
 from sparkdl.logs import warn_once
 from sparkdl.models.caffe.formats import caffe_pb2 as pb
@@ -15,7 +16,6 @@ from sparkdl.models.caffe.formats.data_layers import DATA_LAYER_TYPES
 from sparkdl.models.caffe.formats.definitions import PlacedLayer
 from sparkdl.models.caffe.inputs.describing import ReadOptions, read_mean
 from sparkdl.models.caffe.inputs.opening import Replacement, open_feeds
-from sparkdl.models.caffe.inputs.specs import ImageSpec
 from sparkdl.storage.files import Storage
 
 #: The height and the width of images that keep whatever size they come in, until any crop.

@@ -1,12 +1,12 @@
 """Reads and decodes batches ahead of the net, in threads."""
 
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import Protocol
 
-from sparkdl.arrays import Array
+from sparkdl.data.images.batches import DecodePool
 from sparkdl.data.order import Order
 from sparkdl.data.records import Dataset
 from sparkdl.errors import SparkdlError
@@ -25,34 +25,42 @@ class NetInput:
 
 
 class BatchSource:
-    """Makes the batch at any position of a feed's stream. One thread at a time may use it."""
+    """Makes the batch at any position of an input's epochs. One thread at a time may use it."""
 
     def __init__(
         self,
-        feed: NetInput,
+        net_input: NetInput,
         labels: LabelRanges,
         threads: int,
         seed: tuple[int, int] = (0, 0),
         shuffle: bool = False,
         refill: bool = False,
     ) -> None:
-        """`seed` is the run's, and a number that sets this feed's crops apart from the others'.
+        """`seed` is the run's, and a number that sets this input's crops apart from the others'.
 
         With `refill`, a batch keeps its size when records are skipped.
         """
-        self._feed, self._labels, self._threads, self._seed = feed, labels, threads, seed
+        self._input = net_input
+        self._labels = labels
+        self._seed = seed
         self._refill = refill
-        self._order = Order(feed.dataset.blocks, seed[0] if shuffle else None)
-        self._read = feed.dataset.open(shuffle)
-        self._decoders = ThreadPoolExecutor(threads, "sparkdl-decode")
+        self._order = Order(net_input.dataset.blocks, seed[0] if shuffle else None)
+        self._read = net_input.dataset.open(shuffle)
+        self._decoders = DecodePool(threads)
 
     def batch(self, positions: range) -> Batch:
-        spec, size, skipped = self._feed.spec, len(positions), dict[str, str]()
+        size = len(positions)
+        skipped: dict[str, str] = {}
         # A batch with no good record at all takes the next records.
-        for start in range(positions.start, positions.start + len(self._feed.dataset), size):
-            records = self._read(self._order.indices(start, size).tolist())
-            seed = (1, *self._seed, start)
-            batch = assemble(records, spec, self._labels, seed, self._map, self._refill)
+        for start in range(positions.start, positions.start + len(self._input.dataset), size):
+            batch = assemble(
+                records=self._read(self._order.indices(start, size).tolist()),
+                spec=self._input.spec,
+                labels=self._labels,
+                seed=(1, *self._seed, start),
+                mapper=self._decoders.map,
+                refill=self._refill,
+            )
             skipped |= batch.skipped
             if batch.rows or not self._refill:
                 return replace(batch, skipped=skipped)
@@ -60,15 +68,7 @@ class BatchSource:
         raise SparkdlError(f"every record is bad. The first is {place}: {cause}")
 
     def close(self) -> None:
-        self._decoders.shutdown()
-
-    def _map(self, decode: Callable[[int], Array | None], indices: range) -> Iterable[Array | None]:
-        if self._threads == 1:
-            return map(decode, indices)
-        size = -(-len(indices) // (2 * self._threads))
-        chunks = [indices[at : at + size] for at in range(0, len(indices), size)]
-        decoded = self._decoders.map(lambda chunk: [decode(index) for index in chunk], chunks)
-        return [image for chunk in decoded for image in chunk]
+        self._decoders.close()
 
 
 class Batches(Protocol):
@@ -85,7 +85,8 @@ class Prefetcher:
     """
 
     def __init__(self, source: Batches, positions: Iterable[range], depth: int) -> None:
-        self._source, self._positions = source, iter(positions)
+        self._source = source
+        self._positions = iter(positions)
         self._worker = ThreadPoolExecutor(1, "sparkdl-read")
         self._ahead: deque[Future[Batch]] = deque()
         for _ in range(depth):

@@ -12,7 +12,9 @@ class Uploader:
     """A source of batches for a Prefetcher, whose thread then has a CUDA stream of its own."""
 
     def __init__(self, source: BatchSource, transform: Transform, device: torch.device) -> None:
-        self._source, self._transform, self._device = source, transform, device
+        self._source = source
+        self._transform = transform
+        self._device = device
         self._stream = torch.cuda.Stream(device)
         # The transform's mean was made on the main stream.
         self._stream.wait_stream(torch.cuda.current_stream(device))
