@@ -33,7 +33,8 @@ from sparkdl.models.caffe.shipping import pack, unpack
 from sparkdl.report.skips import SkipLog
 from sparkdl.spark.columns import column, record_expressions
 from sparkdl.spark.connect import send_artifact
-from sparkdl.spark.inference import list_column, load_predictor, task_threads
+from sparkdl.spark.inference import list_column, load_predictor
+from sparkdl.spark.python_workers import task_threads
 from sparkdl.spark.session import is_connect
 from sparkdl.spark.staging import ship
 from sparkdl.storage.files import Storage

@@ -1,6 +1,5 @@
 """Test and features as Spark jobs."""
 
-import os
 import pickle
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -12,21 +11,16 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import torch
-from pyspark import Accumulator, SparkContext, TaskContext
+from pyspark import Accumulator
 from pyspark.sql import DataFrame
 from pyspark.sql.types import ArrayType, FloatType, StringType, StructField, StructType
 
 from sparkdl.arrays import Array
 from sparkdl.engine.devices import (
-    DeviceRequest,
-    granted_gpus,
     local_devices,
     place,
-    turn_on_host,
-    usable_cores,
 )
 from sparkdl.errors import SparkdlError
-from sparkdl.launch.allocator import keep_freed_memory
 from sparkdl.logs import warn_once
 from sparkdl.models.caffe.formats.row_files import RowFiles
 from sparkdl.models.caffe.inference import Mean, Predictor, add_means
@@ -37,8 +31,9 @@ from sparkdl.report.run_report import Review
 from sparkdl.report.skips import SkipLog
 from sparkdl.spark.failures import explained
 from sparkdl.spark.frames import Frames
+from sparkdl.spark.python_workers import load_once, task_device, task_threads
 from sparkdl.spark.scans import Piece, Tally, scan, tallies
-from sparkdl.spark.session import is_local, task_cpus, task_slots
+from sparkdl.spark.session import is_local
 from sparkdl.spark.staging import BroadcastPayload, ship
 from sparkdl.spark.storage import HadoopStorage
 
@@ -179,11 +174,6 @@ def _note_tally(skips: SkipLog, counts: dict[int, int], tally: Tally) -> None:
     counts[tally.partition] = tally.count
 
 
-_MOST_LOADED = 2
-#: The Predictors that this Python worker used last, by their jobs' tokens.
-_loaded: dict[str, Predictor] = {}
-
-
 @dataclass(frozen=True)
 class InferenceTask:
     job: BroadcastPayload
@@ -241,50 +231,16 @@ class InferenceTask:
 def load_predictor(
     token: str, open_job: Callable[[], InferenceJob], threads: int | None, warns: bool
 ) -> Predictor:
-    """For the start of a task. A worker builds each job's net once, and keeps the last few."""
-    if threads:
-        torch.set_num_threads(threads)
-    predictor = _loaded.pop(token, None)
-    if predictor is None or predictor.carries_state:
-        while len(_loaded) >= _MOST_LOADED:
-            del _loaded[next(iter(_loaded))]
-        keep_freed_memory()
+    """For the start of a task. Nothing of an earlier task is left in it."""
+
+    def load() -> Predictor:
         job = open_job()
-        predictor = Predictor(job, task_device(job.devices, warns))
+        return Predictor(job, task_device(job.devices, warns))
+
+    predictor = load_once(token, load, threads, is_reusable=lambda each: not each.carries_state)
     predictor.rows.clear()
     predictor.skipped.clear()
-    return _loaded.setdefault(token, predictor)
-
-
-def task_threads(context: SparkContext, tasks: int | None = None) -> int:
-    """In local mode, the tasks that run at once share the machine."""
-    if not is_local(context):
-        return task_cpus(context)
-    slots = task_slots(context)
-    return max(1, usable_cores() // max(1, min(tasks or slots, slots)))
-
-
-def task_device(request: DeviceRequest, warns: bool) -> torch.device:
-    """The GPU that Spark has granted this task, or else one in turn with the host's other workers.
-
-    A worker outlives its task and may have started CUDA, so CUDA_VISIBLE_DEVICES stays as it is.
-    """
-    census, context = local_devices(request), TaskContext.get()
-    placement = place(request, [census] * max(1, len(census.gpus)))
-    if placement.warning and warns:
-        warn_once(placement.warning)
-    if not census.gpus:
-        return torch.device("cpu")
-    if context and "gpu" in context.resources():
-        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-        granted = granted_gpus(context.resources()["gpu"].addresses, visible)[0]
-        entries = (
-            [each.strip() for each in visible.split(",")]
-            if visible
-            else [f"GPU-{each}" for each in census.gpus]
-        )
-        return torch.device("cuda", entries.index(granted) if granted in entries else int(granted))
-    return torch.device(placement.devices[turn_on_host()[0] % len(census.gpus)])
+    return predictor
 
 
 def list_column(rows: Array) -> Any:
