@@ -1,14 +1,25 @@
-"""`sparkdl convert`."""
+"""`sparkdl convert`: converts images between formats, and computes their mean.
+
+Spark and Caffe's formats are imported late, so that -help and a bad flag are answered at once.
+"""
 
 from collections.abc import Sequence
 from contextlib import nullcontext
+from typing import TYPE_CHECKING
 
 from sparkdl.cli.options import ToolFlags
 from sparkdl.config import Config, given_settings
 from sparkdl.config.settings import Setting, boolean, choice, image_size, text, whole
+from sparkdl.data.sources.origin import Origin
 from sparkdl.errors import SettingError, SparkdlError, format_count
 from sparkdl.logs import log
-from sparkdl.storage.files import Storage
+from sparkdl.storage.files import Storage, absolute, display
+from sparkdl.storage.protection import ReadPaths, prepare_output_file
+
+if TYPE_CHECKING:
+    from pyspark.sql import SparkSession
+
+    from sparkdl.spark.conversion import Converter, ConvertRequest
 
 
 class Flags(ToolFlags):
@@ -56,87 +67,116 @@ def run(args: Sequence[str]) -> None:
         )
     if "seed" in given_settings(flags) and not flags.shuffle:
         raise SettingError("-seed fixes the order of -shuffle. Add that, or remove -seed.")
-    _convert(flags, source)
+    from sparkdl.spark.startup import command_session
+
+    with command_session(flags.master, 1, flags.verbose) as session:
+        _convert(session, flags, source)
 
 
-def _convert(flags: Flags, source: str) -> None:
-    from sparkdl.data.images.folders import split_folders
-    from sparkdl.data.labels import read_classes
+def _convert(session: "SparkSession", flags: Flags, source: str) -> None:
     from sparkdl.data.summary import summarize
     from sparkdl.models.caffe.formats.blobs import serialize_image_blob
     from sparkdl.models.caffe.inputs.opening import detect_origin
-    from sparkdl.models.caffe.inputs.read_paths import add_source
-    from sparkdl.spark.conversion import Converter, Request
+    from sparkdl.spark.conversion import Converter
     from sparkdl.spark.outputs import OutputFolder
-    from sparkdl.spark.startup import command_session
     from sparkdl.spark.storage import HadoopStorage
-    from sparkdl.storage.files import absolute, display
-    from sparkdl.storage.protection import ReadPaths, prepare_output_file
 
-    with command_session(flags.master, 1, flags.verbose) as session:
-        storage, mean = HadoopStorage(session), flags.mean and absolute(flags.mean)
-        origin = detect_origin(storage, source, flags.labelFile)
-        read = ReadPaths()
-        read.add(flags.classes)
-        add_source(read, origin, storage)
-        output = flags.output and OutputFolder(
-            session, flags.output, flags.overwrite, flags.outputFormat != "lmdb"
-        )
-        if output:
-            output.check(read)
-        if output and mean and storage.contains(mean, output.path):
-            raise SettingError(
-                "-mean names the folder of -output. Name a file inside or beside it."
-            )
-        inside = bool(mean and output and storage.contains(output.path, mean))
-        if mean and not inside:
-            prepare_output_file(storage, mean, read, "-mean", flags.overwrite)
-        is_folder = origin.kind == "images" and not origin.label_file
-        if is_folder and (split := split_folders(storage, origin.path)):
-            raise SparkdlError(
-                f"{source} has the folders {split.training} and {split.test}, which are not "
-                "classes. Convert each by itself."
-            )
-        request = Request(
-            origin=origin,
-            label_column=flags.labelColumn,
-            format=flags.outputFormat,
-            encoding=flags.encoding,
-            size=flags.resize,
-            grey=flags.gray,
-            seed=flags.seed if flags.shuffle else None,
-            wants_mean=bool(mean),
-            skips_bad_records=flags.onBadRecord == "skip",
-            classes=read_classes(storage, flags.classes) if flags.classes else (),
-        )
-        converter = Converter(session, request)
-        log.info("%s", summarize("Converting", converter.dataset))
-        with output.drafting() if output else nullcontext() as draft:
-            converter.write(draft)
-            if mean:
-                target = mean
-                if output and inside:
-                    target = f"{draft}/{_path_within(storage, output.path, mean)}"
-                    if storage.exists(target):
-                        raise SettingError(
-                            "-mean names one of the output's own files. Give another."
-                        )
-                storage.publish(target, serialize_image_blob(converter.mean))
+    storage = HadoopStorage(session)
+    mean = absolute(flags.mean) if flags.mean else None
+    origin = detect_origin(storage, source, flags.labelFile)
+    read = _paths_read(flags, storage, origin)
+    output = None
+    if flags.output:
+        by_spark = flags.outputFormat != "lmdb"
+        output = OutputFolder(session, flags.output, flags.overwrite, by_spark=by_spark)
+        output.check(read)
+    # A mean inside the output's folder is written into the draft, and appears with the rest.
+    mean_in_output = None
+    if output and mean:
+        mean_in_output = _mean_in_output(storage, output.path, mean)
+    if mean and not mean_in_output:
+        prepare_output_file(storage, mean, read, "-mean", flags.overwrite)
+    _refuse_split_folders(storage, origin, source)
+
+    converter = Converter(session, _request(flags, storage, origin))
+    log.info("%s", summarize("Converting", converter.dataset))
+    with output.drafting() if output else nullcontext() as draft:
+        converter.write(draft)
+        if mean_in_output:
+            target = f"{draft}/{mean_in_output}"
+            if storage.exists(target):
+                raise SettingError("-mean names one of the output's own files. Give another.")
+            storage.publish(target, serialize_image_blob(converter.mean))
+        elif mean:
+            storage.publish(mean, serialize_image_blob(converter.mean))
     if output:
-        named = f", with {len(converter.classes):,} class names" * bool(converter.classes)
-        log.info(
-            "Wrote %s to %s%s.",
-            format_count(converter.count, "record"),
-            display(output.path),
-            named,
-        )
+        _log_records(converter, output.path)
     if mean:
-        values = ", ".join(f"{each:.4g}" for each in converter.mean[0].mean((1, 2))[:4])
-        log.info("Wrote the mean to %s. By channel it is %s.", display(mean), values)
+        _log_mean(converter, mean)
+
+
+def _paths_read(flags: Flags, storage: Storage, origin: Origin) -> ReadPaths:
+    from sparkdl.models.caffe.inputs.read_paths import add_source
+
+    read = ReadPaths()
+    read.add(flags.classes)
+    add_source(read, origin, storage)
+    return read
+
+
+def _refuse_split_folders(storage: Storage, origin: Origin, source: str) -> None:
+    from sparkdl.data.images.folders import split_folders
+
+    if origin.kind != "images" or origin.label_file:
+        return
+    if split := split_folders(storage, origin.path):
+        raise SparkdlError(
+            f"{source} has the folders {split.training} and {split.test}, which are not classes. "
+            "Convert each by itself."
+        )
+
+
+def _request(flags: Flags, storage: Storage, origin: Origin) -> "ConvertRequest":
+    from sparkdl.data.labels import read_classes
+    from sparkdl.spark.conversion import ConvertRequest
+
+    return ConvertRequest(
+        origin=origin,
+        label_column=flags.labelColumn,
+        format=flags.outputFormat,
+        encoding=flags.encoding,
+        size=flags.resize,
+        grey=flags.gray,
+        seed=flags.seed if flags.shuffle else None,
+        wants_mean=bool(flags.mean),
+        skips_bad_records=flags.onBadRecord == "skip",
+        classes=read_classes(storage, flags.classes) if flags.classes else (),
+    )
+
+
+def _log_records(converter: "Converter", path: str) -> None:
+    records = format_count(converter.count, "record")
+    classes = f", with {len(converter.classes):,} class names" if converter.classes else ""
+    log.info("Wrote %s to %s%s.", records, display(path), classes)
+
+
+def _log_mean(converter: "Converter", path: str) -> None:
+    by_channel = converter.mean[0].mean(axis=(1, 2))
+    values = ", ".join(f"{value:.4g}" for value in by_channel[:4])
+    log.info("Wrote the mean to %s. By channel it is %s.", display(path), values)
+
+
+def _mean_in_output(storage: Storage, output: str, mean: str) -> str | None:
+    """Returns the mean's path relative to the output's folder, or None if it lies outside."""
+    if storage.contains(mean, output):
+        raise SettingError("-mean names the folder of -output. Name a file inside or beside it.")
+    if not storage.contains(output, mean):
+        return None
+    return _path_within(storage, output, mean)
 
 
 def _path_within(storage: Storage, folder: str, path: str) -> str:
-    """The part of `path` below `folder`, which it may spell otherwise."""
+    """Returns the part of `path` below `folder`, even if it spells that folder differently."""
     parent, _, name = path.rpartition("/")
     if storage.contains(parent or "/", folder):
         return name

@@ -43,8 +43,9 @@ def run_demo(args: Sequence[str]) -> None:
     folder = given.outputPath if "outputPath" in given_settings(given) else "sparkdl-demo"
     if local_path(folder) is None:
         raise SparkdlError(f"the demo's -output must be a local folder, not {folder}.")
-    folder, before = absolute(folder), os.getcwd()
-    _lay_out(Path(folder))
+    folder = absolute(folder)
+    working_directory = os.getcwd()
+    _write_files(Path(folder))
     log.info("The demo's files are in %s. Starting Spark.", display(folder))
     with command_session(options.master, 2, options.verbose) as session:
         os.chdir(folder)
@@ -52,7 +53,7 @@ def run_demo(args: Sequence[str]) -> None:
             for flags in (f"{_TRAIN} {_TEST}", f"{_EXTRACT} -overwrite"):
                 run_job(session, Config(session, f"{_COMMON} {flags}".split()))
         finally:
-            os.chdir(before)
+            os.chdir(working_directory)
     print(
         "\nTo use your own data, edit net.prototxt. To train and extract again:\n\n"
         f"  cd {shlex.quote(display(folder))} && {_spark_submit()} --master 'local[2]' "
@@ -60,9 +61,10 @@ def run_demo(args: Sequence[str]) -> None:
     )
 
 
-def _lay_out(folder: Path) -> None:
-    """Writes what is missing, and so keeps any edits to the template."""
-    storage, shipped = Storage(), files("sparkdl.cli") / "demo_files"
+def _write_files(folder: Path) -> None:
+    """Writes only the files that are missing, so that the user's edits are kept."""
+    storage = Storage()
+    shipped = files("sparkdl.cli") / "demo_files"
     names = (_CREDIT, "solver.prototxt", "net.prototxt")
     template = {name: (shipped / name).read_bytes() for name in names}
     template["sparkdl_main.py"] = _MAIN.encode()
@@ -78,15 +80,17 @@ def _lay_out(folder: Path) -> None:
             storage.publish(str(folder / name), data)
     sample = np.load(io.BytesIO((shipped / "fashion_mnist.npz").read_bytes()))
     for split in ("train", "test"):
-        if not os.path.exists(target := str(folder / f"{split}_lmdb")):
+        target = str(folder / f"{split}_lmdb")
+        if not os.path.exists(target):
             records = image_records(sample[f"{split}_images"], sample[f"{split}_labels"])
             with drafting(storage, target) as draft:
                 write_database(draft, records)
 
 
 def _spark_submit() -> str:
-    """spark-submit takes the `python3` on the PATH, which need not be this one."""
-    python, home = shutil.which("python3"), os.path.dirname(sys.executable)
+    """Returns a command that runs spark-submit with this Python, whatever is on the PATH."""
+    python = shutil.which("python3")
+    home = os.path.dirname(sys.executable)
     if python and os.path.dirname(python) == home:
         return "spark-submit"
     return f'PATH={shlex.quote(home)}:"$PATH" spark-submit'

@@ -44,7 +44,8 @@ def main(args: Sequence[str]) -> int:
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
         return 130
-    except BrokenPipeError:  # Whoever read the output, such as `head`, has had enough.
+    except BrokenPipeError:
+        # A reader such as `head` has closed the pipe. Python's flush at exit must not fail too.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     return 0
 
@@ -55,7 +56,7 @@ def run() -> NoReturn:
 
 
 def _terminate(number: int, _: object) -> NoReturn:
-    """Leaves through the same clean-ups as an interrupt."""
+    """Raises an exception, so that SIGTERM runs the same clean-ups as Ctrl-C."""
     stopped = Stopped("Terminated.")
     stopped.status = 128 + number
     raise stopped
@@ -87,7 +88,7 @@ def _dispatch(args: list[str]) -> None:
 
 def _run_job(args: list[str]) -> None:
     options = read_options(args, SETTINGS.values())
-    # Every flag is checked before Spark takes its time to start.
+    # Every flag is checked before Spark's slow start.
     conf = Config(None, options.rest)
     if not (conf.isTraining or conf.isTest or conf.isFeature):
         raise SettingError("there is nothing to do. Add -train, -test or -features.")
@@ -102,7 +103,7 @@ def _run_job(args: list[str]) -> None:
 
 
 def _read_files_early(conf: Config) -> None:
-    """Reports a mistake in a local solver or net before Spark takes its time to start."""
+    """Reports a mistake in a local solver or net before Spark's slow start."""
     from sparkdl.models.caffe.formats.solver_files import SolverFiles
     from sparkdl.storage.files import Storage
 

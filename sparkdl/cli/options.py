@@ -10,14 +10,14 @@ from sparkdl.config.settings import Setting, boolean, given_settings, text
 from sparkdl.errors import SettingError
 
 
-class _Flags:
+class _CommandFlags:
     master = Setting[str | None](
         "master", text, None, "The Spark master, outside spark-submit. Local by default.", "URL"
     )
     verbose = Setting("verbose", boolean, False, "Show Spark's own log.")
 
 
-COMMAND_FLAGS: list[Setting[Any]] = [_Flags.master, _Flags.verbose]
+COMMAND_FLAGS: list[Setting[Any]] = [_CommandFlags.master, _CommandFlags.verbose]
 
 
 @dataclass(frozen=True)
@@ -29,24 +29,29 @@ class Options:
 
 
 def read_options(args: Sequence[str], others: Iterable[Setting[Any]]) -> Options:
+    """Separates the command's own flags from `others`. Any further flag is refused."""
     flags = list(parse_flags(args, [*COMMAND_FLAGS, *others]))
     given = {setting.name: value for setting, value in flags}
     return Options(
         master=str(given.get("master", "")) or None,
         verbose=bool(given.get("verbose")),
-        rest=[
-            f"-{setting.flag}={value if setting.metavar else value == setting.switch_to}"
-            for setting, value in flags
-            if setting not in COMMAND_FLAGS
-        ],
+        rest=[_as_flag(setting, value) for setting, value in flags if setting not in COMMAND_FLAGS],
     )
+
+
+def _as_flag(setting: Setting[Any], value: object) -> str:
+    if setting.metavar:
+        return f"-{setting.flag}={value}"
+    is_on = value == setting.switch_to
+    return f"-{setting.flag}={is_on}"
 
 
 class ToolFlags:
     """A tool's flags. A subclass declares them as a Config does, and its docstring is its help."""
 
-    master, verbose = _Flags.master, _Flags.verbose
-    #: The names of those that must be given.
+    master = _CommandFlags.master
+    verbose = _CommandFlags.verbose
+    #: The names of the settings that must be given.
     required: tuple[str, ...] = ()
 
     def __init__(self, args: Sequence[str]) -> None:

@@ -1,4 +1,4 @@
-"""`sparkdl search`."""
+"""`sparkdl search`: runs a search from a TOML spec."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -30,23 +30,24 @@ class Flags:
 
 def run(args: Sequence[str]) -> None:
     options = read_options(args, [*SETTINGS.values(), Flags.spec])
-    paths = [each.removeprefix("-spec=") for each in options.rest if each.startswith("-spec=")]
-    conf = Config(None, [each for each in options.rest if not each.startswith("-spec=")])
-    if not (paths and conf.protoFile and "outputPath" in given_settings(conf)):
+    spec_flags = [flag for flag in options.rest if flag.startswith("-spec=")]
+    conf = Config(None, [flag for flag in options.rest if flag not in spec_flags])
+    if not (spec_flags and conf.protoFile and "outputPath" in given_settings(conf)):
         raise SettingError("a search needs -conf, -spec and -output.")
+    spec_path = spec_flags[-1].removeprefix("-spec=")
     require_packages()
-    slots, storage = 1, Storage()
-    # A local spec's mistakes are named before Spark takes its time to start.
-    if storage.can_reach(paths[-1]) and storage.exists(paths[-1]):
-        slots = _slots(_read_spec(storage, paths[-1]), conf)
+    slots = 1
+    local_storage = Storage()
+    # A mistake in a local spec is reported before Spark's slow start.
+    if local_storage.can_reach(spec_path) and local_storage.exists(spec_path):
+        slots = _slots(_read_spec(local_storage, spec_path), conf)
     from sparkdl.search.search import Search
     from sparkdl.spark.startup import command_session
 
     with command_session(options.master, slots, options.verbose) as session:
         conf = Config(session, [], **given_settings(conf))
-        Search(
-            session, conf, conf.outputPath, **_read_spec(storage_of_config(conf), paths[-1])
-        ).run()
+        spec = _read_spec(storage_of_config(conf), spec_path)
+        Search(session, conf, conf.outputPath, **spec).run()
 
 
 def _read_spec(storage: Storage, path: str) -> dict[str, Any]:
@@ -55,7 +56,7 @@ def _read_spec(storage: Storage, path: str) -> dict[str, Any]:
 
 
 def _slots(spec: Mapping[str, Any], conf: Config) -> int:
-    """What local Spark needs, for as many trials at once as the spec allows."""
+    """Returns the task slots that local Spark needs to run as many trials as the spec allows."""
     from sparkdl.search.space import Space
 
     drawn = Space(spec.get("space", {})).dimensions.get("clusterSize")

@@ -6,24 +6,21 @@ from sparkdl.data.labels import classes_beside
 from sparkdl.errors import SparkdlError
 from sparkdl.search.candidates import Candidate
 from sparkdl.storage.drafts import drafting
-from sparkdl.storage.files import (
-    Storage,
-    absolute,
-    base_name,
-    display,
-    drafted_name,
-)
+from sparkdl.storage.files import Storage, absolute, base_name, display, drafted_name
 from sparkdl.storage.protection import ReadPaths, refuse_to_replace
 from sparkdl.storage.spreadsheets import to_csv
 
 _MODEL = "model.caffemodel"
 
 
-class Folder:
+class SearchFolder:
     def __init__(self, storage: Storage, path: str) -> None:
-        self.storage, self._path = storage, absolute(path)
-        self.study, self.best = f"{self._path}/study.journal", f"{self._path}/best"
-        self.table, self._plot = f"{self._path}/trials.csv", f"{self._path}/trials.png"
+        self.storage = storage
+        self._path = absolute(path)
+        self.study = f"{self._path}/study.journal"
+        self.best = f"{self._path}/best"
+        self.table = f"{self._path}/trials.csv"
+        self._plot = f"{self._path}/trials.png"
         self._trials = f"{self._path}/trials"
 
     def trial(self, stage: str, number: int) -> str:
@@ -33,7 +30,7 @@ class Folder:
         return f"{self.trial(stage, number)}/{_MODEL}"
 
     def check(self, read: ReadPaths) -> None:
-        """That it can be written, and that nothing of the user's own would be replaced."""
+        """Fails if the folder cannot be written, or if a file of the user's would be replaced."""
         if not self.storage.exists(self.study):
             for path in (self.best, self._trials, self.table, self._plot):
                 if self.storage.exists(path):
@@ -46,7 +43,7 @@ class Folder:
         self.storage.check_writable(self.study)
 
     def clear_leftovers(self) -> None:
-        """Those of a search that was killed."""
+        """Deletes the drafts and the search trials' folders that a killed search has left."""
         for name in filter(drafted_name, self.storage.names(self._path)):
             self.storage.delete(f"{self._path}/{name}")
         for name in self.storage.names(self._trials):
@@ -60,7 +57,8 @@ class Folder:
         self.storage.publish(self._plot, png)
 
     def write_best(self, number: int, candidate: Candidate) -> None:
-        storage, model = self.storage, self.model("train", number)
+        storage = self.storage
+        model = self.model("train", number)
         solver, net = candidate.prototxts(f"{self.best}/net.prototxt")
         files = {"solver.prototxt": solver, "net.prototxt": net, _MODEL: storage.read(model)}
         if storage.exists(classes_beside(model)):

@@ -1,6 +1,7 @@
 """Decides which trial runs when.
 
-It hands out the task slots, so no two trials wait on each other.
+The scheduler hands out the task slots itself, so that no two trials each hold a part of what the
+other needs.
 """
 
 import threading
@@ -11,11 +12,11 @@ from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 from sparkdl.errors import SettingError, SparkdlError, format_count
-from sparkdl.search.ledger import FINISHED, Ledger, Row
-from sparkdl.search.specs import SearchTrialSpec, TrainTrialSpec
+from sparkdl.search.specs import SearchTrialSpec, TrainTrialSpec, max_failures
+from sparkdl.search.study import FINISHED, Study, TrialRow
 
 #: A search ends if its limits rule out this many candidates for each trial that it may run.
-_MOST_REJECTIONS = 20
+_MAX_REJECTIONS_PER_TRIAL = 20
 
 
 class Rejected(Exception):
@@ -23,35 +24,38 @@ class Rejected(Exception):
 
 
 class Pruned(Exception):
-    pass
+    """The trial was stopped early, because it was behind the others."""
 
 
 class Cancelled(Exception):
-    pass
+    """The trial was stopped because the whole search is ending."""
 
 
 @dataclass(frozen=True)
-class Prepared:
+class PreparedTrial:
+    """A trial that has been checked, and can start once `slots` task slots are free."""
+
     slots: int
     #: Returns the metric. It raises Cancelled soon after its argument is set.
     run: Callable[[threading.Event], float]
 
 
 class Trials(Protocol):
-    def prepare(self, trial: Any, stage: str) -> Prepared: ...
+    def prepare(self, trial: Any, stage: str) -> PreparedTrial: ...
 
 
 @dataclass(frozen=True)
 class _Job:
-    prepared: Prepared
-    #: Optuna's trial in the search stage, and the row in the train stage.
-    subject: Any
+    stage: str
+    prepared: PreparedTrial
+    #: The study's entry for it: Optuna's trial in the search stage, and a row in the train stage.
+    entry: Any
 
 
 class Scheduler:
     def __init__(
         self,
-        ledger: Ledger,
+        study: Study,
         trials: Trials,
         search: SearchTrialSpec,
         train: TrainTrialSpec,
@@ -59,114 +63,144 @@ class Scheduler:
         on_change: Callable[[], object],
     ) -> None:
         """`slots` gives the task slots that the cluster has now, and raises if it has gone."""
-        self._ledger, self._trials, self._search, self._train = ledger, trials, search, train
-        self._slots, self._on_change = slots, on_change
+        self._study = study
+        self._trials = trials
+        self._search = search
+        self._train = train
+        self._slots = slots
+        self._on_change = on_change
+        #: Each running job, with the time at which it began.
         self._running: dict[Future[float], tuple[_Job, float]] = {}
         #: The next trial of each stage, while it waits for slots.
         self._next: dict[str, _Job | None] = {"train": None, "search": None}
+        #: Whether the grid is used up, or too many candidates have been rejected.
         self._exhausted = False
 
     def run(self) -> None:
         cancel = threading.Event()
-        most = self._search.max_parallel_trial_count + self._train.max_parallel_trial_count
-        with ThreadPoolExecutor(most, "sparkdl-trial") as pool:
+        threads = self._search.max_parallel_trial_count + self._train.max_parallel_trial_count
+        with ThreadPoolExecutor(threads, thread_name_prefix="sparkdl-trial") as pool:
             try:
                 while self._start_what_fits(pool, cancel):
                     self._on_change()
-                    # One at a time, so that each ranking sees exactly the trials before it.
-                    self._finish(next(iter(wait(self._running, return_when=FIRST_COMPLETED).done)))
+                    done, _ = wait(self._running, return_when=FIRST_COMPLETED)
+                    # Only one is recorded, so that each ranking sees exactly the trials before it.
+                    self._finish(done.pop())
             finally:
                 cancel.set()
         self._on_change()
-        if self._has_failed():
+        if self._has_too_many_failures():
             first = self._rows("search", "failed")[0]
-            limit = format_count(self._search._most_failures, "trial")
+            limit = format_count(max_failures(self._search), "trial")
             raise SparkdlError(
                 f"the search has stopped, since over {limit} failed. Its results are kept, and it "
-                f"goes on with a higher max_failed_trial_count. Trial {first.trial}: "
-                f"{first.message}"
+                f"goes on with a higher max_failed_trial_count. "
+                f"Trial {first.trial}: {first.message}"
             )
 
-    def _rows(self, stage: str, *states: str) -> list[Row]:
-        rows = [row for row in self._ledger.rows() if row.stage == stage]
+    def _rows(self, stage: str, *states: str) -> list[TrialRow]:
+        rows = [row for row in self._study.rows() if row.stage == stage]
         return [row for row in rows if row.state in states] if states else rows
 
-    def _has_failed(self) -> bool:
-        return len(self._rows("search", "failed")) > self._search._most_failures
+    def _has_too_many_failures(self) -> bool:
+        return len(self._rows("search", "failed")) > max_failures(self._search)
 
     def _start_what_fits(self, pool: ThreadPoolExecutor, cancel: threading.Event) -> bool:
-        """Returns whether anything is running.
+        """Starts trials while there are slots for them, and returns whether any is running.
 
-        A train trial that waits holds back search trials.
+        A train trial that waits for slots holds back the search trials.
         """
-        while not self._has_failed():
+        while not self._has_too_many_failures():
             self._rank_if_due()
-            stage = "train" if self._fill("train") else "search" if self._fill("search") else None
-            if stage is None and (self._rank_if_due() or self._has_failed()):
-                continue
-            if stage is None or (job := self._next[stage]) is None or not self._fits(job):
+            job = self._next_job("train") or self._next_job("search")
+            if job is None:
+                # The search trials may just have run out, which makes the last ranking due.
+                if self._rank_if_due():
+                    continue
                 break
-            self._next[stage] = None
-            if stage == "train":
-                self._ledger.note(replace(job.subject, state="running"))
-            else:
-                self._ledger.save()
-            self._running[pool.submit(job.prepared.run, cancel)] = job, time.monotonic()
+            if not self._fits(job):
+                break
+            self._start(job, pool, cancel)
         return bool(self._running)
 
+    def _start(self, job: _Job, pool: ThreadPoolExecutor, cancel: threading.Event) -> None:
+        self._next[job.stage] = None
+        if job.stage == "train":
+            self._study.save_train_trial(replace(job.entry, state="running"))
+        else:
+            self._study.save()
+        future = pool.submit(job.prepared.run, cancel)
+        self._running[future] = (job, time.monotonic())
+
     def _fits(self, job: _Job) -> bool:
-        """One that is too wide for the cluster runs alone, and waits or fails as any job does."""
-        taken = sum(each.prepared.slots for each, _ in self._running.values())
+        """Returns whether the job has its slots now.
+
+        One that is too wide for the cluster runs alone, and then waits or fails as any job does.
+        """
+        taken = sum(running.prepared.slots for running, _ in self._running.values())
         return not taken or taken + job.prepared.slots <= self._slots()
 
-    def _fill(self, stage: str) -> bool:
-        """Prepares the stage's next trial, if it may have one.
+    def _next_job(self, stage: str) -> _Job | None:
+        """Returns the stage's next trial, prepared, or None if the stage may not start one now.
 
-        One that cannot be prepared ends here.
+        A trial that cannot be prepared is recorded as ended, and the next one is tried.
         """
-        while self._next[stage] is None and not self._has_failed():
-            if (subject := self._subject(stage)) is None:
+        while self._next[stage] is None and not self._has_too_many_failures():
+            entry = self._next_train_entry() if stage == "train" else self._next_search_entry()
+            if entry is None:
                 break
-            trial = self._ledger.replay(subject) if stage == "train" else subject
+            trial = self._study.fixed_trial(entry) if stage == "train" else entry
             try:
-                self._next[stage] = _Job(self._trials.prepare(trial, stage), subject)
+                self._next[stage] = _Job(stage, self._trials.prepare(trial, stage), entry)
             except SettingError:
                 raise
             except Exception as error:
-                self._record_error(subject, error, None)
+                self._record_error(entry, error, seconds=None)
                 self._rank_if_due()
-        return self._next[stage] is not None
+        return self._next[stage]
 
-    def _subject(self, stage: str) -> Any:
-        if stage == "train":
-            room = len(self._rows("train", "running")) < self._train.max_parallel_trial_count
-            return next(iter(self._rows("train", "waiting")), None) if room else None
-        most = self._search.max_trial_count
-        self._exhausted |= len(self._rows("search", "rejected")) >= _MOST_REJECTIONS * most
+    def _next_train_entry(self) -> TrialRow | None:
+        if len(self._rows("train", "running")) >= self._train.max_parallel_trial_count:
+            return None
+        waiting = self._rows("train", "waiting")
+        return waiting[0] if waiting else None
+
+    def _next_search_entry(self) -> Any:
+        limit = self._search.max_trial_count
+        if len(self._rows("search", "rejected")) >= _MAX_REJECTIONS_PER_TRIAL * limit:
+            self._exhausted = True
         running = len(self._rows("search", "running"))
         if (
             self._exhausted
             or running >= self._search.max_parallel_trial_count
-            or running + len(self._rows("search", *FINISHED)) >= most
+            or running + len(self._rows("search", *FINISHED)) >= limit
         ):
             return None
-        trial = self._ledger.ask()
+        trial = self._study.ask()
         self._exhausted = trial is None
         return trial
 
     def _rank_if_due(self) -> bool:
-        """Returns whether it has promoted a trial."""
-        finished, every = len(self._rows("search", *FINISHED)), self._train.frequency
-        spent = self._exhausted or finished >= self._search.max_trial_count
-        ended = spent and not self._rows("search", "running")
-        if not (ended or (every and finished // every > self._ledger.rankings // every)):
+        """Queues train trials for the best search trials, and returns whether it queued any."""
+        finished = len(self._rows("search", *FINISHED))
+        if not self._is_ranking_due(finished):
             return False
-        trained = {row.trial for row in self._rows("train")}
-        best = self._ledger.ranked("search")[: self._train.max_parallel_trial_count]
-        promoted = [row for row in best if row.trial not in trained]
-        if promoted or finished != self._ledger.rankings:
-            self._ledger.promote(promoted, finished)
+        already_promoted = {row.trial for row in self._rows("train")}
+        best = self._study.ranked("search")[: self._train.max_parallel_trial_count]
+        promoted = [row for row in best if row.trial not in already_promoted]
+        if promoted or finished != self._study.finished_at_last_ranking:
+            self._study.promote(promoted, finished)
         return bool(promoted)
+
+    def _is_ranking_due(self, finished: int) -> bool:
+        """A ranking is due after every `frequency` search trials, and after the last one."""
+        has_no_more = self._exhausted or finished >= self._search.max_trial_count
+        if has_no_more and not self._rows("search", "running"):
+            return True
+        frequency = self._train.frequency
+        if not frequency:
+            return False
+        return finished // frequency > self._study.finished_at_last_ranking // frequency
 
     def _finish(self, future: Future[float]) -> None:
         job, began = self._running.pop(future)
@@ -174,23 +208,26 @@ class Scheduler:
         try:
             value = future.result()
         except Exception as error:
-            self._record_error(job.subject, error, seconds)
+            self._record_error(job.entry, error, seconds)
         else:
-            self._record(job.subject, "complete", value, seconds, "")
+            self._record(job.entry, "complete", value=value, seconds=seconds, message="")
 
-    def _record_error(self, subject: Any, error: Exception, seconds: float | None) -> None:
-        """Any error is this trial's alone: otherwise each resumption would meet it again."""
-        self._slots()  # But one that Spark's end has caused says nothing of the trial.
+    def _record_error(self, entry: Any, error: Exception, seconds: float | None) -> None:
+        """Ends only this trial. If the error ended the search, every resumption would meet it."""
+        # This raises if Spark has stopped. The trial is then not to blame, and will run again.
+        self._slots()
         state = {Rejected: "rejected", Pruned: "pruned"}.get(type(error), "failed")
-        worded = isinstance(error, SparkdlError | Rejected | Pruned)
-        message = str(error) if worded else f"{type(error).__name__}: {error}"
-        self._record(subject, state, None, seconds, message)
+        if isinstance(error, SparkdlError | Rejected | Pruned):
+            message = str(error)
+        else:
+            message = f"{type(error).__name__}: {error}"
+        self._record(entry, state, value=None, seconds=seconds, message=message)
 
     def _record(
-        self, subject: Any, state: str, value: float | None, seconds: float | None, message: str
+        self, entry: Any, state: str, value: float | None, seconds: float | None, message: str
     ) -> None:
-        if isinstance(subject, Row):
-            row = replace(subject, state=state, value=value, seconds=seconds, message=message)
-            self._ledger.note(row)
+        if isinstance(entry, TrialRow):
+            row = replace(entry, state=state, value=value, seconds=seconds, message=message)
+            self._study.save_train_trial(row)
         else:
-            self._ledger.tell(subject, state, value, seconds, message)
+            self._study.tell(entry, state, value=value, seconds=seconds, message=message)

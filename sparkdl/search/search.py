@@ -15,13 +15,14 @@ from sparkdl.engine.devices import usable_cores
 from sparkdl.errors import SettingError, SparkdlError
 from sparkdl.logs import log
 from sparkdl.models.caffe.protection import add_starting_point, paths_read
-from sparkdl.search.candidates import OWN_SETTINGS, Candidate, definitions
-from sparkdl.search.folder import Folder
-from sparkdl.search.ledger import Ledger
-from sparkdl.search.results import Leaderboard, as_table, plot_trials, png_bytes
+from sparkdl.search.candidates import OWN_SETTINGS, Candidate, serialize_definitions
+from sparkdl.search.folder import SearchFolder
+from sparkdl.search.plots import plot_trials, png_bytes
+from sparkdl.search.results import Leaderboard, as_table
 from sparkdl.search.scheduling import Scheduler
 from sparkdl.search.space import Space
 from sparkdl.search.specs import SearchTrialSpec, TrainTrialSpec, checked, require_packages
+from sparkdl.search.study import Study, TrialRow
 from sparkdl.search.trials import Limits, SparkTrials
 from sparkdl.spark.capacity import wait_for_slots
 from sparkdl.spark.display import table_frame
@@ -66,31 +67,32 @@ class Search:
     ) -> None:
         require_packages()
         self._session = session_of(sc)
-        self._search, self._train = search, train or TrainTrialSpec()
+        self._search = search
+        self._train = train or TrainTrialSpec()
         _check_arguments(conf, search, self._train, build)
-        self._folder = Folder(HadoopStorage(self._session), checked("output", text, output))
+        self._folder = SearchFolder(HadoopStorage(self._session), checked("output", text, output))
         self._metric = checked("metric", text, metric)
         goal = checked("goal", choice("maximize", "minimize"), goal)
         algorithm = checked("algorithm", choice("tpe", "random", "grid"), algorithm)
         pruner = checked("pruner", choice("none", "median"), pruner)
         seed = checked("seed", whole, seed)
         limits = Limits(
-            checked("max_parameters", positive, max_parameters, optional=True),
-            checked("max_latency_ms", above_zero, max_latency_ms, optional=True),
+            parameters=checked("max_parameters", positive, max_parameters, optional=True),
+            latency_ms=checked("max_latency_ms", above_zero, max_latency_ms, optional=True),
         )
-        spread = Space({} if space is None else space)
+        search_space = Space({} if space is None else space)
         settings = {"search": search.settings, "train": self._train.settings}
-        _check_space(spread, settings, build, algorithm)
-        grid = spread.grid(seed) if algorithm == "grid" else None
+        _check_space(search_space, settings, build, algorithm)
+        grid = search_space.grid(seed) if algorithm == "grid" else None
 
         base = Candidate.of(conf, with_net=not build)
-        # A lone job takes all executors by default, which would leave none for other trials.
+        # By default a job takes all executors, which would leave none for other trials.
         base.conf = Config(self._session, [], **{"clusterSize": 1, **given_settings(conf)})
         self._trials = SparkTrials(
             session=self._session,
             base=base,
             folder=self._folder,
-            space=spread,
+            space=search_space,
             build=build,
             settings=settings,
             metric=self._metric,
@@ -103,24 +105,33 @@ class Search:
         add_starting_point(read, conf)
         self._folder.check(read)
 
+        definitions = serialize_definitions(conf, with_net=not build)
+        # The keys are stored with the study, and appear in the error that refuses another search.
         identity = {
             "metric": self._metric,
             "goal": goal,
             "algorithm": algorithm,
-            "space": {key: asdict(each) for key, each in spread.dimensions.items()},
+            "space": {key: asdict(each) for key, each in search_space.dimensions.items()},
             "set of settings": settings,
-            "solver or net": hashlib.sha256(definitions(conf, with_net=not build)).hexdigest(),
+            "solver or net": hashlib.sha256(definitions).hexdigest(),
             "seed": seed if grid else None,
         }
-        storage, study = self._folder.storage, self._folder.study
-        self._open = partial(Ledger, storage, study, identity, pruner, seed, grid)
-        self._ledger = self._open()
+        self._open_study = partial(
+            Study,
+            storage=self._folder.storage,
+            path=self._folder.study,
+            identity=identity,
+            pruner=pruner,
+            seed=seed,
+            grid=grid,
+        )
+        self._study = self._open_study()
 
     def run(self) -> "Search":
         """Runs what is left to run, and writes the results."""
-        self._ledger = self._open()
+        self._study = self._open_study()
         self._wait_for_slots()
-        board = Leaderboard(self._ledger, self._metric, self._search.max_trial_count)
+        board = Leaderboard(self._study, self._metric, self._search.max_trial_count)
         board.begin(self._task_slots())
 
         def on_change() -> None:
@@ -128,7 +139,12 @@ class Search:
             self._write_table()
 
         scheduler = Scheduler(
-            self._ledger, self._trials, self._search, self._train, self._task_slots, on_change
+            study=self._study,
+            trials=self._trials,
+            search=self._search,
+            train=self._train,
+            slots=self._task_slots,
+            on_change=on_change,
         )
         try:
             scheduler.run()
@@ -136,33 +152,35 @@ class Search:
             log.info("The finished trials are kept. Run the search again to go on.")
             raise
         finally:
-            # As it was last saved, and with no trial still shown as running.
-            self._ledger = self._open()
+            # Opening the study again queues the interrupted trials, so none is shown as running.
+            self._study = self._open_study()
             self._write_results()
         if self.best is None:
-            cause = next((row.message for row in reversed(self._ledger.rows()) if row.message), "")
+            messages = [row.message for row in self._study.rows() if row.message]
+            cause = messages[-1] if messages else ""
             raise SparkdlError(
-                f"no trial was trained in full. See {display(self._folder.table)}. The last: "
-                f"{cause}"
+                f"no trial was trained in full. See {display(self._folder.table)}. "
+                f"The last: {cause}"
             )
         return self
 
     @property
     def best(self) -> dict[str, Any] | None:
         """The best train trial, as its row of `trials`."""
-        header, cells = as_table(self._ledger.ranked("train"), self._metric)
+        header, cells = as_table(self._study.ranked("train"), self._metric)
         return dict(zip(header, cells[0], strict=True)) if cells else None
 
     def trials(self) -> "DataFrame":
-        """The rows of trials.csv."""
-        return table_frame(self._session, *as_table(self._ledger.rows(), self._metric))
+        """Returns the rows of trials.csv."""
+        header, cells = as_table(self._study.rows(), self._metric)
+        return table_frame(self._session, header, cells)
 
     def plot(self) -> Any:
-        """A matplotlib Figure of the metric by trial, and against each parameter."""
-        return plot_trials(self._ledger.rows(), self._metric, self._ledger.maximizes)
+        """Returns a matplotlib Figure of the metric by trial, and against each parameter."""
+        return plot_trials(self._study.rows(), self._metric, self._study.maximizes)
 
-    def _sizes(self, base: Candidate) -> list[int]:
-        """The tasks of a search trial, and of a train trial."""
+    def _cluster_sizes(self, base: Candidate) -> list[int]:
+        """Returns the number of tasks of a search trial, and that of a train trial."""
         sizes = (
             each.settings.get("clusterSize", base.conf.clusterSize)
             for each in (self._search, self._train)
@@ -170,16 +188,18 @@ class Search:
         return [checked("clusterSize", positive, each) for each in sizes]
 
     def _cores_of_a_task(self, base: Candidate) -> float:
-        searching, training = self._sizes(base)
+        """Shares this machine's cores among the tasks that may run at once, for local mode."""
+        searching, training = self._cluster_sizes(base)
         busy = searching * self._search.max_parallel_trial_count
         if self._train.frequency:
             busy += training * self._train.max_parallel_trial_count
         return usable_cores() / max(1, min(busy, self._task_slots()))
 
     def _wait_for_slots(self) -> None:
-        """Too few for the train trials must not come to light only after the search trials."""
-        base, context = self._trials.base, self._session.sparkContext
-        most = max(self._sizes(base))
+        """Fails now, and not after the search trials, if the train trials will lack slots."""
+        base = self._trials.base
+        context = self._session.sparkContext
+        most = max(self._cluster_sizes(base))
         least = min(most, base.conf.minClusterSize or most)
         wait_for_slots(context, least, least, base.conf.timeout, False, lambda: False)
 
@@ -191,19 +211,25 @@ class Search:
         raise SparkdlError("Spark has stopped. Run the search again to go on.")
 
     def _write_table(self) -> None:
-        self._folder.write_table(*as_table(self._ledger.rows(), self._metric))
+        header, cells = as_table(self._study.rows(), self._metric)
+        self._folder.write_table(header, cells)
 
     def _write_results(self) -> None:
         folder = self._folder
         folder.clear_leftovers()
         if folder.storage.exists(folder.study):
             self._write_table()
-        if self._ledger.ranked("search"):
+        if self._study.ranked("search"):
             folder.write_plot(png_bytes(self.plot()))
-        for row in self._ledger.ranked("train")[:1]:
-            folder.write_best(row.trial, self._trials.candidate(self._ledger.replay(row), "train"))
-            score, place = f"{self._metric} {row.value:.4g}", display(folder.best)
-            log.info("The best is trial %d, with %s. It is in %s.", row.trial, score, place)
+        if ranked := self._study.ranked("train"):
+            self._write_best(ranked[0])
+
+    def _write_best(self, row: TrialRow) -> None:
+        candidate = self._trials.candidate(self._study.fixed_trial(row), "train")
+        self._folder.write_best(row.trial, candidate)
+        score = f"{self._metric} {row.value:.4g}"
+        place = display(self._folder.best)
+        log.info("The best is trial %d, with %s. It is in %s.", row.trial, score, place)
 
 
 def _check_arguments(conf: Config, search: object, train: object, build: object) -> None:

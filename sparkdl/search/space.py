@@ -13,11 +13,13 @@ from sparkdl.search.candidates import Candidate
 from sparkdl.search.specs import flattened
 
 _KINDS = ("log", "uniform", "int", "choice")
-_MOST_GRID_POINTS = 1_000_000
+_MAX_GRID_POINTS = 1_000_000
 
 
 @dataclass(frozen=True)
 class Dimension:
+    """The values of one key. The names of the fields are stored with a study."""
+
     kind: str
     #: The choices, or the two ends.
     values: Sequence[Any]
@@ -33,35 +35,43 @@ class Dimension:
         for name in given:
             if name not in (*_KINDS, "step"):
                 raise SettingError(f'"{key}" has no "{name}".{suggest_or_list(name, _KINDS)}')
-        if len(kinds := [name for name in given if name != "step"]) != 1:
+        kinds = [name for name in given if name != "step"]
+        if len(kinds) != 1:
             raise SettingError(f'"{key}" needs exactly one of {", ".join(_KINDS)}.')
         kind = kinds[0]
         with located(f'"{key}"'):
             _check_values(kind, given[kind], given.get("step"))
         return cls(kind, list(given[kind]), given.get("step"))
 
-    def suggest(self, trial: Any, key: str, whole: bool) -> Any:
+    def suggest(self, trial: Any, key: str, integers: bool) -> Any:
+        """Draws a value from an Optuna trial. `integers` says that the key takes only those."""
         if self.kind == "choice":
             return trial.suggest_categorical(key, self.values)
-        low, log = self.values[0], self.kind == "log"
+        log = self.kind == "log"
+        low = self.values[0]
         high = self._point(self._count() - 1) if self.step else self.values[1]
-        if whole or self.kind == "int":
+        if integers or self.kind == "int":
             return trial.suggest_int(key, int(low), int(high), step=int(self.step or 1), log=log)
         return trial.suggest_float(key, low, high, step=self.step, log=log)
 
     def samples(self) -> list[Any]:
-        """If a field takes these, it takes whatever is drawn."""
-        return [*self.values, *([self._point(1)] if self.step else [])]
+        """Returns a few values such that a field which takes them takes every value drawn."""
+        if self.step:
+            return [*self.values, self._point(1)]
+        return list(self.values)
 
     def points(self, key: str) -> Sequence[Any]:
+        """Returns the values that a grid gives this key."""
         if self.kind == "choice":
             return self.values
         if not (self.step or self.kind == "int"):
             raise SettingError(
-                f'a grid needs a list of values for "{key}". Give it a choice, an int range or a '
-                "step."
+                f'a grid needs a list of values for "{key}". '
+                "Give it a choice, an int range or a step."
             )
-        return [self._point(index) for index in range(min(self._count(), _MOST_GRID_POINTS + 1))]
+        # One point too many is enough for the grid to be refused.
+        count = min(self._count(), _MAX_GRID_POINTS + 1)
+        return [self._point(index) for index in range(count)]
 
     def _count(self) -> int:
         low, high, step = self._decimals()
@@ -73,7 +83,7 @@ class Dimension:
         return int(point) if point == int(point) else float(point)
 
     def _decimals(self) -> list[Decimal]:
-        """As they were written: in binary, three steps of 0.1 pass 0.3."""
+        """Returns the ends and the step as decimals. In binary, three steps of 0.1 exceed 0.3."""
         return [Decimal(str(each)) for each in (*self.values, self.step or 1)]
 
 
@@ -81,9 +91,9 @@ def _check_values(kind: str, values: Any, step: Any) -> None:
     def fits(value: Any) -> bool:
         if kind == "choice":
             return isinstance(value, int | float | str)
-        return type(value) is int or (
-            kind != "int" and isinstance(value, float) and math.isfinite(value)
-        )
+        if isinstance(value, float):
+            return kind != "int" and math.isfinite(value)
+        return type(value) is int
 
     if not (isinstance(values, list | tuple) and values and all(map(fits, values))):
         what = {"choice": "numbers or texts", "int": "whole numbers"}.get(kind, "numbers")
@@ -91,11 +101,13 @@ def _check_values(kind: str, values: Any, step: Any) -> None:
     if kind != "choice":
         ordered = len(values) == 2 and values[0] <= values[1]
         if not ordered or (kind == "log" and values[0] <= 0):
-            raise SettingError(f"{kind} must be [low, high]{', above 0' * (kind == 'log')}.")
+            bound = ", above 0" if kind == "log" else ""
+            raise SettingError(f"{kind} must be [low, high]{bound}.")
     if step is not None and kind not in ("uniform", "int"):
         raise SettingError("only uniform and int take a step.")
     if step is not None and not (fits(step) and step > 0):
-        raise SettingError(f"its step must be a {'whole ' * (kind == 'int')}number above 0.")
+        expected = "a whole number" if kind == "int" else "a number"
+        raise SettingError(f"its step must be {expected} above 0.")
 
 
 class Space:
@@ -105,29 +117,32 @@ class Space:
             for key, value in flattened(given, "space", _KINDS).items()
         }
 
-    def check(self, candidate: Candidate, keys: Callable[[str], bool] = bool) -> None:
-        for key in filter(keys, self.dimensions):
+    def check(self, candidate: Candidate, include: Callable[[str], bool] | None = None) -> None:
+        """Fails if the candidate cannot take the values of a key. `include` selects the keys."""
+        for key in filter(include, self.dimensions):
             for value in self.dimensions[key].samples():
                 candidate.copy().update({key: value})
 
     def corners(self) -> list[dict[str, Any]]:
-        """Each key's first value, and each key's last."""
-        return [{key: each.values[at] for key, each in self.dimensions.items()} for at in (0, -1)]
+        """Returns two points: one with every key's first value, and one with every key's last."""
+        first = {key: dimension.values[0] for key, dimension in self.dimensions.items()}
+        last = {key: dimension.values[-1] for key, dimension in self.dimensions.items()}
+        return [first, last]
 
     def draw(self, trial: Any, candidate: Candidate) -> dict[str, Any]:
         return {
-            key: dimension.suggest(trial, key, candidate.is_whole(key))
+            key: dimension.suggest(trial, key, candidate.takes_integers(key))
             for key, dimension in self.dimensions.items()
         }
 
     def grid(self, seed: int) -> list[dict[str, Any]]:
-        """In a random order, so that a part of it is spread over all of it."""
+        """Returns all the points, shuffled so that the first few already cover the space."""
         # Sorted, so that a search resumes at the same place after its keys have been reordered.
         keys = sorted(self.dimensions)
         axes = [list(dict.fromkeys(self.dimensions[key].points(key))) for key in keys]
-        if math.prod(map(len, axes)) > _MOST_GRID_POINTS:
+        if math.prod(map(len, axes)) > _MAX_GRID_POINTS:
             raise SettingError(
-                f"the grid has over {_MOST_GRID_POINTS:,} points. Use the algorithm tpe."
+                f"the grid has over {_MAX_GRID_POINTS:,} points. Use the algorithm tpe."
             )
         points = [dict(zip(keys, values, strict=True)) for values in itertools.product(*axes)]
         random.Random(seed).shuffle(points)

@@ -16,14 +16,25 @@ if sys.version_info >= (3, 11):
 else:
     import tomli as tomllib
 
+#: The keys of a spec that lie outside its tables, and then the tables.
 _TOP_KEYS = (
-    *("metric", "goal", "algorithm", "pruner", "seed", "max_parameters", "max_latency_ms"),
-    *("space", "search", "train"),
+    "metric",
+    "goal",
+    "algorithm",
+    "pruner",
+    "seed",
+    "max_parameters",
+    "max_latency_ms",
+    "space",
+    "search",
+    "train",
 )
 
 
 @dataclass(frozen=True)
 class SearchTrialSpec:
+    """How many short trials explore the space, and with which settings."""
+
     max_trial_count: int
     max_parallel_trial_count: int = 1
     #: By default, half of `max_trial_count`.
@@ -32,20 +43,16 @@ class SearchTrialSpec:
     settings: Mapping[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        _check(self, "max_trial_count", positive)
-        _check(self, "max_parallel_trial_count", positive)
-        _check(self, "max_failed_trial_count", whole, optional=True)
+        _convert_field(self, "max_trial_count", positive)
+        _convert_field(self, "max_parallel_trial_count", positive)
+        _convert_field(self, "max_failed_trial_count", whole, optional=True)
         object.__setattr__(self, "settings", flattened(self.settings, "settings"))
-
-    @property
-    def _most_failures(self) -> int:
-        if self.max_failed_trial_count is None:
-            return self.max_trial_count // 2
-        return self.max_failed_trial_count
 
 
 @dataclass(frozen=True)
 class TrainTrialSpec:
+    """How many of the best candidates are trained in full, when, and with which settings."""
+
     #: How many of the best are trained at each ranking, and at once.
     max_parallel_trial_count: int = 1
     #: The search trials between rankings. By default there is one ranking, at the end.
@@ -53,9 +60,16 @@ class TrainTrialSpec:
     settings: Mapping[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        _check(self, "max_parallel_trial_count", positive)
-        _check(self, "frequency", positive, optional=True)
+        _convert_field(self, "max_parallel_trial_count", positive)
+        _convert_field(self, "frequency", positive, optional=True)
         object.__setattr__(self, "settings", flattened(self.settings, "settings"))
+
+
+def max_failures(spec: SearchTrialSpec) -> int:
+    """Returns how many search trials may fail before the search stops."""
+    if spec.max_failed_trial_count is None:
+        return spec.max_trial_count // 2
+    return spec.max_failed_trial_count
 
 
 def require_packages() -> None:
@@ -64,32 +78,44 @@ def require_packages() -> None:
 
 
 def checked(name: str, convert: Callable[[Any], Any], value: object, optional: bool = False) -> Any:
+    """Converts the value of an argument. An error begins with the argument's name."""
+    if optional and value is None:
+        return None
     try:
-        return None if optional and value is None else convert(value)
+        return convert(value)
     except SettingError as error:
         raise SettingError(f"{name} {error}") from None
 
 
-def _check(spec: object, name: str, convert: Callable[[Any], Any], optional: bool = False) -> None:
-    object.__setattr__(spec, name, checked(name, convert, getattr(spec, name), optional))
+def _convert_field(
+    spec: object, name: str, convert: Callable[[Any], Any], optional: bool = False
+) -> None:
+    value = checked(name, convert, getattr(spec, name), optional)
+    object.__setattr__(spec, name, value)
 
 
 def flattened(table: object, what: str, leaves: tuple[str, ...] = ()) -> dict[str, Any]:
-    """TOML nests a key that has dots and no quotes. A table with one of `leaves` is a value."""
+    """Turns nested tables into dotted keys, since TOML nests a key with dots and no quotes.
+
+    A table that has one of the keys in `leaves` is a value, and stays as it is.
+    """
     if not isinstance(table, Mapping):
         raise SettingError(f"{what} must be a table of keys and values, not {table!r}.")
     flat: dict[str, Any] = {}
     for key, value in table.items():
-        found = {str(key): value}
-        if _nests(str(key), value, leaves):
-            found = {f"{key}.{rest}": each for rest, each in flattened(value, what, leaves).items()}
+        if _is_nested_key(str(key), value, leaves):
+            inner = flattened(value, what, leaves)
+            found = {f"{key}.{rest}": each for rest, each in inner.items()}
+        else:
+            found = {str(key): value}
         if twice := flat.keys() & found:
             raise SettingError(f'"{min(twice)}" is in the {what} twice. Keep one.')
         flat |= found
     return flat
 
 
-def _nests(key: str, value: object, leaves: tuple[str, ...]) -> bool:
+def _is_nested_key(key: str, value: object, leaves: tuple[str, ...]) -> bool:
+    """Returns whether `value` is a table that holds the next parts of a dotted key."""
     if not (isinstance(value, Mapping) and value) or set(leaves) & set(value):
         return False
     is_block = key == "solver" or key.endswith("_param")
@@ -97,7 +123,7 @@ def _nests(key: str, value: object, leaves: tuple[str, ...]) -> bool:
 
 
 def parse_spec(data: bytes, name: str) -> dict[str, Any]:
-    """The keywords of Search."""
+    """Parses a TOML spec into keyword arguments for Search."""
     refuse_impostor(data, name)
     with located(name):
         spec = _parse_toml(decode_text(data))
@@ -129,6 +155,7 @@ def _check_keys(table: object, known: Collection[str], where: str) -> None:
         raise SettingError(f"{where} must be a table.")
     for key in table:
         if key not in known:
-            misplaced = key in _TOP_KEYS and " It belongs before the first table."
-            hint = misplaced or suggest_or_list(key, known)
+            hint = suggest_or_list(key, known)
+            if key in _TOP_KEYS:
+                hint = " It belongs before the first table."
             raise SettingError(f'{where} has no key "{key}".{hint}')

@@ -24,8 +24,8 @@ from sparkdl.models.caffe.planning import plan_inference, plan_training, validat
 from sparkdl.models.caffe.training.solver_checks import check_solver
 from sparkdl.report.events import Validation
 from sparkdl.search.candidates import Candidate
-from sparkdl.search.folder import Folder
-from sparkdl.search.scheduling import Cancelled, Prepared, Pruned, Rejected
+from sparkdl.search.folder import SearchFolder
+from sparkdl.search.scheduling import Cancelled, PreparedTrial, Pruned, Rejected
 from sparkdl.search.space import Space
 from sparkdl.spark.frames import Frames
 from sparkdl.spark.inference import Inference
@@ -53,7 +53,7 @@ class Limits:
 class SparkTrials:
     session: Any
     base: Candidate
-    folder: Folder
+    folder: SearchFolder
     space: Space
     build: Callable[[Any], object] | None
     #: By stage.
@@ -95,13 +95,13 @@ class SparkTrials:
                 with located(f"{stage} trials"):
                     raise errors[-1]
 
-    def prepare(self, trial: Any, stage: str) -> Prepared:
+    def prepare(self, trial: Any, stage: str) -> PreparedTrial:
         conf = self._config(self.candidate(trial, stage), stage, trial.number)
         with hushed():
             net = self._test_net(conf)
         if stage == "search":
             self.limits.check(net)
-        return Prepared(conf.clusterSize, partial(self._run, conf, trial, stage))
+        return PreparedTrial(conf.clusterSize, partial(self._run, conf, trial, stage))
 
     def _is_known(self, key: str) -> bool:
         """Before there is a trial, and so before `build` has made any layers."""

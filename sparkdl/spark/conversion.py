@@ -44,7 +44,7 @@ _MAX_KEY_BYTES = 511
 
 
 @dataclass(frozen=True)
-class Request:
+class ConvertRequest:
     origin: Origin
     #: "lmdb", "parquet" or "sequence". None asks only for the mean.
     format: str | None
@@ -62,7 +62,7 @@ class Request:
 class Converter:
     """Making one checks the input. `write` then runs the job."""
 
-    def __init__(self, session: SparkSession, request: Request) -> None:
+    def __init__(self, session: SparkSession, request: ConvertRequest) -> None:
         self._session, self._request, self._storage = session, request, HadoopStorage(session)
         self._frames = Frames(session, counted=True)
         reading = ReadOptions(
@@ -194,7 +194,7 @@ class Converter:
 class _ConversionTask:
     dataset: BroadcastPayload
     conversion: Conversion
-    request: Request
+    request: ConvertRequest
     #: That of the mean, if one is wanted.
     shape: Shape | None
     mail: "Accumulator[Any]"

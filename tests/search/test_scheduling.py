@@ -6,8 +6,8 @@ import time
 import pytest
 
 from sparkdl import SearchTrialSpec, SparkdlError, TrainTrialSpec
-from sparkdl.search.ledger import Ledger
-from sparkdl.search.scheduling import Prepared, Rejected, Scheduler
+from sparkdl.search.scheduling import PreparedTrial, Rejected, Scheduler
+from sparkdl.search.study import Study
 from sparkdl.storage.files import Storage
 from tests.support import FIXTURES, refusal
 
@@ -27,7 +27,9 @@ class Fake:
             raise Rejected("too large")
         if (stage, x) == self._dies_at:
             raise KeyboardInterrupt
-        return Prepared(self._train_slots if stage == "train" else 1, lambda _: self._run(stage, x))
+        return PreparedTrial(
+            self._train_slots if stage == "train" else 1, lambda _: self._run(stage, x)
+        )
 
     def _run(self, stage, x):
         self.started.append((stage, x))
@@ -42,9 +44,9 @@ class Fake:
         return x
 
     def search(self, search, train, slots=8, identity=IDENTITY):
-        self.ledger = Ledger(Storage(), "study", identity, "none", 0, self.grid)
+        self.study = Study(Storage(), "study", identity, "none", 0, self.grid)
         count = slots if callable(slots) else lambda: slots
-        Scheduler(self.ledger, self, search, train, count, lambda: None).run()
+        Scheduler(self.study, self, search, train, count, lambda: None).run()
         return [x for stage, x in self.started if stage == "train"]
 
 
@@ -76,7 +78,7 @@ def test_a_wide_train_trial_is_not_starved_of_slots():
 def test_failures_are_counted_and_rejections_are_not():
     fake = Fake([101, -1, 102, 4, -2, 8])
     assert fake.search(SearchTrialSpec(3, 1, 2), TrainTrialSpec()) == [4]
-    assert [row.state for row in fake.ledger.rows()] == [
+    assert [row.state for row in fake.study.rows()] == [
         "rejected",
         "failed",
         "rejected",
@@ -100,7 +102,7 @@ def test_a_resumed_search_repeats_no_finished_trial(dies_at):
     values, specs = [5, 1, 3, 2, 9, 4], (SearchTrialSpec(6), TrainTrialSpec(1, 3))
     with pytest.raises(KeyboardInterrupt):
         (first := Fake(values, dies_at=dies_at)).search(*specs)
-    done = {(row.stage, row.value) for row in first.ledger.rows() if row.state == "complete"}
+    done = {(row.stage, row.value) for row in first.study.rows() if row.state == "complete"}
     (second := Fake(values)).search(*specs)
     assert not done.intersection(second.started)
     assert done.union(second.started) == {
@@ -121,7 +123,7 @@ def test_a_study_of_version_1_goes_on():
 
 def test_an_unforeseen_error_fails_its_trial_alone():
     assert (fake := Fake([-99, 4])).search(SearchTrialSpec(2), TrainTrialSpec()) == [4]
-    assert fake.ledger.rows()[0].message == "MemoryError: no room"
+    assert fake.study.rows()[0].message == "MemoryError: no room"
 
 
 def test_a_trial_that_ends_with_spark_is_run_again():

@@ -220,7 +220,7 @@ def test_the_space_may_give_what_the_solver_lacks_and_a_moved_project_resumes(sp
     (top / "old").mkdir()
     monkeypatch.chdir(top / "old")
     write_project(base_lr=None)
-    search()._ledger.save()
+    search()._study.save()
     monkeypatch.chdir((top / "old").rename(top / "new"))
     search()
     write_project(base_lr=None, max_iter=9)
