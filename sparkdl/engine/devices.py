@@ -2,18 +2,16 @@
 
 import errno
 import itertools
-import math
 import os
 import socket
 from collections import Counter
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
-from pathlib import Path
 from typing import NamedTuple
 
 from sparkdl.errors import SparkdlError, format_count
+from sparkdl.launch.cores import usable_cores as usable_cores
 from sparkdl.logs import warn_once
 
 
@@ -132,14 +130,3 @@ def turn_on_host() -> tuple[int, socket.socket]:
                 return os.getpid(), holder
             holder.close()
     raise AssertionError
-
-
-def usable_cores() -> int:
-    """The cores that this process may use, within its container's quota."""
-    cores = (
-        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    )
-    with suppress(OSError, ValueError):
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        cores = min(cores, math.ceil(int(quota) / int(period)))
-    return cores

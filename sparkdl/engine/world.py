@@ -11,14 +11,11 @@ import torch.distributed as dist
 from torch import Tensor
 
 from sparkdl.launch.addresses import Network, interface_of
+from sparkdl.launch.failures import PeerError
 from sparkdl.launch.protocol import Heartbeat
 
 #: The driver keeps the time, since it can tell a slow trainer from a lost one, and name it.
 PATIENCE = timedelta(days=14)
-
-
-class PeerError(RuntimeError):
-    """A collective failed. The cause is nearly always that another trainer has died."""
 
 
 @dataclass

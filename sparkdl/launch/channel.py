@@ -1,6 +1,7 @@
-"""The connection between the driver and its training tasks, open only to holders of a secret."""
+"""The connection between the driver and its slots, open only to holders of a secret."""
 
 import math
+import os
 import secrets
 import socket
 import struct
@@ -17,7 +18,7 @@ _HANDSHAKE_TIMEOUT_S = 5
 
 @dataclass(frozen=True)
 class Invitation:
-    """All that a task needs to reach the driver."""
+    """All that a slot needs to reach the driver."""
 
     host: str
     port: int
@@ -64,6 +65,14 @@ class Listener:
         self.socket.close()
 
 
+def hang_up(connection: Connection) -> None:
+    """Ends a connection for all who hold it, such as forked children and blocked threads."""
+    with suppress(OSError), socket.socket(fileno=os.dup(connection.fileno())) as stream:
+        # A default timeout would have made the socket non-blocking, for its other holders too.
+        stream.setblocking(True)
+        stream.shutdown(socket.SHUT_RDWR)
+
+
 def _as_connection(stream: socket.socket, timeout_s: float) -> Connection:
     """A Connection uses the descriptor itself, so Python's own timeouts would not reach it."""
     stream.setblocking(True)
@@ -71,6 +80,6 @@ def _as_connection(stream: socket.socket, timeout_s: float) -> Connection:
     for option in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):
         stream.setsockopt(socket.SOL_SOCKET, option, struct.pack("ll", math.ceil(timeout_s), 0))
     if hasattr(socket, "TCP_USER_TIMEOUT"):
-        # With the pulses flowing, a task notices a driver whose host has vanished.
+        # Since heartbeats keep flowing, a slot notices a driver whose host has vanished.
         stream.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, math.ceil(timeout_s * 1500))
     return Connection(stream.detach())

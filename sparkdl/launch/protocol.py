@@ -17,20 +17,6 @@ _MAX_HEADER_BYTES = 256 << 20
 Frames: TypeAlias = list[bytes]
 
 
-@dataclass(frozen=True)
-class Hello:
-    """A trainer is ready. Rank 0 gives the port at which the others find it."""
-
-    rank: int
-    host: str
-    address: str
-    port: int
-    gpus: list[str]
-    threads: int
-    infiniband: bool
-    torch: str
-
-
 @dataclass
 class Heartbeat:
     """A trainer's sign of life, which a thread of its own sends."""
@@ -47,25 +33,35 @@ class Heartbeat:
 
 @dataclass(frozen=True)
 class Joined:
-    """A task has begun, and is taking in its records."""
+    """A slot has connected, and is starting its trainers."""
 
     ranks: list[int]
     host: str
 
 
 @dataclass(frozen=True)
-class Stop:
-    """From the driver: take a snapshot, and stop. In answer: that has been done."""
+class Begin:
+    """From a slot to its trainers: their shards are written, so the program may run."""
 
 
 @dataclass(frozen=True)
-class Start:
-    """The driver's answer, once every trainer is ready."""
+class Arrived:
+    """A trainer waits at a meeting."""
 
-    devices: list[str]
-    backend: str
-    address: str
-    port: int
+    rank: int
+    facts: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Answer:
+    """From the driver, once every trainer has arrived at a meeting."""
+
+    facts: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Stop:
+    """From the driver: the program should save its state and return."""
 
 
 @dataclass(frozen=True)
@@ -102,7 +98,11 @@ class Rows:
 
 @dataclass(frozen=True)
 class Done:
+    """The program has returned."""
+
     rank: int
+    #: False if it stopped because it was asked to.
+    finished: bool
 
 
 @dataclass(frozen=True)
@@ -110,22 +110,26 @@ class Failed:
     rank: int
     host: str
     cause: str
-    #: It lost touch with the others, which is the sign of a failure elsewhere.
-    secondary: bool = False
-    #: Another try might end otherwise.
-    transient: bool = False
+    #: The name of the error's class in `failures`.
+    kind: str
 
 
+#: What a program may send to its client. An event is a dataclass of JSON values and of bytes.
 Event: TypeAlias = Progress | Validation | Note | Skipped | TrainerSummary | Saved | Rows
-Message: TypeAlias = Event | Joined | Hello | Start | Heartbeat | Stop | Done | Failed
+Message: TypeAlias = Event | Joined | Begin | Arrived | Answer | Heartbeat | Stop | Done | Failed
 _KINDS = {kind.__name__: kind for kind in get_args(Message)}
+_MAX_PAYLOADS = max(len(fields(kind)) for kind in _KINDS.values())
 
 
-def send(connection: Connection, message: Message) -> None:
+def encode(message: Message) -> Frames:
     values = {field.name: getattr(message, field.name) for field in fields(message)}
     payloads = {name: values.pop(name) for name in list(values) if isinstance(values[name], bytes)}
     header = {"kind": type(message).__name__, "values": values, "payloads": list(payloads)}
-    forward(connection, [json.dumps(header).encode(), *payloads.values()])
+    return [json.dumps(header).encode(), *payloads.values()]
+
+
+def send(connection: Connection, message: Message) -> None:
+    forward(connection, encode(message))
 
 
 def forward(connection: Connection, frames: Frames) -> None:
@@ -137,7 +141,7 @@ def receive_frames(connection: Connection, limit: int | None = None) -> Frames:
     """Raises EOFError or OSError when the other end has gone, or sends over `limit` in a field."""
     header = connection.recv_bytes(_MAX_HEADER_BYTES)
     with _well_formed():
-        count = min(len(json.loads(header)["payloads"]), 2)
+        count = min(len(json.loads(header)["payloads"]), _MAX_PAYLOADS)
     return [header, *(connection.recv_bytes(limit) for _ in range(count))]
 
 

@@ -9,8 +9,8 @@ from typing import Any
 from pyspark import SparkContext
 
 from sparkdl.errors import SparkdlError, format_count
+from sparkdl.launch.footprint import Footprint
 from sparkdl.logs import log, warn_once
-from sparkdl.models.caffe.training.footprint import Footprint
 from sparkdl.spark.session import is_local, task_cpus, task_slots
 
 #: Executors that start together register within this of each other.
@@ -62,7 +62,7 @@ def wait_for_slots(
             )
             raise SparkdlError(
                 f"too few task slots for clusterSize {needed}{waited}: need {needed}, have "
-                f"{slots}. Lower -clusterSize, set -minClusterSize, or start Spark with {more}."
+                f"{slots}. Lower clusterSize, set minClusterSize, or start Spark with {more}."
             )
         if slots != told:
             log.info(

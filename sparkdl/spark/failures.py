@@ -1,27 +1,43 @@
-"""Finds the cause in what Spark raises, and leaves out the Java and Py4J stacks."""
+"""Turns what Spark raises into our errors, without the Java and Py4J stacks.
+
+This is the one place that reads the text of an error. It goes by the class of a Java exception
+where there is one, but Spark passes on the failures of executors and of Python only as text.
+"""
 
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from typing import Any
 
 from py4j.protocol import Py4JError
 from pyspark.errors import PySparkException
 
 from sparkdl.errors import DiskFull, SparkdlError
+from sparkdl.launch.failures import RetryableError
 
 _JAVA_FRAME = re.compile(r"\n\s+at [\w$./<>]+\(|\nJVM stacktrace:|\nDriver stacktrace:")
-_LOST = re.compile(
+_OUR_ERROR = re.compile(r"^\s*sparkdl\.errors\.\w+: (.*)", re.MULTILINE | re.DOTALL)
+_MISSING_MODULE = re.compile(r"No module named '(\w+)")
+_PYTHON_TRACEBACK = "Traceback (most recent call last)"
+
+_LOST_CLASSES = {
+    "java.io.EOFException",
+    "java.net.SocketException",
+    "org.apache.spark.ExecutorDeadException",
+    "org.apache.spark.shuffle.FetchFailedException",
+}
+_LOST_TEXT = re.compile(
     r"ExecutorLostFailure[^\n]*(\nReason: [^\n]*)?|Python worker exited unexpectedly|FetchFailed|"
-    r"TaskResultLost|Connection reset|Broken pipe|java\.io\.EOFException|ExecutorDeadException"
+    r"TaskResultLost|Connection reset|Broken pipe"
 )
-#: Java has no type for a full disk, and passes on only the system's words or those of HDFS.
-_NO_SPACE = re.compile(
+_NO_SPACE_CLASSES = {
+    "org.apache.hadoop.hdfs.protocol.DSQuotaExceededException",
+    "org.apache.hadoop.util.DiskChecker$DiskOutOfSpaceException",
+}
+#: Java has no class for a full local disk, and Hadoop's own may come as the text of another.
+_NO_SPACE_TEXT = re.compile(
     r"No space left on device|Disk quota exceeded|DiskOutOfSpaceException|DSQuotaExceededException"
 )
-
-
-class RetryableError(SparkdlError):
-    """A failure of a machine, a process or a link, which another try might not meet."""
 
 
 @contextmanager
@@ -34,33 +50,64 @@ def explained(doing: str) -> Iterator[None]:
 
 
 def explain(error: BaseException, doing: str) -> SparkdlError:
-    if _ran_out_of_space(error):
+    causes = _java_causes(error)
+    classes = {str(cause.getClass().getName()) for cause in causes}
+    texts = [str(error), *(str(cause.toString()) for cause in causes)]
+    if classes & _NO_SPACE_CLASSES or any(map(_NO_SPACE_TEXT.search, texts)):
         return DiskFull(
             f"Spark could not {doing}: No space left on device. A disk is full. Free some space "
             "where the job writes, and in Spark's scratch folder (spark.local.dir)."
         )
-    java = getattr(error, "java_exception", None)
-    while java is not None and "awaitResult" in str(java.getMessage()) and java.getCause():
-        java = java.getCause()
-    text = str(error if java is None else java.toString())
-    text = _JAVA_FRAME.split(text)[0].strip()
-    if ours := re.search(r"^\s*sparkdl\.errors\.\w+: (.*)", text, re.MULTILINE | re.DOTALL):
+    text = _text_of(error)
+    if ours := _OUR_ERROR.search(text):
         return SparkdlError(ours[1])
-    if missing := re.search(r"No module named '(\w+)", text):
+    if missing := _MISSING_MODULE.search(text):
         return SparkdlError(
             f"Spark could not {doing}: the executors' Python has no {missing[1]}. Install it "
             "on every executor, or send an environment with --archives."
         )
-    if "Traceback (most recent call last)" not in text and (lost := _LOST.search(text)):
+    if _PYTHON_TRACEBACK not in text and (lost := _LOST_TEXT.search(text)):
         return RetryableError(f"Spark lost a task: {' '.join(lost[0].split())[:400]}")
+    if classes & _LOST_CLASSES:
+        return RetryableError(f"Spark could not {doing}: {text}")
     return SparkdlError(f"Spark could not {doing}: {text}")
 
 
-def _ran_out_of_space(error: BaseException) -> bool:
-    """Spark wraps the failure of a write in several of its own."""
-    texts = [str(error)]
+def explain_gang_failure(error: BaseException | None) -> SparkdlError:
+    """A gang's stage runs none of the user's code, so its failure counts as a lost task.
+
+    A full disk is not tried again, nor is a job that was cancelled or never reached the JVM.
+    """
+    if error is None:
+        return RetryableError("Spark's tasks lost their connections to the driver.")
+    explanation = explain(error, "train")
+    causes = _java_causes(error)
+    if isinstance(explanation, DiskFull) or not causes or any(map(_is_cancellation, causes)):
+        return explanation
+    return RetryableError(str(explanation))
+
+
+def _java_causes(error: BaseException) -> list[Any]:
+    """The Java exception behind `error`, its cause, and so on. There may be none."""
     java = getattr(error, "java_exception", None) or getattr(error, "_origin", None)
+    causes = []
     while java is not None:
-        texts.append(str(java.toString()))
+        causes.append(java)
         java = java.getCause()
-    return any(map(_NO_SPACE.search, texts))
+    return causes
+
+
+def _is_cancellation(java: Any) -> bool:
+    # Only Spark's own exceptions have a condition.
+    with suppress(Py4JError):
+        return bool(java.getCondition() == "SPARK_JOB_CANCELLED")
+    return False
+
+
+def _text_of(error: BaseException) -> str:
+    java = getattr(error, "java_exception", None)
+    # Spark wraps what another of its threads has raised, in an exception that says only that.
+    while java is not None and "awaitResult" in str(java.getMessage()) and java.getCause():
+        java = java.getCause()
+    text = str(error if java is None else java.toString())
+    return _JAVA_FRAME.split(text)[0].strip()

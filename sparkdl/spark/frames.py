@@ -32,9 +32,9 @@ from sparkdl.models.caffe.inputs.opening import (
     with_saved_classes,
 )
 from sparkdl.spark.columns import ColumnNames, column, describe_columns, select_records
+from sparkdl.spark.executors import unseen_files
 from sparkdl.spark.failures import explained
 from sparkdl.spark.session import is_local, prepare_workers
-from sparkdl.spark.staging import unseen_files
 from sparkdl.spark.storage import HadoopStorage, escape_pattern, is_pattern, spark_uri
 from sparkdl.storage.files import display, local_path
 

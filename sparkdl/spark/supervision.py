@@ -1,35 +1,37 @@
 """A training job from start to end, however many attempts it takes."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import closing
 from dataclasses import replace
+from typing import Any
 
 import torch
+from pyspark.sql import DataFrame
 
 from sparkdl.config import CONNECTION_RDMA, Config
 from sparkdl.data.sources.columns import FrameDataset
 from sparkdl.engine.background import Background
 from sparkdl.engine.devices import HostDevices, place
 from sparkdl.engine.stopping import StopRequests
-from sparkdl.errors import SettingError, SparkdlError, format_count
-from sparkdl.launch.addresses import Network
-from sparkdl.launch.protocol import Event, Hello, Saved, Start
+from sparkdl.errors import SparkdlError
+from sparkdl.launch.gang import Layout
+from sparkdl.launch.protocol import Event, Saved
 from sparkdl.logs import log, warn_once
 from sparkdl.models.caffe.formats.models import parse_model
 from sparkdl.models.caffe.jobs import NetWithInputs, TrainingJob
 from sparkdl.models.caffe.summaries import summarize_training_sources
 from sparkdl.models.caffe.training.footprint import estimate
 from sparkdl.models.caffe.training.outputs import RunOutputs
+from sparkdl.models.caffe.training.program import CaffeProgram
 from sparkdl.models.caffe.training.state import TrainingState, assemble, describe, starting_notes
 from sparkdl.models.caffe.training.store import as_resume
 from sparkdl.report.events import Validation
-from sparkdl.spark.capacity import check_resources, wait_for_slots
-from sparkdl.spark.failures import RetryableError
+from sparkdl.spark.cluster import Cluster
+from sparkdl.spark.executors import check_torch
 from sparkdl.spark.frames import Frames
 from sparkdl.spark.inference import Inference
-from sparkdl.spark.launch import Layout, NoSlots, attempt
-from sparkdl.spark.sharding import ShardPlan
-from sparkdl.spark.staging import check_torch
+from sparkdl.spark.sharding import ShardPlan, distribute
+from sparkdl.spark.staging import pack_staged
 from sparkdl.spark.storage import HadoopStorage
 
 
@@ -40,11 +42,6 @@ class Supervisor:
         self, conf: Config, job: TrainingJob, frames: Frames, cores: int | None = None
     ) -> None:
         self._job, self._frames, self._session = job, frames, frames.session
-        self._least, self._restarts = conf.minClusterSize or conf.clusterSize, conf.maxRestarts
-        if self._least > conf.clusterSize:
-            raise SettingError(
-                f"minClusterSize is {self._least}, above clusterSize, {conf.clusterSize}. Lower it."
-            )
         parts = assemble(job, torch.device("cpu"))
         for text in summarize_training_sources(job, parts):
             log.info("%s", text)
@@ -55,16 +52,10 @@ class Supervisor:
         on_gpu = job.devices.accelerator == "cuda" or (
             job.devices.wants_gpu and settings.contains("spark.executor.resource.gpu.amount")
         )
-        self._footprint = estimate(job, parts, on_gpu)
-        self._layout = Layout(
-            tasks=conf.clusterSize,
-            devices=conf.devices,
-            virtual_world_size=conf.clusterSize * conf.devices,
-            connection=conf.connection,
-            network=Network(conf.networkInterface, conf.portRange, conf.timeout),
-            message_limit=4 * self._footprint.model_bytes + (1 << 30),
-            cores=cores,
-        )
+        footprint = estimate(job, parts, on_gpu)
+        self._layout = Layout.of(conf, 4 * footprint.model_bytes + (1 << 30), cores)
+        rows = self._rows if self._deals else None
+        self._gang = Cluster.of(self._session).gang(self._layout, footprint, rows)
         #: The index and the outputs of the first test net, and its validations.
         self._first_test, self.outputs = next(
             ((each.index, each.net.graph.outputs) for each in parts.validators), (0, [])
@@ -83,7 +74,7 @@ class Supervisor:
     def run(self) -> None:
         with self._stop, self.desk.reporter, closing(self.desk):
             with closing(self._writer):
-                finished = self._run_attempts()
+                finished = self._gang.run(self)
             if not finished:
                 raise self._stop.outcome(self.desk.shelf.newest)
 
@@ -96,60 +87,10 @@ class Supervisor:
                 lambda job: Inference(job, self._frames, tasks).review(),
             )
 
-    def _run_attempts(self) -> bool:
-        context, layout = self._session.sparkContext, self._layout
-        causes: list[RetryableError] = []
-        most = layout.tasks
-        while True:
-            try:
-                tasks = wait_for_slots(
-                    context,
-                    most,
-                    self._least,
-                    layout.network.timeout_s,
-                    bool(causes),
-                    self._stop.made,
-                )
-                if self._stop.made():
-                    return False
-                check_resources(context, self._footprint, tasks, layout.devices)
-                return attempt(
-                    self._session,
-                    self._resumed(),
-                    self._deals,
-                    replace(layout, tasks=tasks, recovering=bool(causes)),
-                    self,
-                )
-            except RetryableError as setback:
-                causes.append(setback)
-                # Spark may count an executor for minutes after it is out of reach.
-                shrinks = isinstance(setback, NoSlots) and most > self._least
-                most -= shrinks
-                if len(causes) > self._restarts or (
-                    isinstance(setback, NoSlots) and not (shrinks or self._begun)
-                ):
-                    raise self._giving_up(causes) from None
-                start = self._newest.iteration if self._newest else self._plan.first_iteration
-                log.warning(
-                    "%s\nRestarting from iteration %d (restart %d of %d).",
-                    setback,
-                    start,
-                    len(causes),
-                    self._restarts,
-                )
-                self.desk.reporter.rewind(start)
-                self.validations = [each for each in self.validations if each.iteration < start]
-            except SparkdlError as error:
-                if not causes or "training failed" in str(error):
-                    raise
-                raise SparkdlError(f"{causes[0]}\nIt could not be restarted: {error}") from None
-
-    def _giving_up(self, causes: Sequence[RetryableError]) -> SparkdlError:
-        if len(causes) == 1:
-            return SparkdlError(str(causes[0]))
-        return SparkdlError(
-            f"{causes[0]}\nIt gave up after {format_count(len(causes) - 1, 'restart')} "
-            f"(maxRestarts). The last failure was: {causes[-1]}"
+    def _rows(self, tasks: int) -> DataFrame:
+        layout = self._layout
+        return distribute(
+            self._session, self._deals, tasks, layout.devices, layout.virtual_world_size
         )
 
     def _resumed(self) -> TrainingJob:
@@ -159,15 +100,27 @@ class Supervisor:
         resume, model = as_resume(saved.state or b"", saved.model, state_path, model_path)
         return replace(self._job, resume=resume, models=(model,))
 
-    # The rest is what `attempt` calls.
+    # The rest is what the gang calls.
 
-    def start(self, trainers: list[Hello]) -> Start:
-        check_torch({f"{each.host} (rank {each.rank})": each.torch for each in trainers})
-        placement = place(
-            self._job.devices, [HostDevices(each.host, each.gpus) for each in trainers]
+    def program(self) -> CaffeProgram:
+        context = self._session.sparkContext
+        return CaffeProgram(pack_staged(context, self._resumed(), self._layout.network.timeout_s))
+
+    def rewind(self) -> str:
+        start = self._newest.iteration if self._newest else self._plan.first_iteration
+        self.desk.reporter.rewind(start)
+        self.validations = [each for each in self.validations if each.iteration < start]
+        return f"iteration {start}"
+
+    def meet(self, facts: list[dict[str, Any]]) -> dict[str, Any]:
+        check_torch(
+            {f"{each['host']} (rank {rank})": each["torch"] for rank, each in enumerate(facts)}
         )
+        hosts = [HostDevices(each["host"], each["gpus"]) for each in facts]
+        placement = place(self._job.devices, hosts)
         if not self._begun:
-            self._begun, threads = True, min(each.threads for each in trainers)
+            self._begun = True
+            threads = min(each["threads"] for each in facts)
             plan = replace(
                 self._plan,
                 devices=placement.devices,
@@ -177,10 +130,15 @@ class Supervisor:
             self.desk.reporter.begin(plan, self._notes)
         if placement.warning:
             warn_once(placement.warning)
-        rdma = placement.backend == "nccl" and all(each.infiniband for each in trainers)
+        rdma = placement.backend == "nccl" and all(each["infiniband"] for each in facts)
         if self._layout.connection == CONNECTION_RDMA and not rdma:
             warn_once("InfiniBand needs a GPU and an adapter for each trainer. Using sockets.")
-        return Start(placement.devices, placement.backend, trainers[0].address, trainers[0].port)
+        return {
+            "devices": placement.devices,
+            "backend": placement.backend,
+            "address": facts[0]["address"],
+            "port": facts[0]["port"],
+        }
 
     def take(self, event: Event) -> None:
         if isinstance(event, Saved):

@@ -24,6 +24,8 @@ _PACKAGES = (
     "tqdm",
     "h5py",
     "charset_normalizer",
+    "safetensors",
+    "cloudpickle",
 )
 
 

@@ -2,7 +2,7 @@ import pytest
 
 from sparkdl.launch.protocol import Heartbeat, Joined
 from sparkdl.launch.watchdog import Watchdog
-from sparkdl.spark.staging import check_torch
+from sparkdl.spark.executors import check_torch
 from tests.support import refusal
 
 

@@ -1,20 +1,13 @@
 """An estimate of what one trainer takes on its host."""
 
 import math
-from dataclasses import dataclass
 
+from sparkdl.launch.footprint import Footprint
 from sparkdl.models.caffe.jobs import TrainingJob
 from sparkdl.models.caffe.training.state import TrainingState
 
 #: Python and torch with no net, and Spark's worker beside them. CUDA's libraries come on top.
 _BASE_MB, _CUDA_MB = 450, 2000
-
-
-@dataclass(frozen=True)
-class Footprint:
-    megabytes: float
-    cores: int
-    model_bytes: int
 
 
 def estimate(job: TrainingJob, parts: TrainingState, on_gpu: bool) -> Footprint:

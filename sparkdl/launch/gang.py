@@ -1,0 +1,198 @@
+"""A gang runs a program on several slots at once, and starts it again after a failure."""
+
+import pickle
+import socket
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
+from dataclasses import dataclass, replace
+from typing import Any, Protocol
+
+from sparkdl.config import CONNECTION_SOCKET, Config
+from sparkdl.errors import SettingError, SparkdlError, format_count
+from sparkdl.launch.addresses import Network
+from sparkdl.launch.channel import Invitation, Listener
+from sparkdl.launch.cores import usable_cores
+from sparkdl.launch.failures import NoSlots, RetryableError
+from sparkdl.launch.follower import Follower
+from sparkdl.launch.program import Program
+from sparkdl.launch.protocol import Event
+from sparkdl.launch.slot import SlotSpec
+from sparkdl.logs import log
+
+
+class Client(Protocol):
+    """The driver's side of a program. The thread that runs the gang makes all these calls."""
+
+    def program(self) -> Program:
+        """The program for the next attempt."""
+
+    def meet(self, facts: list[dict[str, Any]]) -> dict[str, Any]:
+        """Answers `Worker.meet`. The facts are in rank order, and the answer goes to all ranks."""
+
+    def take(self, event: Event) -> None:
+        """Takes what a rank has sent. Each rank's events come in order."""
+
+    def wants_to_stop(self) -> bool:
+        """Before an attempt's first meeting, True ends it at once. Later, the ranks are asked."""
+
+    def rewind(self) -> str:
+        """Prepares for a restart, and says from where, in words such as "iteration 30"."""
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The size of a gang, and how it deals with failures."""
+
+    #: The slots, and the trainers in each.
+    tasks: int
+    devices: int
+    #: The trainers that the job asked for, which may be more than it has.
+    virtual_world_size: int
+    connection: int
+    network: Network
+    #: The fewest slots that the job goes on with.
+    least_tasks: int
+    max_restarts: int
+    #: The most bytes that a trainer may send in one field of an event.
+    message_limit: int
+    #: The cores of a gang that runs on this machine, if it may not use them all.
+    cores: int | None = None
+
+    @staticmethod
+    def of(conf: Config, message_limit: int, cores: int | None = None) -> "Layout":
+        least_tasks = conf.minClusterSize or conf.clusterSize
+        if least_tasks > conf.clusterSize:
+            raise SettingError(
+                f"minClusterSize is {least_tasks}, above clusterSize, {conf.clusterSize}. Lower it."
+            )
+        return Layout(
+            tasks=conf.clusterSize,
+            devices=conf.devices,
+            virtual_world_size=conf.clusterSize * conf.devices,
+            connection=conf.connection,
+            network=Network(conf.networkInterface, conf.portRange, conf.timeout),
+            least_tasks=least_tasks,
+            max_restarts=conf.maxRestarts,
+            message_limit=message_limit,
+            cores=cores,
+        )
+
+    @property
+    def trainers(self) -> int:
+        return self.tasks * self.devices
+
+
+class StartedSlots(Protocol):
+    """The slots of one attempt, as whatever runs them sees them."""
+
+    #: It becomes readable if they end before the driver has hung up.
+    ended: socket.socket
+
+    def failure(self) -> Exception:
+        """Why they have ended."""
+
+    def check_start(self, joined: int, names: str) -> None:
+        """Raises NoSlots if the rest are overdue. `names` lists the ranks of the `joined` slots."""
+
+
+class Gang(ABC):
+    """A subclass says how many slots there are, and starts them."""
+
+    def __init__(self, layout: Layout, clock: Callable[[], float] = time.monotonic) -> None:
+        self.layout = layout
+        self._clock = clock
+
+    def run(self, client: Client) -> bool:
+        """Returns True when the program has finished on every rank, and False if it was stopped."""
+        failures: list[RetryableError] = []
+        most_tasks = self.layout.tasks
+        while True:
+            try:
+                return self._attempt(client, most_tasks, failures)
+            except RetryableError as failure:
+                failures.append(failure)
+            # A cluster may go on counting a machine for minutes after it is out of reach.
+            shrinks = isinstance(failures[-1], NoSlots) and most_tasks > self.layout.least_tasks
+            if shrinks:
+                most_tasks -= 1
+            never_started = all(isinstance(each, NoSlots) for each in failures)
+            if len(failures) > self.layout.max_restarts or (never_started and not shrinks):
+                raise _giving_up(failures)
+            log.warning(
+                "%s\nRestarting from %s (restart %d of %d).",
+                failures[-1],
+                client.rewind(),
+                len(failures),
+                self.layout.max_restarts,
+            )
+
+    @abstractmethod
+    def _wait_for_slots(self, most: int, recovering: bool, give_up: Callable[[], bool]) -> int:
+        """Returns how many slots to start, from `layout.least_tasks` to `most`."""
+
+    @abstractmethod
+    def _listen(self) -> Listener:
+        """Listens where the slots can reach the driver."""
+
+    @abstractmethod
+    def _start(
+        self, spec: SlotSpec, program: bytes, recovering: bool
+    ) -> AbstractContextManager[StartedSlots]:
+        """Runs a `Slot` for each of `spec.tasks`. Leaving the context waits for them to end."""
+
+    def _cores_per_slot(self, tasks: int) -> int:
+        """By default, the slots share this machine."""
+        return (self.layout.cores or usable_cores()) // tasks
+
+    def _attempt(self, client: Client, most_tasks: int, failures: Sequence[RetryableError]) -> bool:
+        recovering = bool(failures)
+        with ExitStack() as stack:
+            with _restarting_after(failures):
+                tasks = self._wait_for_slots(most_tasks, recovering, client.wants_to_stop)
+                if client.wants_to_stop():
+                    return False
+                layout = replace(self.layout, tasks=tasks)
+                listener = stack.enter_context(closing(self._listen()))
+                spec = self._slot_spec(layout, listener.invitation)
+                program = pickle.dumps(client.program(), protocol=5)
+                started = stack.enter_context(self._start(spec, program, recovering))
+                # It may be hundreds of megabytes, which need not be held while the job runs.
+                del program
+            with closing(Follower(listener, started, layout, client, self._clock)) as follower:
+                return follower.follow()
+
+    def _slot_spec(self, layout: Layout, invitation: Invitation) -> SlotSpec:
+        threads = str(max(1, self._cores_per_slot(layout.tasks) // layout.devices))
+        environment = {"OMP_NUM_THREADS": threads, "MKL_NUM_THREADS": threads}
+        if layout.connection == CONNECTION_SOCKET:
+            environment["NCCL_IB_DISABLE"] = "1"
+        return SlotSpec(
+            invitation=invitation,
+            tasks=layout.tasks,
+            devices=layout.devices,
+            virtual_world_size=layout.virtual_world_size,
+            network=layout.network,
+            environment=environment,
+        )
+
+
+@contextmanager
+def _restarting_after(failures: Sequence[RetryableError]) -> Iterator[None]:
+    """An error that prevents a restart must not hide why there had to be one."""
+    try:
+        yield
+    except SparkdlError as error:
+        if not failures or isinstance(error, RetryableError):
+            raise
+        raise type(error)(f"{failures[0]}\nIt could not be restarted: {error}") from None
+
+
+def _giving_up(failures: Sequence[RetryableError]) -> SparkdlError:
+    if len(failures) == 1:
+        return SparkdlError(str(failures[0]))
+    return SparkdlError(
+        f"{failures[0]}\nIt gave up after {format_count(len(failures) - 1, 'restart')} "
+        f"(maxRestarts). The last failure was: {failures[-1]}"
+    )
