@@ -1,0 +1,37 @@
+import errno
+import signal
+
+import pytest
+
+from sparkdl.errors import DiskFull, SettingError, SparkdlError, UnknownSettingError
+from sparkdl.launch.failures import PeerError, RetryableError, as_error, error_report, exit_report
+
+
+def caused(error, cause):
+    error.__cause__ = cause
+    return error
+
+
+@pytest.mark.parametrize(
+    ("error", "kind"),
+    [
+        (RetryableError("a fault"), RetryableError),
+        (OSError(errno.EIO, "a fault"), RetryableError),
+        (caused(SparkdlError("cannot read"), OSError(errno.EIO, "a fault")), RetryableError),
+        (caused(SparkdlError("a"), caused(SparkdlError("b"), PeerError("closed"))), PeerError),
+        (caused(ValueError("the user's own"), OSError(errno.EIO, "a fault")), SparkdlError),
+        (caused(DiskFull("no room"), OSError(errno.ENOSPC, "no room")), DiskFull),
+        (UnknownSettingError("no such setting"), SettingError),
+        (OSError(errno.ENOENT, "Input/output error"), SparkdlError),
+        (RuntimeError("uncorrectable ECC error"), SparkdlError),
+        (type("PeerError", (Exception,), {})("a namesake"), SparkdlError),
+        (SystemExit(1), SparkdlError),
+    ],
+)
+def test_an_errors_type_decides_and_not_its_words(error, kind):
+    assert type(as_error(error_report(error, 0), 1)) is kind
+
+
+def test_a_signal_with_no_name_is_reported_by_its_number():
+    number = max(signal.Signals) + 1
+    assert exit_report(-number, 0).cause == f"its process was killed by signal {number}."
