@@ -1,4 +1,4 @@
-"""Every layer type, by family. Importing a family registers its layers."""
+"""Creates layers from their protos. Importing a module of layers registers its types."""
 
 from sparkdl import user_code
 from sparkdl.errors import SparkdlError, suggest
@@ -26,18 +26,20 @@ from sparkdl.models.caffe.layers.modules import Registered
 
 
 def create_layer(placed: PlacedLayer) -> Layer:
+    """Creates a layer of a built-in type, or of one that the user has registered."""
     kind = placed.proto.type
     if kind not in LAYER_TYPES and kind not in user_code.REGISTERED:
+        hint = suggest(kind, [*LAYER_TYPES, *user_code.REGISTERED])
         raise SparkdlError(
-            f'the layer type "{kind}" is unknown.'
-            f"{suggest(kind, [*LAYER_TYPES, *user_code.REGISTERED])} If it comes from a fork of "
-            "Caffe, supply it with sparkdl.register_layer or as a Python layer."
+            f'the layer type "{kind}" is unknown.{hint} If it comes from a fork of Caffe, supply '
+            "it with sparkdl.register_layer or as a Python layer."
         )
-    return LAYER_TYPES.get(kind, Registered)(placed.proto, placed.files)
+    layer_class = LAYER_TYPES.get(kind, Registered)
+    return layer_class(placed.proto, placed.files)
 
 
 def unread_options(placed: PlacedLayer) -> list[str]:
-    """Its blocks that are meant for another type of layer. Caffe passes over them in silence."""
+    """Lists the layer's blocks that are meant for another type. Caffe ignores them silently."""
     if placed.proto.type not in LAYER_TYPES and placed.proto.type not in user_code.REGISTERED:
         return []
     own = OPTIONS_READ.get(placed.proto.type, ["python_param"])

@@ -9,14 +9,8 @@ from torch.nn import functional as F
 
 from sparkdl.arrays import Shape
 from sparkdl.models.caffe.formats import caffe_pb2 as pb
-from sparkdl.models.caffe.layers.base import (
-    BlobSpec,
-    Layer,
-    canonical_axis,
-    filler_or,
-    layer_type,
-    require,
-)
+from sparkdl.models.caffe.layers.base import BlobSpec, Layer, filler_or, layer_type
+from sparkdl.models.caffe.layers.checks import canonical_axis, require
 from sparkdl.models.caffe.layers.precision import Precision
 
 
@@ -61,7 +55,8 @@ class PReLU(Layer):
     blob_count = 1
 
     def blob_specs(self, *bottoms: Shape) -> Sequence[BlobSpec]:
-        return self.blob_specs_from([(bottoms[0][canonical_axis(1, bottoms[0])],)])
+        channels = bottoms[0][canonical_axis(1, bottoms[0])]
+        return self.blob_specs_from([(channels,)])
 
     def blob_specs_from(self, stored: Sequence[Shape]) -> Sequence[BlobSpec]:
         param = self.proto.prelu_param
@@ -102,7 +97,8 @@ class Clip(Layer):
     precision = Precision.FLOAT32
 
     def setup(self) -> None:
-        self.param = param = self.proto.clip_param
+        param = self.proto.clip_param
+        self.param = param
         require(param.HasField("min") and param.HasField("max"), "it needs both min and max.")
         require(param.min <= param.max, f"its min, {param.min:g}, is above its max, {param.max:g}.")
 
@@ -128,7 +124,8 @@ class Power(Layer):
         param = self.proto.power_param
         if param.power * param.scale == 0:
             return torch.full_like(x, param.shift).pow(param.power)
-        return _affine(x, param) if param.power == 1 else _affine(x, param).pow(param.power)
+        y = _affine(x, param)
+        return y if param.power == 1 else y.pow(param.power)
 
 
 @layer_type("Exp", reads="exp_param")
@@ -155,8 +152,12 @@ class Log(Layer):
 
 
 def _affine(x: Tensor, param: pb.PowerParameter | pb.ExpParameter | pb.LogParameter) -> Tensor:
-    x = x if param.scale == 1 else x * param.scale
-    return x + param.shift if param.shift else x
+    """Returns scale * x + shift, and skips the operations that would change nothing."""
+    if param.scale != 1:
+        x = x * param.scale
+    if param.shift:
+        x = x + param.shift
+    return x
 
 
 def _log_of_base(base: float) -> float:

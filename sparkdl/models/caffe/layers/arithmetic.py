@@ -10,26 +10,19 @@ from torch import Tensor
 from sparkdl.arrays import Shape
 from sparkdl.errors import format_shape
 from sparkdl.models.caffe.formats import caffe_pb2 as pb
-from sparkdl.models.caffe.layers.base import (
-    MANY,
-    BlobSpec,
-    Layer,
-    canonical_axis,
-    filler_or,
-    layer_type,
-    require,
-    require_same_shapes,
-)
+from sparkdl.models.caffe.layers.base import MANY, BlobSpec, Layer, filler_or, layer_type
+from sparkdl.models.caffe.layers.checks import canonical_axis, require, require_same_shapes
 from sparkdl.models.caffe.layers.precision import Precision
 
 
 @layer_type("Eltwise", reads="eltwise_param")
 class Eltwise(Layer):
     bottom_count = (2, MANY)
-    top_is_scratch = True
+    top_can_be_overwritten = True
 
     def setup(self) -> None:
-        self.param = param = self.proto.eltwise_param
+        param = self.proto.eltwise_param
+        self.param = param
         count = len(self.proto.bottom)
         require(len(param.coeff) in (0, count), "give coeff once for each bottom, or not at all.")
         require(not param.coeff or param.operation != param.PROD, "PROD takes no coeff.")
@@ -43,27 +36,35 @@ class Eltwise(Layer):
         if self.param.operation == self.param.PROD:
             return reduce(torch.mul, bottoms)
         if self.param.operation == self.param.MAX:
-            # One bottom gets the whole gradient of a tie: the second, and then the earliest.
-            first, second, *rest = bottoms
-            return reduce(lambda best, x: torch.where(x > best, x, best), [first, *rest], second)
-        (total, weight), *others = zip(bottoms, self.coefficients, strict=True)
-        total = total if weight == 1 else total * weight
-        for x, weight in others:
-            total = total.add(x, alpha=weight)
+            # In a tie Caffe gives the whole gradient to the second bottom, or else the earliest.
+            best = bottoms[1]
+            for x in (bottoms[0], *bottoms[2:]):
+                best = torch.where(x > best, x, best)
+            return best
+        total = bottoms[0]
+        if self.coefficients[0] != 1:
+            total = total * self.coefficients[0]
+        for x, coefficient in zip(bottoms[1:], self.coefficients[1:], strict=True):
+            total = total.add(x, alpha=coefficient)
         return total
 
 
 class Broadcast(Layer):
-    """Its operand is a second bottom or its first tensor, laid against the bottom from `axis`."""
+    """The base of Bias and Scale, which combine their first bottom with a smaller operand.
+
+    The operand is the second bottom, or else a learned tensor. Its axes match those of the first
+    bottom from `axis` on.
+    """
 
     bottom_count = (1, 2)
-    top_is_scratch = True
+    top_can_be_overwritten = True
     param: pb.BiasParameter | pb.ScaleParameter
     #: What a learned operand starts as, if there is no filler.
     neutral = 0.0
 
     def setup(self) -> None:
-        self.blob_count = int(len(self.proto.bottom) == 1)
+        self.learns_operand = len(self.proto.bottom) == 1
+        self.blob_count = 1 if self.learns_operand else 0
         require(
             self.param.num_axes >= -1 or len(self.proto.bottom) == 2,
             "num_axes must be 0 or more, or -1 for all the rest.",
@@ -72,7 +73,9 @@ class Broadcast(Layer):
     def operand_shape(self, *bottoms: Shape) -> Shape:
         if len(bottoms) == 2:
             return bottoms[1]
-        rest, count = bottoms[0][canonical_axis(self.param.axis, bottoms[0]) :], self.param.num_axes
+        axis = canonical_axis(self.param.axis, bottoms[0])
+        rest = bottoms[0][axis:]
+        count = self.param.num_axes
         require(
             count <= len(rest),
             f"num_axes is {count}, but its bottom of {format_shape(bottoms[0])} has only "
@@ -81,7 +84,8 @@ class Broadcast(Layer):
         return rest if count == -1 else rest[:count]
 
     def top_shapes(self, *bottoms: Shape) -> Sequence[Shape]:
-        if operand := self.operand_shape(*bottoms):
+        operand = self.operand_shape(*bottoms)
+        if operand:
             axis = canonical_axis(self.param.axis, bottoms[0])
             require(
                 bottoms[0][axis : axis + len(operand)] == operand,
@@ -97,16 +101,18 @@ class Broadcast(Layer):
         return self.specs(stored[0])
 
     def specs(self, operand: Shape) -> list[BlobSpec]:
-        learned = len(self.proto.bottom) == 1
-        return [BlobSpec(operand, filler_or(self.param, self.neutral))] * learned
+        if not self.learns_operand:
+            return []
+        return [BlobSpec(operand, filler_or(self.param, self.neutral))]
 
     def operands(self, x: Tensor, given: Sequence[Tensor]) -> list[Tensor]:
         """The second bottom and the layer's tensors, shaped to broadcast over `x`."""
         operands = [*given, *self.blobs]
         if not operands[0].dim():
             return operands
-        after = x.dim() - self.param.axis % x.dim() - operands[0].dim()
-        return [each.reshape(*each.shape, *[1] * after) for each in operands]
+        axis = self.param.axis % x.dim()
+        trailing_ones = [1] * (x.dim() - axis - operands[0].dim())
+        return [operand.reshape(*operand.shape, *trailing_ones) for operand in operands]
 
 
 @layer_type("Bias", reads="bias_param")
@@ -126,11 +132,15 @@ class Scale(Broadcast):
     def setup(self) -> None:
         self.param = self.proto.scale_param
         super().setup()
-        self.blob_count += self.param.bias_term
+        if self.param.bias_term:
+            self.blob_count += 1
 
     def specs(self, operand: Shape) -> list[BlobSpec]:
         param = self.proto.scale_param
-        return super().specs(operand) + [BlobSpec(operand, param.bias_filler)] * param.bias_term
+        specs = super().specs(operand)
+        if param.bias_term:
+            specs.append(BlobSpec(operand, param.bias_filler))
+        return specs
 
     def forward(self, x: Tensor, *given: Tensor) -> Tensor:
         scale, *bias = self.operands(x, given)
@@ -142,13 +152,16 @@ class Reduction(Layer):
     precision = Precision.FLOAT32
 
     def top_shapes(self, *bottoms: Shape) -> Sequence[Shape]:
-        return [bottoms[0][: canonical_axis(self.proto.reduction_param.axis, bottoms[0])]]
+        axis = canonical_axis(self.proto.reduction_param.axis, bottoms[0])
+        return [bottoms[0][:axis]]
 
     def forward(self, x: Tensor) -> Tensor:
         param = self.proto.reduction_param
         factor = param.coeff
         if param.operation == param.MEAN:
             factor /= max(1, math.prod(x.shape[param.axis :]))
-        elif param.operation != param.SUM:
-            x = x.abs() if param.operation == param.ASUM else x.square()
+        elif param.operation == param.ASUM:
+            x = x.abs()
+        elif param.operation == param.SUMSQ:
+            x = x.square()
         return x.flatten(param.axis).sum(-1) * factor

@@ -1,4 +1,4 @@
-"""What every layer has in common, and the registry of layer types."""
+"""The base class of all layers, and the registry of layer types."""
 
 import sys
 from collections.abc import Callable, Sequence
@@ -9,10 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from sparkdl.arrays import Shape
-from sparkdl.errors import SparkdlError, format_count, format_shape
+from sparkdl.errors import format_count
 from sparkdl.models.caffe.formats import caffe_pb2 as pb
 from sparkdl.models.caffe.formats.data_layers import LabelRange
 from sparkdl.models.caffe.formats.definitions import NetFiles
+from sparkdl.models.caffe.layers.checks import require
 from sparkdl.models.caffe.layers.precision import (
     Precision,
     at_least_float32,
@@ -21,23 +22,26 @@ from sparkdl.models.caffe.layers.precision import (
 )
 from sparkdl.models.caffe.net.fillers import fill
 
+#: Stands for no upper limit in `bottom_count` and `top_count`.
 MANY = sys.maxsize
+#: The fix that ends every error about weights that do not fit their layer.
 RENAME = "To train it from scratch, rename the layer."
-FLT_MIN, FLT_MAX = torch.finfo(torch.float32).tiny, torch.finfo(torch.float32).max
+FLT_MIN = torch.finfo(torch.float32).tiny
+FLT_MAX = torch.finfo(torch.float32).max
 
 
 @dataclass(frozen=True)
 class BlobSpec:
-    """A tensor that a layer keeps."""
+    """Describes one of a layer's own tensors, such as its weight or its bias."""
 
     shape: Shape
     filler: pb.FillerParameter = field(default_factory=pb.FillerParameter)
     #: False for a statistic, which is saved with the weights but never gets a gradient.
     learned: bool = True
-    #: First values that take the filler's place.
+    #: Starting values, which are used in place of the filler.
     initial: Tensor | None = None
 
-    def start(self, tensor: Tensor) -> None:
+    def initialize(self, tensor: Tensor) -> None:
         if self.initial is None:
             fill(tensor, self.filler)
         else:
@@ -45,37 +49,40 @@ class BlobSpec:
 
 
 class Layer(nn.Module):
-    """A subclass reads its options in `setup`, states its shapes, and computes in `forward`.
+    """One layer of a Caffe net.
 
-    `forward` takes one tensor for each bottom and returns one, or a sequence, for the tops.
-    Any method may raise SparkdlError: the net adds the file, the line and the layer's name.
+    A subclass reads its options in `setup`, states its shapes in `top_shapes` and `blob_specs`, and
+    computes in `forward`, which takes one tensor for each bottom and returns a tensor, or a
+    sequence of them, for the tops. Any method may raise SparkdlError: the net adds the file, the
+    line and the layer's name.
     """
 
-    #: The least and the most that the layer takes.
+    #: The least and the most bottoms, and tops, that the layer takes.
     bottom_count = (1, 1)
     top_count = (1, 1)
     #: Its first top counts towards the loss unless `loss_weight` says otherwise.
     is_loss = False
     #: Its top is new memory that its backward pass does not read, so a consumer may overwrite it.
-    top_is_scratch = False
-    #: `forward` takes `in_place=True`, as leave to overwrite its bottom.
+    top_can_be_overwritten = False
+    #: `forward` takes `in_place=True`, which allows it to overwrite its bottom.
     can_overwrite = False
     #: It must run in training even when no loss depends on it.
     has_effects = False
     #: How many tensors it keeps.
     blob_count = 0
-    #: It knows its tensors only once it has seen its bottoms' shapes, even if a model has them.
+    #: It needs its bottoms' shapes to know its own tensors, even when a model gives the weights.
     needs_shapes = False
-    #: Its result depends on the batches before, so they must come in order and to one place.
+    #: Its result depends on earlier batches, so one process must run them all, in order.
     carries_state = False
-    #: It asks for `debug_info` for itself.
+    #: It logs the lines of `debug_info` even when the net as a whole does not.
     traced = False
     #: The type that it computes in under autocast. A loss never computes in less than float32.
     precision = Precision.BOTTOMS
 
     def __init__(self, proto: pb.LayerParameter, files: NetFiles) -> None:
         super().__init__()
-        self.proto, self.files = proto, files
+        self.proto = proto
+        self.files = files
         self.blob_shapes: list[Shape] = []
         smoothing = proto.loss_param.label_smoothing
         require(
@@ -110,18 +117,22 @@ class Layer(nn.Module):
         return bottoms[:1]
 
     def blob_specs(self, *bottoms: Shape) -> Sequence[BlobSpec]:
+        """Describes the layer's own tensors, for bottoms of these shapes."""
         return ()
 
     def blob_specs_from(self, stored: Sequence[Shape]) -> Sequence[BlobSpec]:
-        """The same when the bottoms are unknown, and a model's blobs must give the sizes."""
+        """Describes them from the shapes in a model, for when the bottoms' shapes are unknown."""
         return [BlobSpec(shape) for shape in stored]
 
     def label_range(self, *bottoms: Shape) -> LabelRange | None:
-        """What its second or its only bottom may hold, if that is class labels."""
+        """The labels that it accepts, if its second or its only bottom holds class labels."""
         return None
 
     def mean_weights(self, *bottoms: Tensor) -> Sequence[Tensor] | None:
-        """What each top is a mean over, where that is not simply the records of the batch."""
+        """For each top, how many values it is the mean of. These weight a mean over batches.
+
+        None says that each top is a mean over the records of the batch.
+        """
         return None
 
     def statistics(self) -> list[Tensor]:
@@ -130,11 +141,12 @@ class Layer(nn.Module):
 
     @property
     def in_training(self) -> bool:
-        """A layer's own `phase` holds whatever mode the net is in."""
+        """Whether it computes as in training. A layer's own `phase` overrides the net's mode."""
         return self.proto.phase == pb.TRAIN if self.proto.HasField("phase") else self.training
 
     @property
     def stored_blobs(self) -> list[Tensor]:
+        """Its registered parameters. A shared one has the shape that its first layer gave it."""
         return [getattr(self, f"blob{index}") for index in range(len(self.blob_shapes))]
 
     @property
@@ -147,7 +159,7 @@ class Layer(nn.Module):
         ]
 
     def keyed_blobs(self) -> dict[int | str, Tensor]:
-        """Its tensors by what a model knows them by."""
+        """Its tensors by their keys in a model: an index, or a name in a torch module."""
         return dict(enumerate(self.blobs))
 
     def add_blob(self, parameter: nn.Parameter, shape: Shape) -> None:
@@ -159,12 +171,13 @@ class Layer(nn.Module):
 
 
 class Source(Layer):
-    """A layer that may have no bottom to take its device from."""
+    """A layer that may have no bottom, and so takes its device and type from a buffer."""
 
-    anchor: Tensor
+    #: A scalar that moves with the net. New tensors are made like it.
+    prototype: Tensor
 
     def setup(self) -> None:
-        self.register_buffer("anchor", torch.zeros(()), persistent=False)
+        self.register_buffer("prototype", torch.zeros(()), persistent=False)
 
 
 L = TypeVar("L", bound=type[Layer])
@@ -174,88 +187,29 @@ OPTIONS_READ: dict[str, list[str]] = {}
 
 
 def layer_type(name: str, reads: str = "") -> Callable[[L], L]:
-    """Registers a class under this value of `type`."""
+    """Registers a class for this value of `type`. `reads` lists its `*_param` blocks."""
 
     def register(layer: L) -> L:
-        LAYER_TYPES[name], OPTIONS_READ[name] = layer, reads.split()
+        LAYER_TYPES[name] = layer
+        OPTIONS_READ[name] = reads.split()
         return layer
 
     return register
 
 
-def is_tracing() -> bool:
-    """The layers' operations are being recorded, so they cannot look at values."""
-    return torch.compiler.is_exporting() or torch._C._len_torch_dispatch_stack() > 0
-
-
 def filler_or(param: Any, value: float) -> pb.FillerParameter:
-    """The `filler` of `param`, or a constant one."""
+    """Returns the `filler` of `param`, or else one that fills with `value`."""
     return param.filler if param.HasField("filler") else pb.FillerParameter(value=value)
-
-
-def with_value(tensor: Tensor, value: Tensor) -> Tensor:
-    """`value`, with the gradient of `tensor`. Caffe often clamps a result but not its gradient."""
-    return value.detach() + (tensor - tensor.detach()) if tensor.requires_grad else value
-
-
-def as_four_axes(shape: Shape) -> Shape:
-    """Caffe's oldest layers see every blob as num x channels x height x width."""
-    require(len(shape) <= 4, f"its bottom is {format_shape(shape)}, but it takes 4 axes at most.")
-    return (*shape, 1, 1, 1, 1)[:4]
-
-
-def canonical_axis(axis: int, shape: Shape) -> int:
-    """`axis` counted from the front."""
-    if not -len(shape) <= axis < len(shape):
-        raise SparkdlError(f"axis {axis} is out of range for a bottom of {format_shape(shape)}.")
-    return axis % len(shape)
-
-
-def require(condition: object, message: str) -> None:
-    if not condition:
-        raise SparkdlError(message)
-
-
-def require_same_shapes(bottoms: Sequence[Shape]) -> None:
-    found = " and ".join(map(format_shape, dict.fromkeys(bottoms)))
-    require(len(set(bottoms)) == 1, f"its bottoms are {found}, but they must have one shape.")
-
-
-def require_images(shape: Shape) -> None:
-    require(
-        len(shape) == 4,
-        f"its bottom is {format_shape(shape)}, but it needs batch x channels x height x width.",
-    )
-
-
-def channels_last(images: Tensor) -> Tensor:
-    """The same values with channels innermost, the layout in which torch's kernels are fastest."""
-    _, channels, height, width = images.shape
-    if torch.compiler.is_exporting():
-        return images
-    if channels > 1:
-        return images.contiguous(memory_format=torch.channels_last)
-    # With one channel both layouts are the same memory, and only the strides say which is meant.
-    return images.reshape(len(images), height, width, 1).permute(0, 3, 1, 2)
-
-
-def sliding_windows(x: Tensor, axis: int, taps: int, stride: int, dilation: int = 1) -> Tensor:
-    """`axis` becomes the windows' positions, and a new last axis holds the values of each.
-
-    Tensor.unfold does the same, but its compiled backward pass can write outside its buffer.
-    """
-    last_start = x.shape[axis] - dilation * (taps - 1) - 1
-    columns = []
-    for tap in range(taps):
-        reached = x.narrow(axis, tap * dilation, last_start + 1)
-        columns.append(reached.movedim(axis, 0)[::stride].movedim(0, axis))
-    return torch.stack(columns, -1)
 
 
 def _check_count(kind: str, noun: str, found: int, allowed: tuple[int, int]) -> None:
     least, most = allowed
-    takes = f"{least}" if least == most else f"{least} or more" if most == MANY else None
+    if least == most:
+        takes = f"{least}"
+    elif most == MANY:
+        takes = f"{least} or more"
+    else:
+        takes = f"{least} to {most}"
     require(
-        least <= found <= most,
-        f"it has {format_count(found, noun)}, but {kind} takes {takes or f'{least} to {most}'}.",
+        least <= found <= most, f"it has {format_count(found, noun)}, but {kind} takes {takes}."
     )

@@ -8,27 +8,21 @@ from torch.nn import functional as F
 
 from sparkdl.arrays import Shape
 from sparkdl.models.caffe.formats.data_layers import LabelRange
-from sparkdl.models.caffe.layers.base import (
-    BlobSpec,
-    Layer,
-    canonical_axis,
-    channels_last,
-    is_tracing,
-    layer_type,
-    require,
-)
+from sparkdl.models.caffe.layers.base import BlobSpec, Layer, layer_type
+from sparkdl.models.caffe.layers.checks import canonical_axis, require
 from sparkdl.models.caffe.layers.labels import check_indices
+from sparkdl.models.caffe.layers.operations import channels_last, is_tracing
 from sparkdl.models.caffe.layers.precision import Precision
 
 
 @layer_type("InnerProduct", reads="inner_product_param")
 class InnerProduct(Layer):
     precision = Precision.AUTOCAST
-    top_is_scratch = True
+    top_can_be_overwritten = True
 
     def setup(self) -> None:
         self.param = self.proto.inner_product_param
-        self.blob_count = 1 + self.param.bias_term
+        self.blob_count = 2 if self.param.bias_term else 1
         require(self.param.num_output, "it needs a num_output of 1 or more.")
 
     def top_shapes(self, *bottoms: Shape) -> Sequence[Shape]:
@@ -39,32 +33,42 @@ class InnerProduct(Layer):
         return self._specs(math.prod(bottoms[0][self.param.axis :]))
 
     def blob_specs_from(self, stored: Sequence[Shape]) -> Sequence[BlobSpec]:
-        return self._specs((1, 1, *stored[0])[-2 if self.param.transpose else -1])
+        # The ones stand in for missing axes. Loading reports such a weight as not fitting.
+        rows, columns = (1, 1, *stored[0])[-2:]
+        return self._specs(rows if self.param.transpose else columns)
 
     def _specs(self, inputs: int) -> Sequence[BlobSpec]:
         outputs = self.param.num_output
         weight = (inputs, outputs) if self.param.transpose else (outputs, inputs)
-        bias = BlobSpec((outputs,), self.param.bias_filler)
-        return [BlobSpec(weight, self.param.weight_filler), bias][: self.blob_count]
+        specs = [BlobSpec(weight, self.param.weight_filler)]
+        if self.param.bias_term:
+            specs.append(BlobSpec((outputs,), self.param.bias_filler))
+        return specs
 
     def forward(self, x: Tensor) -> Tensor:
         weight, *bias = self.blobs
-        weight = weight.t() if self.param.transpose else weight
+        if self.param.transpose:
+            weight = weight.t()
         if x.dim() == 4 and x.requires_grad and not (x.is_contiguous() or is_tracing()):
-            # Or the layers before would take the gradient's layout, and copy to and from it.
-            (x := x.view_as(x)).register_hook(
-                lambda back: None if back is None else channels_last(back)
-            )
+            # The bottom is channels-last, but its gradient would not be. The earlier layers would
+            # then copy between the two layouts. The view keeps the hook to this layer's gradient.
+            x = x.view_as(x)
+            x.register_hook(_gradient_to_channels_last)
         return F.linear(x.flatten(self.param.axis), weight, *bias)
+
+
+def _gradient_to_channels_last(gradient: Tensor | None) -> Tensor | None:
+    return None if gradient is None else channels_last(gradient)
 
 
 @layer_type("Embed", reads="embed_param")
 class Embed(Layer):
-    top_is_scratch = True
+    top_can_be_overwritten = True
 
     def setup(self) -> None:
-        self.param = param = self.proto.embed_param
-        self.blob_count = 1 + param.bias_term
+        param = self.proto.embed_param
+        self.param = param
+        self.blob_count = 2 if param.bias_term else 1
         require(param.num_output and param.input_dim, "it needs a num_output and an input_dim.")
 
     def top_shapes(self, *bottoms: Shape) -> Sequence[Shape]:
@@ -72,8 +76,10 @@ class Embed(Layer):
 
     def blob_specs(self, *bottoms: Shape) -> Sequence[BlobSpec]:
         param = self.param
-        weight = BlobSpec((param.input_dim, param.num_output), param.weight_filler)
-        return [weight, BlobSpec((param.num_output,), param.bias_filler)][: self.blob_count]
+        specs = [BlobSpec((param.input_dim, param.num_output), param.weight_filler)]
+        if param.bias_term:
+            specs.append(BlobSpec((param.num_output,), param.bias_filler))
+        return specs
 
     def blob_specs_from(self, stored: Sequence[Shape]) -> Sequence[BlobSpec]:
         return self.blob_specs()
@@ -82,7 +88,8 @@ class Embed(Layer):
         return LabelRange(self.param.input_dim)
 
     def forward(self, x: Tensor) -> Tensor:
-        indices, (weight, *bias) = x.detach().long(), self.blobs
+        weight, *bias = self.blobs
+        indices = x.detach().long()
         check_indices(indices, len(weight), "index", "rows (input_dim)")
         rows = F.embedding(indices, weight)
         return rows + bias[0] if bias else rows

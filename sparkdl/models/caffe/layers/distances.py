@@ -10,12 +10,16 @@ from torch.nn import functional as F
 from sparkdl.arrays import Shape
 from sparkdl.errors import format_shape
 from sparkdl.models.caffe.formats import caffe_pb2 as pb
-from sparkdl.models.caffe.layers.base import Layer, layer_type, require, with_value
-from sparkdl.models.caffe.layers.labels import warn_of_spare_labels
+from sparkdl.models.caffe.layers.base import Layer, layer_type
+from sparkdl.models.caffe.layers.checks import require
+from sparkdl.models.caffe.layers.labels import warn_of_extra_labels
 from sparkdl.models.caffe.layers.losses import Normalizer
+from sparkdl.models.caffe.layers.operations import with_value
 
 
 class Distance(Layer):
+    """A loss whose first two bottoms have the same batch size and equally many values."""
+
     bottom_count = (2, 2)
     is_loss = True
 
@@ -32,7 +36,8 @@ class Distance(Layer):
 @layer_type("EuclideanLoss")
 class EuclideanLoss(Distance):
     def forward(self, x: Tensor, target: Tensor) -> Tensor:
-        return (x - target.reshape(x.shape)).square().sum() / (2 * max(1, len(x)))
+        difference = x - target.reshape(x.shape)
+        return difference.square().sum() / (2 * max(1, len(x)))
 
 
 @layer_type("SigmoidCrossEntropyLoss", reads="loss_param")
@@ -44,9 +49,11 @@ class SigmoidCrossEntropyLoss(Distance):
         return self.normalizer.mean_weights(bottoms[1])
 
     def forward(self, x: Tensor, target: Tensor) -> Tensor:
-        target, ignored = target.detach().reshape(x.shape), self.normalizer.ignored
+        target = target.detach().reshape(x.shape)
         losses = F.binary_cross_entropy_with_logits(x, target, reduction="none")
-        return self.normalizer.reduce(losses, None if ignored is None else target.long() != ignored)
+        ignored = self.normalizer.ignored
+        valid = None if ignored is None else target.long() != ignored
+        return self.normalizer.reduce(losses, valid)
 
 
 @layer_type("ContrastiveLoss", reads="contrastive_loss_param")
@@ -56,24 +63,27 @@ class ContrastiveLoss(Distance):
     def top_shapes(self, *bottoms: Shape) -> Sequence[Shape]:
         first, _, similar = bottoms
         pairs = math.prod(first[:1])
-        has_spare_labels = math.prod(similar) > pairs and math.prod(similar[1:]) == 1
+        has_extra_labels = math.prod(similar) > pairs and math.prod(similar[1:]) == 1
         require(
-            math.prod(first[2:]) == 1 and (math.prod(similar) == pairs or has_spare_labels),
+            math.prod(first[2:]) == 1 and (math.prod(similar) == pairs or has_extra_labels),
             f"its bottoms are {', '.join(map(format_shape, bottoms))}, but it needs two vectors "
             "and one label for each pair.",
         )
-        warn_of_spare_labels(self, similar, pairs)
+        warn_of_extra_labels(self, similar, pairs)
         return super().top_shapes(*bottoms)
 
     def forward(self, first: Tensor, second: Tensor, labels: Tensor) -> Tensor:
         param = self.proto.contrastive_loss_param
         similar = labels.flatten()[: len(first)].long() != 0
-        squared = (first - second.reshape(first.shape)).unsqueeze(-1).flatten(1).square().sum(1)
+        difference = first - second.reshape(first.shape)
+        squared = difference.unsqueeze(-1).flatten(1).square().sum(1)
         if param.legacy_version:
-            apart = (param.margin - squared).relu()
+            dissimilar_loss = (param.margin - squared).relu()
         else:
             distance = squared.detach().sqrt()
-            short = (param.margin - distance).relu()
+            shortfall = (param.margin - distance).relu()
             # Caffe's 1e-4 keeps the gradient finite where the two vectors are the same.
-            apart = with_value(-squared * short / (distance + 1e-4), short.square())
-        return torch.where(similar, squared, apart).sum() / (2 * max(1, len(first)))
+            dissimilar_loss = with_value(
+                -squared * shortfall / (distance + 1e-4), shortfall.square()
+            )
+        return torch.where(similar, squared, dissimilar_loss).sum() / (2 * max(1, len(first)))

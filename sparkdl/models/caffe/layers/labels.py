@@ -1,4 +1,4 @@
-"""What the layers that compare scores with class labels share."""
+"""The base class and the checks of the layers that compare scores with class labels."""
 
 import math
 
@@ -9,7 +9,9 @@ from sparkdl.arrays import Shape
 from sparkdl.errors import SparkdlError, format_shape
 from sparkdl.logs import warn_once
 from sparkdl.models.caffe.formats.data_layers import LabelRange
-from sparkdl.models.caffe.layers.base import Layer, canonical_axis, is_tracing, require
+from sparkdl.models.caffe.layers.base import Layer
+from sparkdl.models.caffe.layers.checks import canonical_axis, require
+from sparkdl.models.caffe.layers.operations import is_tracing
 
 
 class Classifier(Layer):
@@ -20,12 +22,12 @@ class Classifier(Layer):
     ignored: int | None = None
 
     def layout(self, scores: Shape) -> tuple[int, int, int]:
-        """The scores as outer x classes x inner."""
+        """Returns the sizes of the scores as outer x classes x inner."""
         axis = canonical_axis(self.axis, scores)
         return math.prod(scores[:axis]), scores[axis], math.prod(scores[axis + 1 :])
 
     def check_shapes(self, scores: Shape, labels: Shape) -> int:
-        """Returns the number of classes."""
+        """Checks that there is one label for each prediction, and returns the number of classes."""
         outer, classes, inner = self.layout(scores)
         require(
             math.prod(labels) == outer * inner,
@@ -38,12 +40,14 @@ class Classifier(Layer):
         return LabelRange(self.layout(bottoms[0])[1], self.ignored)
 
     def arrange(self, scores: Tensor, labels: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
-        """Scores (outer x classes x inner), and targets and their validity (outer x 1 x inner).
+        """Returns the scores, the labels as int64 targets, and which of the targets are valid.
 
-        An ignored label's target is 0. Validity is None where no label is ignored.
+        The scores are outer x classes x inner, and the other two are outer x 1 x inner. An ignored
+        label's target is 0. The third value is None if the layer has no ignore_label.
         """
         outer, classes, inner = self.layout(scores.shape)
-        targets, valid = labels.detach().reshape(outer, 1, inner).long(), None
+        targets = labels.detach().reshape(outer, 1, inner).long()
+        valid = None
         if self.ignored is not None:
             valid = targets != self.ignored
             targets = targets * valid
@@ -51,8 +55,8 @@ class Classifier(Layer):
         return scores.reshape(outer, classes, inner), targets, valid
 
 
-def warn_of_spare_labels(layer: Layer, labels: Shape, used: int) -> None:
-    """For the losses in which Caffe reads the labels that it needs, and passes over the rest."""
+def warn_of_extra_labels(layer: Layer, labels: Shape, used: int) -> None:
+    """Warns for a loss in which Caffe reads the labels that it needs and ignores the rest."""
     if math.prod(labels) > used:
         warn_once(
             f'layer "{layer.proto.name}" reads only the first {used:,} of its '
@@ -61,7 +65,11 @@ def warn_of_spare_labels(layer: Layer, labels: Shape, used: int) -> None:
 
 
 def check_indices(indices: Tensor, count: int, what: str, things: str) -> None:
-    """On a GPU this would stall every step, so there the data path checks labels, on the host."""
+    """Refuses an index outside 0 to `count` - 1. `what` and `things` are the error's nouns.
+
+    It checks only on the CPU. On a GPU it would stall every step, so there the loader checks the
+    labels before it uploads them.
+    """
     if indices.device.type == "cpu" and not is_tracing() and indices.numel():
         for value in map(int, torch.aminmax(indices)):
             if not 0 <= value < count:

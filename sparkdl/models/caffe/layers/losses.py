@@ -10,8 +10,10 @@ from sparkdl.arrays import Shape
 from sparkdl.errors import format_shape
 from sparkdl.models.caffe.formats import caffe_pb2 as pb
 from sparkdl.models.caffe.formats.blobs import parse_blob_file
-from sparkdl.models.caffe.layers.base import FLT_MIN, layer_type, require, with_value
-from sparkdl.models.caffe.layers.labels import Classifier, warn_of_spare_labels
+from sparkdl.models.caffe.layers.base import FLT_MIN, layer_type
+from sparkdl.models.caffe.layers.checks import require
+from sparkdl.models.caffe.layers.labels import Classifier, warn_of_extra_labels
+from sparkdl.models.caffe.layers.operations import with_value
 
 #: The least probability of which the two older log losses take a logarithm.
 _LEAST_PROBABILITY = 1e-20
@@ -29,7 +31,11 @@ class Normalizer:
             self.mode = param.VALID if param.normalize else param.BATCH_SIZE
 
     def reduce(self, losses: Tensor, valid: Tensor | None) -> Tensor:
-        """`losses` has one value for each prediction, and the batch as its first axis."""
+        """Sums the valid losses, and divides the sum.
+
+        `losses` has one value for each prediction, and the batch as its first axis. `valid` has the
+        same shape, or is None if all are valid.
+        """
         total = losses.sum() if valid is None else losses.masked_fill(~valid, 0).sum()
         if self.mode == pb.LossParameter.NONE:
             return total
@@ -52,22 +58,26 @@ class SoftmaxWithLoss(Classifier):
 
     def setup(self) -> None:
         self.normalizer = Normalizer(self.proto.loss_param)
-        self.axis, self.ignored = self.proto.softmax_param.axis, self.normalizer.ignored
+        self.axis = self.proto.softmax_param.axis
+        self.ignored = self.normalizer.ignored
 
     def top_shapes(self, *bottoms: Shape) -> Sequence[Shape]:
         self.check_shapes(*bottoms[:2])
-        return [(), bottoms[0]][: len(self.proto.top) or 1]
+        # A second top holds the probabilities.
+        return [(), bottoms[0]] if len(self.proto.top) == 2 else [()]
 
     def mean_weights(self, *bottoms: Tensor) -> Sequence[Tensor] | None:
         return self.normalizer.mean_weights(bottoms[1])
 
     def forward(self, x: Tensor, labels: Tensor) -> list[Tensor]:
         scores, targets, valid = self.arrange(x, labels)
-        logs = scores.log_softmax(1)
-        losses = -logs.gather(1, targets)
+        log_probabilities = scores.log_softmax(1)
+        losses = -log_probabilities.gather(1, targets)
+        # Caffe clamps the probability at FLT_MIN for the loss, but not for its gradient.
         losses = with_value(losses, losses.detach().clamp(max=-math.log(FLT_MIN)))
-        if smoothing := self.proto.loss_param.label_smoothing:
-            losses = torch.lerp(losses, -logs.mean(1, keepdim=True), smoothing)
+        smoothing = self.proto.loss_param.label_smoothing
+        if smoothing:
+            losses = torch.lerp(losses, -log_probabilities.mean(1, keepdim=True), smoothing)
         return self.tops(x, losses, valid)
 
     def tops(self, x: Tensor, losses: Tensor, valid: Tensor | None) -> list[Tensor]:
@@ -77,7 +87,10 @@ class SoftmaxWithLoss(Classifier):
 
 @layer_type("InfogainLoss", reads="infogain_loss_param loss_param")
 class InfogainLoss(SoftmaxWithLoss):
-    """Its matrix, true class x predicted class, is a third bottom or the file `source`."""
+    """A softmax loss weighted by a matrix of true class x predicted class.
+
+    The matrix is the third bottom, or else the file that `source` names.
+    """
 
     bottom_count = (2, 3)
     matrix: Tensor
@@ -102,15 +115,19 @@ class InfogainLoss(SoftmaxWithLoss):
 
     def forward(self, x: Tensor, labels: Tensor, *matrix: Tensor) -> list[Tensor]:
         scores, targets, valid = self.arrange(x, labels)
-        gains = (matrix[0].detach() if matrix else self.matrix).reshape(scores.shape[1], -1)
-        logs = scores.log_softmax(1)
-        logs = with_value(logs, logs.detach().clamp(min=math.log(_LEAST_PROBABILITY)))
-        losses = -(gains[targets[:, 0]].movedim(2, 1) * logs).sum(1, keepdim=True)
+        gains = matrix[0].detach() if matrix else self.matrix
+        gains = gains.reshape(scores.shape[1], -1)
+        log_probabilities = scores.log_softmax(1)
+        clamped = log_probabilities.detach().clamp(min=math.log(_LEAST_PROBABILITY))
+        log_probabilities = with_value(log_probabilities, clamped)
+        # Each label's row of the matrix is laid out like the scores: outer x classes x inner.
+        label_gains = gains[targets[:, 0]].movedim(2, 1)
+        losses = -(label_gains * log_probabilities).sum(1, keepdim=True)
         return self.tops(x, losses, valid)
 
 
 class FlatClassifierLoss(Classifier):
-    """A loss for which every axis after the first is classes."""
+    """A loss that flattens all axes after the first into one axis of classes."""
 
     is_loss = True
 
@@ -127,7 +144,7 @@ class HingeLoss(FlatClassifierLoss):
     def top_shapes(self, *bottoms: Shape) -> Sequence[Shape]:
         scores, labels = bottoms
         if scores and labels[:1] == scores[:1] and math.prod(labels) > scores[0]:
-            warn_of_spare_labels(self, labels, scores[0])
+            warn_of_extra_labels(self, labels, scores[0])
             return [()]
         return super().top_shapes(*bottoms)
 
@@ -135,15 +152,19 @@ class HingeLoss(FlatClassifierLoss):
         if x.dim() and labels.shape[:1] == x.shape[:1]:
             labels = labels.flatten()[: len(x)]
         scores, targets, _ = self.arrange(x, labels)
-        margins = (1 + scores.scatter(1, targets, -scores.gather(1, targets))).relu()
-        squared = self.proto.hinge_loss_param.norm == pb.HingeLossParameter.L2
-        return (margins.square() if squared else margins).sum() / max(1, len(scores))
+        # The score of the true class is negated, so that one formula serves all classes.
+        signed = scores.scatter(1, targets, -scores.gather(1, targets))
+        margins = (1 + signed).relu()
+        if self.proto.hinge_loss_param.norm == pb.HingeLossParameter.L2:
+            margins = margins.square()
+        return margins.sum() / max(1, len(scores))
 
 
 @layer_type("MultinomialLogisticLoss")
 class MultinomialLogisticLoss(FlatClassifierLoss):
     def forward(self, x: Tensor, labels: Tensor) -> Tensor:
         probabilities, targets, _ = self.arrange(x, labels)
-        own = probabilities.gather(1, targets)
-        own = with_value(own, own.detach().clamp(min=_LEAST_PROBABILITY))
-        return -own.log().sum() / max(1, len(own))
+        label_probability = probabilities.gather(1, targets)
+        clamped = label_probability.detach().clamp(min=_LEAST_PROBABILITY)
+        label_probability = with_value(label_probability, clamped)
+        return -label_probability.log().sum() / max(1, len(label_probability))

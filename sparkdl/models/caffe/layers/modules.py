@@ -14,11 +14,14 @@ from sparkdl import user_code
 from sparkdl.arrays import Shape
 from sparkdl.errors import SparkdlError, format_names, format_shape
 from sparkdl.models.caffe.formats.models import Blobs
-from sparkdl.models.caffe.layers.base import LAYER_TYPES, MANY, RENAME, Layer, require
+from sparkdl.models.caffe.layers.base import LAYER_TYPES, MANY, RENAME, Layer
+from sparkdl.models.caffe.layers.checks import require
 from sparkdl.models.caffe.layers.precision import Precision
 from sparkdl.user_code import running
 
 Factory = TypeVar("Factory", bound=Callable[..., nn.Module])
+#: Takes one tensor for each bottom, and returns one for each top.
+_Forward = Callable[..., Sequence[Tensor]]
 
 
 @overload
@@ -52,13 +55,16 @@ def register_layer(name: str, factory: Any = None) -> Any:
 
 
 class ModuleLayer(Layer):
-    """Its tensors are its module's `state_dict`, and are stored with their names."""
+    """A layer that runs a torch module. Its tensors are the module's `state_dict`, by name."""
 
-    bottom_count = top_count = (1, MANY)
+    bottom_count = (1, MANY)
+    top_count = (1, MANY)
     precision = Precision.AUTOCAST
     module: nn.Module
 
     def create(self, factory: Callable[..., Any], arguments: str) -> None:
+        """Makes the module. `arguments` is a dict of keywords, as JSON or as a Python literal."""
+        #: What errors call the module.
         self.label = getattr(factory, "__name__", self.proto.type)
         keywords = _parse_keywords(arguments)
         #: Submodules that do not learn, and stay in evaluation mode.
@@ -90,25 +96,26 @@ class ModuleLayer(Layer):
         return dict(self.named_tensors().items())
 
     def share(self, owner: "ModuleLayer") -> None:
-        theirs, ours = (
-            {name: tensor.shape for name, tensor in each.named_tensors().items()}
-            for each in (owner, self)
-        )
+        """Uses the module of `owner` in place of its own."""
         require(
-            theirs == ours,
+            self._tensor_shapes() == owner._tensor_shapes(),
             f'it uses the module of layer "{owner.proto.name}", whose tensors are not like its '
             "own. Give both the same type and arguments.",
         )
         self.module = owner.module
 
+    def _tensor_shapes(self) -> dict[str, Shape]:
+        return {name: tuple(tensor.shape) for name, tensor in self.named_tensors().items()}
+
     def load(self, blobs: Blobs, source: str) -> None:
+        """Copies in the weights of a model, which errors call `source`."""
         tensors = self.named_tensors()
-        if odd := [
-            str(name) for name in (*tensors, *blobs) if (name in blobs) != (name in tensors)
-        ]:
+        unmatched = [name for name in tensors if name not in blobs]
+        unmatched += [str(key) for key in blobs if key not in tensors]
+        if unmatched:
             raise SparkdlError(
                 f"its module and its weights in {source} do not have the same tensors: "
-                f"{format_names(odd, 5)} are in only one. {RENAME}"
+                f"{format_names(unmatched, 5)} are in only one. {RENAME}"
             )
         for name, tensor in tensors.items():
             require(
@@ -119,16 +126,19 @@ class ModuleLayer(Layer):
             tensor.detach().copy_(torch.from_numpy(blobs[name]))
 
     def statistics(self) -> list[Tensor]:
-        norms = [each for each in self.module.modules() if isinstance(each, _NormBase)]
-        found = [(each.running_mean, each.running_var) for each in norms if each.training]
-        return [tensor for pair in found for tensor in pair if tensor is not None]
+        tensors = []
+        for part in self.module.modules():
+            if isinstance(part, _NormBase) and part.training:
+                tensors += [part.running_mean, part.running_var]
+        return [tensor for tensor in tensors if tensor is not None]
 
     def top_shapes(self, *bottoms: Shape) -> Sequence[Shape]:
         if bottoms not in self._shapes:
-            self._shapes[bottoms] = self.rehearse(
-                lambda *inputs: self.tops(self.module(*inputs)), bottoms
-            )
+            self._shapes[bottoms] = self.measure_top_shapes(self._run_module, bottoms)
         return self._shapes[bottoms]
+
+    def _run_module(self, *inputs: Tensor) -> list[Tensor]:
+        return self.tops(self.module(*inputs))
 
     def train(self, mode: bool = True) -> "ModuleLayer":
         self.training = mode
@@ -136,23 +146,26 @@ class ModuleLayer(Layer):
         return self
 
     def set_mode(self) -> None:
+        """Puts the module in the layer's mode, but keeps frozen submodules in evaluation mode."""
         self.module.train(self.in_training)
         for name in self.frozen:
             self.module.get_submodule(name).training = False
+        # The module itself may be among the frozen ones, and `forward` reads its flag.
         self.module.training = self.in_training
 
     def forward(self, *bottoms: Tensor) -> list[Tensor]:
-        # A test net uses the training net's module.
+        # A test net shares the training net's module, so the other net may have changed its mode.
         if self.module.training != self.in_training:
             self.set_mode()
         with running(self.label):
-            return self.tops(self.module(*self.prepared(bottoms)))
+            return self._run_module(*self.copy_bottoms(bottoms))
 
-    def prepared(self, bottoms: Sequence[Tensor]) -> list[Tensor]:
-        """Users' code may overwrite its input, or `view` it, which needs the plain layout."""
+    def copy_bottoms(self, bottoms: Sequence[Tensor]) -> list[Tensor]:
+        """Makes contiguous copies, since the user's code may overwrite or `view` its inputs."""
         return [x.clone(memory_format=torch.contiguous_format) for x in bottoms]
 
     def tops(self, result: Any) -> list[Tensor]:
+        """Turns what the module returned into one floating-point tensor for each top."""
         tops = list(result) if isinstance(result, list | tuple) else [result]
         require(
             len(tops) == len(self.proto.top) and all(isinstance(top, Tensor) for top in tops),
@@ -161,44 +174,61 @@ class ModuleLayer(Layer):
         )
         return [top if top.is_floating_point() else top.float() for top in tops]
 
-    def rehearse(
-        self, run: Callable[..., Sequence[Tensor]], bottoms: Sequence[Shape]
-    ) -> list[Shape]:
-        """Runs it on zeros. A large batch is inferred from two small ones, if they show how."""
-        device = next((each.device for each in self.stored_blobs), torch.device("cpu"))
-
-        def shapes(inputs: Sequence[Shape]) -> list[Shape]:
-            return [
-                tuple(top.shape)
-                for top in run(*(torch.zeros(each, device=device) for each in inputs))
-            ]
-
+    def measure_top_shapes(self, run: _Forward, bottoms: Sequence[Shape]) -> list[Shape]:
+        """Calls `run` on zeros, in evaluation mode, and returns the shapes of its results."""
+        device = next((blob.device for blob in self.stored_blobs), torch.device("cpu"))
         self.module.eval()
         try:
             with torch.no_grad(), running(self.label):
-                if len({each[:1] for each in bottoms}) == 1 and bottoms[0][:1] > (3,):
-                    with suppress(Exception):
-                        one, two = (
-                            shapes([(count, *each[1:]) for each in bottoms]) for count in (1, 2)
-                        )
-                        if all(
-                            a[:1] == (1,) and b == (2, *a[1:])
-                            for a, b in zip(one, two, strict=True)
-                        ):
-                            return [(bottoms[0][0], *each[1:]) for each in one]
-                return shapes(bottoms)
+                shapes = _shapes_from_small_batches(run, bottoms, device)
+                if shapes is None:
+                    shapes = _result_shapes(run, bottoms, device)
+                return shapes
         finally:
             self.set_mode()
 
 
 class Registered(ModuleLayer):
+    """A layer of a type that `register_layer` has added."""
+
     def setup(self) -> None:
         self.create(user_code.REGISTERED[self.proto.type], self.proto.python_param.param_str)
+
+
+def _result_shapes(run: _Forward, bottoms: Sequence[Shape], device: torch.device) -> list[Shape]:
+    zeros = [torch.zeros(shape, device=device) for shape in bottoms]
+    return [tuple(top.shape) for top in run(*zeros)]
+
+
+def _shapes_from_small_batches(
+    run: _Forward, bottoms: Sequence[Shape], device: torch.device
+) -> list[Shape] | None:
+    """Infers the shapes for a large batch from batches of 1 and 2, which cost much less.
+
+    Returns None unless the first axis of every bottom and every top is plainly the batch.
+    """
+    first_axes = {shape[:1] for shape in bottoms}
+    if len(first_axes) != 1 or not bottoms[0]:
+        return None
+    batch_size = bottoms[0][0]
+    if batch_size <= 3:
+        return None
+    try:
+        for_one = _result_shapes(run, [(1, *shape[1:]) for shape in bottoms], device)
+        for_two = _result_shapes(run, [(2, *shape[1:]) for shape in bottoms], device)
+    except Exception:
+        # The module may take only its own batch size.
+        return None
+    for one, two in zip(for_one, for_two, strict=True):
+        if one[:1] != (1,) or two != (2, *one[1:]):
+            return None
+    return [(batch_size, *shape[1:]) for shape in for_one]
 
 
 def _parse_keywords(text: str) -> dict[str, Any]:
     for parse in (json.loads, ast.literal_eval):
         with suppress(ValueError, SyntaxError, TypeError, RecursionError):
-            if isinstance(keywords := parse(text.strip() or "{}"), dict):
+            keywords = parse(text.strip() or "{}")
+            if isinstance(keywords, dict):
                 return keywords
     raise SparkdlError(f"""{text!r} is not a dict of keywords, such as '{{"size": 3}}'.""")

@@ -10,17 +10,9 @@ from torch.autograd.function import once_differentiable
 from torch.nn import functional as F
 
 from sparkdl.arrays import Shape
-from sparkdl.models.caffe.layers.base import (
-    BlobSpec,
-    Layer,
-    as_four_axes,
-    canonical_axis,
-    is_tracing,
-    layer_type,
-    require,
-    require_images,
-    with_value,
-)
+from sparkdl.models.caffe.layers.base import BlobSpec, Layer, layer_type
+from sparkdl.models.caffe.layers.checks import as_four_axes, canonical_axis, require, require_images
+from sparkdl.models.caffe.layers.operations import is_tracing, with_value
 from sparkdl.models.caffe.layers.precision import Precision
 
 
@@ -35,24 +27,26 @@ class LRN(Layer):
         return bottoms
 
     def forward(self, x: Tensor) -> Tensor:
-        param, size = self.param, self.param.local_size
+        param = self.param
+        size = param.local_size
         if param.norm_region == param.WITHIN_CHANNEL:
             # Caffe does not use k in this mode.
             squares = F.pad(x * x, (size // 2,) * 4)
             scale = 1 + param.alpha * F.avg_pool2d(squares, size, 1)
-            return x * _power(scale, param.beta)
+            return x * _inverse_power(scale, param.beta)
         # A product with a banded matrix is far faster than a window slid over the channels.
         channels = torch.arange(x.shape[1], device=x.device)
-        band = ((channels[:, None] - channels).abs() <= size // 2).to(x.dtype) * (
-            param.alpha / size
-        )
+        is_neighbour = (channels[:, None] - channels).abs() <= size // 2
+        band = is_neighbour.to(x.dtype) * (param.alpha / size)
         if is_tracing():
-            return x * _power(((x * x).movedim(1, 3) @ band).movedim(3, 1) + param.k, param.beta)
+            sums = ((x * x).movedim(1, 3) @ band).movedim(3, 1)
+            return x * _inverse_power(sums + param.k, param.beta)
         y: Tensor = _AcrossChannels.apply(x.movedim(1, 3), band, param.k, param.beta)  # type: ignore[no-untyped-call]
         return y.movedim(3, 1)
 
 
-def _power(scale: Tensor, beta: float) -> Tensor:
+def _inverse_power(scale: Tensor, beta: float) -> Tensor:
+    """Returns scale ** -beta. For Caffe's default of 0.75, two roots are faster than a power."""
     if beta != 0.75:
         return scale.pow(-beta)
     root = scale.rsqrt()
@@ -60,12 +54,15 @@ def _power(scale: Tensor, beta: float) -> Tensor:
 
 
 class _AcrossChannels(torch.autograd.Function):
-    """Caffe's own backward formula, which takes half the passes that autograd would."""
+    """LRN over N x H x W x C images, with `band` as a C x C matrix.
+
+    It uses Caffe's backward formula, which takes half the passes that autograd would.
+    """
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, band: Tensor, k: float, beta: float) -> Tensor:
         scale = ((x * x) @ band).add_(k)
-        factor = _power(scale, beta)
+        factor = _inverse_power(scale, beta)
         ctx.beta = beta
         ctx.save_for_backward(x, band, scale, factor)
         return x * factor
@@ -84,6 +81,7 @@ class Softmax(Layer):
     precision = Precision.FLOAT32
 
     def top_shapes(self, *bottoms: Shape) -> Sequence[Shape]:
+        # This refuses an axis that is out of range.
         canonical_axis(self.proto.softmax_param.axis, bottoms[0])
         return bottoms
 
@@ -93,10 +91,15 @@ class Softmax(Layer):
 
 @layer_type("BatchNorm", reads="batch_norm_param")
 class BatchNorm(Layer):
-    """Its tensors are decaying sums of means and of variances, and the weight of those sums."""
+    """Normalizes each channel. It has no learned scale or bias.
+
+    Its three tensors are a decaying sum of the batches' means, one of their variances, and the
+    total weight of those sums, by which both are divided.
+    """
 
     blob_count = 3
-    top_is_scratch = has_effects = True
+    top_can_be_overwritten = True
+    has_effects = True
 
     def setup(self) -> None:
         self.param = self.proto.batch_norm_param
@@ -109,6 +112,7 @@ class BatchNorm(Layer):
 
     @property
     def uses_batch(self) -> bool:
+        """Whether it normalizes by the batch's statistics, and not by the stored ones."""
         if self.param.HasField("use_global_stats"):
             return not self.param.use_global_stats
         return self.in_training
@@ -117,7 +121,7 @@ class BatchNorm(Layer):
         return self.stored_blobs if self.uses_batch else []
 
     def blob_specs(self, *bottoms: Shape) -> Sequence[BlobSpec]:
-        canonical_axis(0, bottoms[0])
+        canonical_axis(0, bottoms[0])  # This refuses a scalar.
         return self.blob_specs_from([bottoms[0][1:2]])
 
     def blob_specs_from(self, stored: Sequence[Shape]) -> Sequence[BlobSpec]:
@@ -137,21 +141,49 @@ class BatchNorm(Layer):
         return self.normalize(x, None, None)
 
     def normalize(self, x: Tensor, scale: Tensor | None, bias: Tensor | None) -> Tensor:
+        """Also applies the scale and the bias of a Scale layer that is fused with this one."""
         eps = self.param.eps
         if not self.uses_batch:
-            return torch.batch_norm(x, scale, bias, *self.moments(), False, 0, eps, True)
-        # With a momentum of 1, these become the batch's mean and its unbiased variance.
-        mean, variance = (torch.zeros_like(each) for each in self.blobs[:2])
+            mean, variance = self.moments()
+            return _batch_norm(x, scale, bias, mean, variance, training=False, eps=eps)
+        # These become the batch's mean and its unbiased variance.
+        mean, variance = (torch.zeros_like(blob) for blob in self.blobs[:2])
         if x.numel() == len(mean):
             # For the variance of one value torch would divide by zero. Caffe's is 0.
-            y = torch.batch_norm(x, scale, bias, None, None, True, 1, eps, True)
+            y = _batch_norm(x, scale, bias, mean=None, variance=None, training=True, eps=eps)
             mean = x.detach().flatten().to(mean.dtype)
         else:
-            y = torch.batch_norm(x, scale, bias, mean, variance, True, 1, eps, True)
+            y = _batch_norm(x, scale, bias, mean, variance, training=True, eps=eps)
         if x.numel():
             for total, new in zip(self.blobs, (mean, variance, mean.new_ones(1)), strict=True):
                 total.mul_(self.param.moving_average_fraction).add_(new)
         return y
+
+
+def _batch_norm(
+    x: Tensor,
+    scale: Tensor | None,
+    bias: Tensor | None,
+    mean: Tensor | None,
+    variance: Tensor | None,
+    training: bool,
+    eps: float,
+) -> Tensor:
+    """In training, the batch's statistics overwrite `mean` and `variance`.
+
+    F.batch_norm would refuse a batch with one value for each channel, which Caffe takes.
+    """
+    return torch.batch_norm(
+        x,
+        weight=scale,
+        bias=bias,
+        running_mean=mean,
+        running_var=variance,
+        training=training,
+        momentum=1 if training else 0,
+        eps=eps,
+        cudnn_enabled=True,
+    )
 
 
 @layer_type("MVN", reads="mvn_param")
@@ -162,12 +194,13 @@ class MVN(Layer):
         return [as_four_axes(bottoms[0])]
 
     def forward(self, x: Tensor) -> Tensor:
-        param, x = self.proto.mvn_param, x.reshape(as_four_axes(x.shape))
+        param = self.proto.mvn_param
+        x = x.reshape(as_four_axes(x.shape))
         axes = (1, 2, 3) if param.across_channels else (2, 3)
         centred = x - x.mean(axes, keepdim=True)
         if not param.normalize_variance:
             return centred
         variance = centred.square().mean(axes, keepdim=True)
         # Caffe adds eps to the deviation, and differentiates as if it were under the root.
-        spread = variance.detach().sqrt() + param.eps
-        return centred / with_value(variance / (2 * spread), spread)
+        deviation = variance.detach().sqrt() + param.eps
+        return centred / with_value(variance / (2 * deviation), deviation)

@@ -6,7 +6,8 @@ from torch import Tensor
 
 from sparkdl.arrays import Array, Shape
 from sparkdl.models.caffe.formats.row_files import RowFiles
-from sparkdl.models.caffe.layers.base import MANY, Layer, as_four_axes, layer_type, require
+from sparkdl.models.caffe.layers.base import MANY, Layer, layer_type
+from sparkdl.models.caffe.layers.checks import as_four_axes, require
 
 #: Takes a file's name, and one batch of rows for each of its datasets.
 RowSink = Callable[[str, Mapping[str, Array]], None]
@@ -26,7 +27,7 @@ class Silence(Layer):
 
 @layer_type("HDF5Output", reads="hdf5_output_param")
 class HDF5Output(Layer):
-    """Appends each batch. Caffe itself can write only one."""
+    """Appends each batch to an HDF5 file. Caffe itself can write only one batch."""
 
     bottom_count = (2, 2)
     top_count = (0, 0)
@@ -43,6 +44,6 @@ class HDF5Output(Layer):
         return []
 
     def forward(self, *bottoms: Tensor) -> list[Tensor]:
-        arrays = [x.detach().float().reshape(as_four_axes(x.shape)).cpu().numpy() for x in bottoms]
-        self.sink(self.file_name, dict(zip(("data", "label"), arrays, strict=True)))
+        data, label = (x.detach().float().reshape(as_four_axes(x.shape)) for x in bottoms)
+        self.sink(self.file_name, {"data": data.cpu().numpy(), "label": label.cpu().numpy()})
         return []

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from sparkdl.arrays import Shape
 from sparkdl.errors import format_shape
-from sparkdl.models.caffe.layers.base import MANY, Layer, canonical_axis, layer_type, require
+from sparkdl.models.caffe.layers.base import MANY, Layer, layer_type
+from sparkdl.models.caffe.layers.checks import canonical_axis, require
 from sparkdl.models.caffe.layers.labels import check_indices
 from sparkdl.models.caffe.layers.shapes import read_axis, with_size
 
@@ -19,14 +20,17 @@ class Slice(Layer):
 
     def setup(self) -> None:
         self.axis = read_axis(self.proto.slice_param, "slice_dim")
-        self.points, tops = list(self.proto.slice_param.slice_point), len(self.proto.top)
+        self.points = list(self.proto.slice_param.slice_point)
+        tops = len(self.proto.top)
         require(
             len(self.points) in (0, tops - 1),
             f"it has {len(self.points)} slice_point for {tops} tops. Give one fewer than the tops.",
         )
 
     def sizes(self, shape: Shape) -> list[int]:
-        size, tops = shape[canonical_axis(self.axis, shape)], len(self.proto.top)
+        """The size of each top along the axis."""
+        size = shape[canonical_axis(self.axis, shape)]
+        tops = len(self.proto.top)
         if not self.points:
             require(
                 size % tops == 0,
@@ -53,19 +57,22 @@ class Slice(Layer):
 class Crop(Layer):
     bottom_count = (2, 2)
 
-    def spans(self, shape: Shape, wanted: Shape) -> tuple[slice, ...]:
+    def spans(self, shape: Shape, target: Shape) -> tuple[slice, ...]:
+        """The slice of each axis of `shape`. From `axis` on, they have the sizes of `target`."""
         param = self.proto.crop_param
-        axis, offsets = canonical_axis(param.axis, shape), list(param.offset) or [0]
-        sizes = wanted[axis : len(shape)]
+        axis = canonical_axis(param.axis, shape)
+        offsets = list(param.offset) or [0]
+        sizes = target[axis : len(shape)]
         require(
-            len(wanted) >= len(shape),
-            f"it cannot crop {format_shape(shape)} to {format_shape(wanted)}, with fewer axes.",
+            len(target) >= len(shape),
+            f"it cannot crop {format_shape(shape)} to {format_shape(target)}, with fewer axes.",
         )
         require(
             len(offsets) in (1, len(sizes)),
             f"it has {len(offsets)} offset for {len(sizes)} axes. Give one, or one for each.",
         )
-        spans = [slice(at, at + n) for at, n in zip(offsets * len(sizes), sizes, strict=False)]
+        starts = offsets * len(sizes) if len(offsets) == 1 else offsets
+        spans = [slice(start, start + size) for start, size in zip(starts, sizes, strict=True)]
         require(
             all(span.stop <= size for span, size in zip(spans, shape[axis:], strict=True)),
             f"a crop of {format_shape(sizes)} at offset {format_shape(offsets)} does not fit in "
@@ -83,11 +90,11 @@ class Crop(Layer):
 @layer_type("BatchReindex")
 class BatchReindex(Layer):
     bottom_count = (2, 2)
-    top_is_scratch = True
+    top_can_be_overwritten = True
 
     def top_shapes(self, *bottoms: Shape) -> Sequence[Shape]:
         shape, indices = bottoms
-        canonical_axis(0, shape)
+        canonical_axis(0, shape)  # This refuses a scalar.
         require(len(indices) == 1, f"its indices are {format_shape(indices)}, not a vector.")
         return [indices + shape[1:]]
 
@@ -99,12 +106,16 @@ class BatchReindex(Layer):
 
 @layer_type("Filter")
 class Filter(Layer):
-    """Keeps the rows at which its last bottom is not 0. Its stated shapes are the largest."""
+    """Keeps the rows at which its last bottom is not 0.
+
+    `top_shapes` gives the shapes for when every row is kept.
+    """
 
     bottom_count = (2, MANY)
 
     def setup(self) -> None:
-        self.top_count = (len(self.proto.bottom) - 1,) * 2
+        tops = len(self.proto.bottom) - 1
+        self.top_count = (tops, tops)
 
     def top_shapes(self, *bottoms: Shape) -> Sequence[Shape]:
         *shapes, selector = bottoms

@@ -9,16 +9,19 @@ from torch import Tensor
 
 from sparkdl.arrays import Shape
 from sparkdl.errors import format_shape
-from sparkdl.models.caffe.layers.base import MANY, Layer, canonical_axis, layer_type, require
+from sparkdl.models.caffe.layers.base import MANY, Layer, layer_type
+from sparkdl.models.caffe.layers.checks import canonical_axis, require
 
 
 def read_axis(param: Any, old_name: str) -> int:
+    """Reads `axis`, or the older field `old_name` that means the same."""
     old = param.HasField(old_name)
     require(not (old and param.HasField("axis")), f"it sets both axis and {old_name}. Keep axis.")
     return int(getattr(param, old_name) if old else param.axis)
 
 
 def with_size(shape: Shape, axis: int, size: int) -> Shape:
+    """Returns `shape` with the size of one axis replaced."""
     axis = canonical_axis(axis, shape)
     return (*shape[:axis], size, *shape[axis + 1 :])
 
@@ -26,17 +29,17 @@ def with_size(shape: Shape, axis: int, size: int) -> Shape:
 @layer_type("Concat", reads="concat_param")
 class Concat(Layer):
     bottom_count = (1, MANY)
-    top_is_scratch = True
+    top_can_be_overwritten = True
 
     def setup(self) -> None:
         self.axis = read_axis(self.proto.concat_param, "concat_dim")
 
     def top_shapes(self, *bottoms: Shape) -> Sequence[Shape]:
-        first, axis = bottoms[0], canonical_axis(self.axis, bottoms[0])
+        first = bottoms[0]
+        axis = canonical_axis(self.axis, first)
         for shape in bottoms:
             require(
-                len(shape) == len(first)
-                and (shape[:axis], shape[axis + 1 :]) == (first[:axis], first[axis + 1 :]),
+                len(shape) == len(first) and with_size(shape, axis, first[axis]) == first,
                 f"its bottoms are {format_shape(first)} and {format_shape(shape)}, but they may "
                 f"differ only in axis {axis}.",
             )
@@ -58,6 +61,8 @@ class Split(Layer):
 
 
 class Reshaping(Layer):
+    """A layer that gives its bottom the shape that `top_shapes` states."""
+
     def forward(self, x: Tensor) -> Tensor:
         return x.reshape(self.top_shapes(tuple(x.shape))[0])
 
@@ -65,8 +70,10 @@ class Reshaping(Layer):
 @layer_type("Flatten", reads="flatten_param")
 class Flatten(Reshaping):
     def top_shapes(self, *bottoms: Shape) -> Sequence[Shape]:
-        param, shape = self.proto.flatten_param, bottoms[0]
-        start, end = canonical_axis(param.axis, shape), canonical_axis(param.end_axis, shape) + 1
+        param = self.proto.flatten_param
+        shape = bottoms[0]
+        start = canonical_axis(param.axis, shape)
+        end = canonical_axis(param.end_axis, shape) + 1
         require(start <= end, f"its end_axis, {param.end_axis}, is before its axis, {param.axis}.")
         return [(*shape[:start], math.prod(shape[start:end]), *shape[end:])]
 
@@ -82,7 +89,8 @@ class Reshape(Reshaping):
         )
 
     def top_shapes(self, *bottoms: Shape) -> Sequence[Shape]:
-        param, shape = self.param, bottoms[0]
+        param = self.param
+        shape = bottoms[0]
         start = param.axis if param.axis >= 0 else len(shape) + 1 + param.axis
         end = len(shape) if param.num_axes == -1 else start + param.num_axes
         require(
@@ -94,24 +102,31 @@ class Reshape(Reshaping):
             0 not in self.sizes[len(shape) - start :],
             f"a dim of 0 keeps an axis that its bottom of {format_shape(shape)} does not have.",
         )
-        middle = [size or shape[at] for at, size in enumerate(self.sizes, start)]
-        top = [*shape[:start], *middle, *shape[end:]]
-        if -1 in top:
-            # An empty batch leaves the other sizes as they would be.
-            top[top.index(-1)] = math.prod(filter(None, shape)) // -math.prod(filter(None, top))
-            if 0 in shape and 0 not in top:
-                top[start + middle.index(-1)] = 0
+        middle = [size or shape[axis] for axis, size in enumerate(self.sizes, start)]
+        requested = (*shape[:start], *middle, *shape[end:])
+        top = tuple(_inferred_size(shape, requested) if size == -1 else size for size in requested)
         require(
             math.prod(top) == math.prod(shape),
             f"its bottom is {format_shape(shape)}, whose {math.prod(shape):,} values do not fill "
-            f"{format_shape([*shape[:start], *middle, *shape[end:]])}. Correct its shape.",
+            f"{format_shape(requested)}. Correct its shape.",
         )
-        return [tuple(top)]
+        return [top]
+
+
+def _inferred_size(bottom: Shape, requested: Shape) -> int:
+    """The size that the -1 in `requested` stands for."""
+    # Sizes of 0 are left out, so that an empty batch gets the sizes that any other would.
+    values = math.prod(size for size in bottom if size)
+    known = math.prod(size for size in requested if size > 0)
+    if 0 in bottom and 0 not in requested:
+        # The inferred axis is the only one that can make the top empty too.
+        return 0
+    return values // known
 
 
 @layer_type("Tile", reads="tile_param")
 class Tile(Layer):
-    top_is_scratch = True
+    top_can_be_overwritten = True
 
     def setup(self) -> None:
         self.param = self.proto.tile_param
@@ -122,4 +137,5 @@ class Tile(Layer):
         return [with_size(bottoms[0], axis, bottoms[0][axis] * self.param.tiles)]
 
     def forward(self, x: Tensor) -> Tensor:
-        return x.repeat(with_size((1,) * x.dim(), self.param.axis, self.param.tiles))
+        repeats = with_size((1,) * x.dim(), self.param.axis, self.param.tiles)
+        return x.repeat(repeats)

@@ -1,4 +1,4 @@
-"""The `Torch` layer, and the outputs of a module's submodules as blobs."""
+"""The `Torch` layer, and a layer that gives the output of one of its submodules as a blob."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -12,7 +12,8 @@ from sparkdl.arrays import Shape
 from sparkdl.engine.freezing import matching_parts
 from sparkdl.errors import suggest_or_list
 from sparkdl.models.caffe.formats import caffe_pb2 as pb
-from sparkdl.models.caffe.layers.base import MANY, Layer, layer_type, require
+from sparkdl.models.caffe.layers.base import MANY, Layer, layer_type
+from sparkdl.models.caffe.layers.checks import require
 from sparkdl.models.caffe.layers.modules import ModuleLayer
 from sparkdl.models.caffe.layers.precision import Precision
 from sparkdl.models.caffe.net.pickling import load_architecture
@@ -21,13 +22,15 @@ from sparkdl.models.caffe.net.pickling import load_architecture
 @layer_type("Torch", reads="torch_param")
 class Torch(ModuleLayer):
     def setup(self) -> None:
-        self.param = param = self.proto.torch_param
+        param = self.proto.torch_param
+        self.param = param
         require(
             bool(param.factory) != bool(param.pickle),
             'it needs one factory, as in torch_param { factory: "my_models:Net" }.',
         )
         if param.pickle:
-            self.create(partial(load_architecture, self.files.contents[param.pickle]), param.args)
+            factory = partial(load_architecture, self.files.contents[param.pickle])
+            self.create(factory, param.args)
             self.label = type(self.module).__name__
         else:
             self.create(user_code.find(param.factory, self.files.folder), param.args)
@@ -41,22 +44,31 @@ class Torch(ModuleLayer):
     def tops(self, result: Any) -> list[Tensor]:
         if not self.param.output:
             values = list(result.values()) if isinstance(result, Mapping) else result
-            # Further values are such things as hidden states, and an auxiliary head's scores.
-            return super().tops(
-                values[: len(self.proto.top)] if isinstance(values, list | tuple) else values
-            )
-        named = result if isinstance(result, Mapping) else getattr(result, "_asdict", dict)()
+            if isinstance(values, list | tuple):
+                # Any further values, such as hidden states or an auxiliary head's scores, are
+                # dropped.
+                values = values[: len(self.proto.top)]
+            return super().tops(values)
+        if isinstance(result, Mapping):
+            named = result
+        elif hasattr(result, "_asdict"):
+            named = result._asdict()
+        else:
+            named = {}
         for key in self.param.output:
             require(key in named, f'{self.label} returned no "{key}".{suggest_or_list(key, named)}')
         return super().tops([named[key] for key in self.param.output])
 
 
-class _Reached(Exception):
-    pass
+class _SubmoduleFinished(Exception):
+    """Ends a module's forward pass once the submodule's output is known."""
 
 
-class Tap(Layer):
-    """Has a ModuleLayer's bottoms, and runs its module as far as one submodule's first output."""
+class SubmoduleOutput(Layer):
+    """Runs a ModuleLayer's module as far as one submodule, and gives that one's first output.
+
+    It has the same bottoms as that layer.
+    """
 
     bottom_count = (1, MANY)
     precision = Precision.AUTOCAST
@@ -74,26 +86,29 @@ class Tap(Layer):
             top=[f"{owner.proto.name}/{path}"],
         )
         super().__init__(proto, owner.files)
-        # In a tuple, so that torch does not take the owner for a part of this layer.
-        self._owner, self._path = (owner,), path
+        # The tuple keeps torch from registering the owner as a submodule of this layer.
+        self._owner = (owner,)
+        self._path = path
 
     def top_shapes(self, *bottoms: Shape) -> Sequence[Shape]:
-        return self._owner[0].rehearse(self._capture, bottoms)
+        return self._owner[0].measure_top_shapes(self._capture, bottoms)
 
     def forward(self, *bottoms: Tensor) -> Sequence[Tensor]:
         (owner,) = self._owner
         owner.set_mode()
         with user_code.running(owner.label):
-            return self._capture(*owner.prepared(bottoms))
+            return self._capture(*owner.copy_bottoms(bottoms))
 
     def _capture(self, *inputs: Tensor) -> Sequence[Tensor]:
-        module, caught = self._owner[0].module, list[Any]()
+        module = self._owner[0].module
+        caught: list[Any] = []
 
         def catch(_: nn.Module, __: object, output: Any) -> None:
             caught.append(output)
-            raise _Reached
+            raise _SubmoduleFinished
 
-        with module.get_submodule(self._path).register_forward_hook(catch), suppress(_Reached):
+        submodule = module.get_submodule(self._path)
+        with submodule.register_forward_hook(catch), suppress(_SubmoduleFinished):
             module(*inputs)
         require(
             caught, f'the submodule "{self._path}" is never called. Name one that is inside it.'

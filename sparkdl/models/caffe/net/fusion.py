@@ -10,10 +10,11 @@ from torch.nn import functional as F
 
 from sparkdl.models.caffe.layers.activations import ReLU
 from sparkdl.models.caffe.layers.arithmetic import Scale
-from sparkdl.models.caffe.layers.base import Layer, channels_last
+from sparkdl.models.caffe.layers.base import Layer
 from sparkdl.models.caffe.layers.convolution import Convolution
 from sparkdl.models.caffe.layers.modules import ModuleLayer
 from sparkdl.models.caffe.layers.normalization import BatchNorm
+from sparkdl.models.caffe.layers.operations import channels_last
 from sparkdl.models.caffe.layers.pooling import Pooling
 from sparkdl.models.caffe.layers.precision import at_least_float32, without_autocast
 from sparkdl.models.caffe.net.folding import faster_twin
@@ -96,7 +97,7 @@ def _is_per_channel(scale: Scale) -> bool:
 class Fused(Layer):
     """It stands in the place of its first layer, and owns no tensors."""
 
-    top_is_scratch = True
+    top_can_be_overwritten = True
 
     def __init__(self, first: Layer) -> None:
         torch.nn.Module.__init__(self)
@@ -117,7 +118,7 @@ class ScaledNorm(Fused):
 class PoolThenRectify(Fused):
     """The two commute, and there are fewer values after the pooling."""
 
-    top_is_scratch = False
+    top_can_be_overwritten = False
 
     def __init__(self, relu: ReLU, pooling: Pooling) -> None:
         super().__init__(relu)
@@ -128,7 +129,7 @@ class PoolThenRectify(Fused):
 
 
 class FinalModule(Fused):
-    top_is_scratch = False
+    top_can_be_overwritten = False
 
     def __init__(self, source: ModuleLayer) -> None:
         super().__init__(source)

@@ -11,10 +11,11 @@ from sparkdl.models.caffe.formats.blobs import check_shape
 from sparkdl.models.caffe.formats.definitions import PlacedLayer
 from sparkdl.models.caffe.formats.namesakes import LayerIdentity, distinct_names
 from sparkdl.models.caffe.layers import create_layer
-from sparkdl.models.caffe.layers.base import Layer, require
+from sparkdl.models.caffe.layers.base import Layer
+from sparkdl.models.caffe.layers.checks import require
 from sparkdl.models.caffe.layers.inputs import Input
 from sparkdl.models.caffe.layers.modules import ModuleLayer
-from sparkdl.models.caffe.layers.torch_layer import Tap
+from sparkdl.models.caffe.layers.torch_layer import SubmoduleOutput
 
 #: One version of a blob. An in-place layer reads one slot and writes another of the same name.
 Slot = int
@@ -91,7 +92,9 @@ class Graph:
         """A name of the form LAYER/SUBMODULE is the output of a part of a torch module."""
         for node in self.nodes if blob not in self.slots else ():
             if isinstance(node.layer, ModuleLayer) and blob.startswith(f"{node.name}/"):
-                return self._tap(node, Tap(node.layer, blob.removeprefix(f"{node.name}/")), blob)
+                return self._tap(
+                    node, SubmoduleOutput(node.layer, blob.removeprefix(f"{node.name}/")), blob
+                )
         if blob not in self.slots:
             tops = next((node.layer.proto.top for node in self.nodes if node.name == blob), None)
             hint = f' That is a layer, whose top is "{tops[0]}".' if tops else ""
@@ -114,7 +117,9 @@ class Graph:
 
     def schedule(self, nodes: Sequence[Node], kept: set[Slot]) -> tuple[Step, ...]:
         """When each value can be let go of, or overwritten. `kept` are wanted at the end."""
-        scratch = {slot for node in nodes for slot in node.tops if node.layer.top_is_scratch}
+        scratch = {
+            slot for node in nodes for slot in node.tops if node.layer.top_can_be_overwritten
+        }
         readers = Counter(slot for node in nodes for slot in node.bottoms)
         last_reader = {slot: node for node in nodes for slot in node.bottoms}
         steps = []
@@ -146,7 +151,7 @@ class Graph:
                 check_shape(shape, f'its top "{self.names[slot]}"')
         return dict(zip(node.tops, map(tuple, tops), strict=True))
 
-    def _tap(self, owner: Node, tap: Tap, blob: str) -> Slot:
+    def _tap(self, owner: Node, tap: SubmoduleOutput, blob: str) -> Slot:
         slot = self.slots[blob] = len(self.names)
         self.nodes.append(Node(tap, owner.placed, owner.bottoms, (slot,)))
         self.producers.append(self.nodes[-1])

@@ -14,7 +14,8 @@ from sparkdl.models.caffe.formats import caffe_pb2 as pb
 from sparkdl.models.caffe.formats.blobs import blob_to_array, check_shape, fits
 from sparkdl.models.caffe.formats.models import Blobs, Weights
 from sparkdl.models.caffe.formats.namesakes import match_layers
-from sparkdl.models.caffe.layers.base import RENAME, BlobSpec, require
+from sparkdl.models.caffe.layers.base import RENAME, BlobSpec
+from sparkdl.models.caffe.layers.checks import require
 from sparkdl.models.caffe.layers.modules import ModuleLayer
 from sparkdl.models.caffe.net.fillers import check_filler
 from sparkdl.models.caffe.net.graph import Graph, Node, Slot
@@ -130,7 +131,7 @@ class Parameters:
                 if not each.loaded and id(each) not in filled:
                     filled.add(id(each))
                     with located(node.place):
-                        each.spec.start(each.tensor)
+                        each.spec.initialize(each.tensor)
         stored = dict.fromkeys(name for model in models for name in model.layers)
         report.skipped = [name for name in stored if name not in self._of_layer]
         return report

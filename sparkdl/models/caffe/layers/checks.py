@@ -1,0 +1,36 @@
+"""Checks of a layer's options and of its bottoms' shapes. Each raises SparkdlError."""
+
+from collections.abc import Sequence
+
+from sparkdl.arrays import Shape
+from sparkdl.errors import SparkdlError, format_shape
+
+
+def as_four_axes(shape: Shape) -> Shape:
+    """Pads a shape with ones to num x channels x height x width, as Caffe's oldest layers do."""
+    require(len(shape) <= 4, f"its bottom is {format_shape(shape)}, but it takes 4 axes at most.")
+    return (*shape, 1, 1, 1, 1)[:4]
+
+
+def canonical_axis(axis: int, shape: Shape) -> int:
+    """Returns `axis` counted from the front. Raises if `shape` has no such axis."""
+    if not -len(shape) <= axis < len(shape):
+        raise SparkdlError(f"axis {axis} is out of range for a bottom of {format_shape(shape)}.")
+    return axis % len(shape)
+
+
+def require(condition: object, message: str) -> None:
+    if not condition:
+        raise SparkdlError(message)
+
+
+def require_same_shapes(bottoms: Sequence[Shape]) -> None:
+    found = " and ".join(map(format_shape, dict.fromkeys(bottoms)))
+    require(len(set(bottoms)) == 1, f"its bottoms are {found}, but they must have one shape.")
+
+
+def require_images(shape: Shape) -> None:
+    require(
+        len(shape) == 4,
+        f"its bottom is {format_shape(shape)}, but it needs batch x channels x height x width.",
+    )
