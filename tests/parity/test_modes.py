@@ -8,7 +8,7 @@ from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from sparkdl.engine.accelerator import Accelerator
-from sparkdl.models.caffe.net import fusion
+from sparkdl.models.caffe.net import fused_layers, fusion
 from tests.parity.layer_cases import LAYER_CASES
 from tests.parity.modes import CPU, check_results, make_trial, uses_autocast
 
@@ -96,17 +96,19 @@ def test_layer_with_final_weights(name, precision):
 @pytest.mark.parametrize(
     ("name", "final", "expected"),
     [
-        ("fused_train", False, [fusion.ScaledNorm, fusion.PoolThenRectify]),
-        ("fused_test", False, [fusion.ScaledNorm, fusion.PoolThenRectify]),
-        ("fused_test", True, [fusion.FinalConvolution]),
-        ("fused_relu_pool", False, [fusion.PoolThenRectify]),
-        ("fused_relu_pool_wide_pad", False, [fusion.PoolThenRectify]),
+        ("fused_train", False, [fused_layers.ScaledNorm, fused_layers.PoolThenRectify]),
+        ("fused_test", False, [fused_layers.ScaledNorm, fused_layers.PoolThenRectify]),
+        ("fused_test", True, [fused_layers.FinalConvolution]),
+        ("fused_relu_pool", False, [fused_layers.PoolThenRectify]),
+        ("fused_relu_pool_wide_pad", False, [fused_layers.PoolThenRectify]),
     ],
 )
 def test_the_cases_for_fused_layers_are_fused(name, final, expected):
     graph = make_trial(name).net.graph
     nodes = fusion.fuse(graph.nodes, {graph.find("y")}, final)
-    assert [type(node.layer) for node in nodes if isinstance(node.layer, fusion.Fused)] == expected
+    assert [
+        type(node.layer) for node in nodes if isinstance(node.layer, fused_layers.Fused)
+    ] == expected
 
 
 @pytest.mark.parametrize("name", NEED_NO_VALUES)

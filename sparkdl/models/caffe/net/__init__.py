@@ -1,1 +1,1 @@
-"""NetParameter to torch.nn.Module."""
+"""Builds a torch.nn.Module from a NetParameter."""

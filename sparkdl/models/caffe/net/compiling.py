@@ -1,4 +1,4 @@
-"""Passes a function that runs a net through torch's compiler."""
+"""Compiles a function that runs a net, with torch.compile."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -22,9 +22,10 @@ def is_repeatable(layer: Layer) -> bool:
 
 
 def compile_function(function: Function[T], example: dict[str, Tensor]) -> Function[T]:
-    """It is traced first, since the compiler cannot follow Python through protobuf messages.
+    """Returns a compiled `function`, which takes inputs of the example's shapes.
 
-    Tracing calls `function` once. The result takes inputs of the example's shapes.
+    It is traced first, because the compiler cannot follow Python through protobuf messages. Tracing
+    calls `function` once.
     """
     from torch.fx.experimental.proxy_tensor import make_fx
 
@@ -44,7 +45,7 @@ def _average_pool(
     count_include_pad: bool = True,
     divisor_override: int | None = None,
 ) -> Any:
-    """avg_pool2d as a user's module may call it, in a form that the compiler gets right.
+    """Replaces avg_pool2d, which a user's module may call, with a form that compiles correctly.
 
     With both ceil_mode and count_include_pad, the compiled backward pass divides an overhanging
     window by the whole kernel. For large windows it calls CUDA's channels-last kernel, which is
@@ -55,8 +56,10 @@ def _average_pool(
         return NotImplemented
     stride = stride or kernel
     padded = F.pad(x, (padding[-1], padding[-1], padding[0], padding[0]))
-    means = torch.ops.aten.avg_pool2d(padded, kernel, stride, [0, 0], ceil_mode, False)
-    # torch has no window that starts in the far padding.
+    means = torch.ops.aten.avg_pool2d(
+        padded, kernel, stride, padding=[0, 0], ceil_mode=ceil_mode, count_include_pad=False
+    )
+    # When torch pads, it drops a window that starts in the padding at the far end.
     rows = math.ceil((x.shape[-2] + padding[0]) / stride[0])
     columns = math.ceil((x.shape[-1] + padding[-1]) / stride[-1])
     return means[..., :rows, :columns]

@@ -1,4 +1,4 @@
-"""`show_network`."""
+"""Draws a net's layers, for `show_network`."""
 
 import math
 from typing import Any
@@ -11,6 +11,11 @@ from sparkdl.report.diagram import Box, draw
 from sparkdl.report.pages import Picture, shortened
 from sparkdl.storage.files import Storage
 
+_INPUT_COLOUR = "#dcf3e6"
+_WEIGHTS_COLOUR = "#dbe8fd"
+_LOSS_COLOUR = "#fde7d2"
+_PLAIN_COLOUR = "#f1f3f6"
+
 
 def show_network(path: Any, rankdir: str = "LR", **options: Any) -> Picture:
     """A net's layers, with their shapes and the sizes of their weights.
@@ -21,12 +26,14 @@ def show_network(path: Any, rankdir: str = "LR", **options: Any) -> Picture:
     """
     if rankdir not in ("LR", "RL", "TB", "BT"):
         raise SparkdlError(f'rankdir must be "LR", "RL", "TB" or "BT", not {rankdir!r}.')
-    graph, shapes, title = (
-        (path.graph, path.shapes, path.definition.title)
-        if isinstance(path, Net)
-        else _outline(path, **options)
-    )
-    index = {node: at for at, node in enumerate(graph.nodes)}
+    if isinstance(path, Net):
+        graph = path.graph
+        shapes = path.shapes
+        title = path.definition.title
+    else:
+        graph, shapes, title = _outline(path, **options)
+    index = {node: position for position, node in enumerate(graph.nodes)}
+    # The dict drops repeated arrows, and keeps the order of the rest.
     arrows = dict.fromkeys(
         (index[graph.producers[slot]], index[node]) for node in graph.nodes for slot in node.bottoms
     )
@@ -41,7 +48,7 @@ def _outline(
     level: int | None = None,
     inputShapes: Any = None,
 ) -> tuple[Graph, dict[Slot, Shape], str]:
-    """No weights are allocated."""
+    """Returns the graph, the shapes and the title of a net, without allocating its weights."""
     stated = prepare(read_net(path, phase, stages, level), Storage())
     graph = Graph(stated.definition.layers(stated.state))
     if not graph.nodes:
@@ -52,25 +59,32 @@ def _outline(
 
 
 def _box(node: Node, graph: Graph, shapes: dict[Slot, Shape]) -> Box:
-    layer, lines = node.layer, [node.layer.proto.name, node.layer.proto.type]
-    for slot in filter(shapes.__contains__, node.tops):
-        lines.append(f"{graph.names[slot]}: " * (len(node.tops) > 1) + format_shape(shapes[slot]))
-    sizes = [blob.numel() for blob in layer.blobs]
-    if not sizes and layer.blob_count and all(slot in shapes for slot in node.bottoms):
-        sizes = [
-            math.prod(spec.shape)
-            for spec in layer.blob_specs(*(shapes[slot] for slot in node.bottoms))
-        ]
+    proto = node.layer.proto
+    lines = [proto.name, proto.type]
+    for slot in node.tops:
+        if slot in shapes:
+            shape = format_shape(shapes[slot])
+            lines.append(f"{graph.names[slot]}: {shape}" if len(node.tops) > 1 else shape)
+    sizes = _weight_sizes(node, shapes)
     if sizes:
         lines.append(format_count(sum(sizes), "parameter"))
-    judges = layer.is_loss or layer.proto.type == "Accuracy"
-    colour = (
-        "#dbe8fd"
-        if layer.blob_count
-        else "#fde7d2"
-        if judges
-        else "#f1f3f6"
-        if node.bottoms
-        else "#dcf3e6"
-    )
-    return Box([shortened(line, 44) for line in lines], colour)
+    return Box([shortened(line, 44) for line in lines], _colour(node))
+
+
+def _weight_sizes(node: Node, shapes: dict[Slot, Shape]) -> list[int]:
+    """The number of values in each of the layer's tensors, or nothing if that is unknown."""
+    layer = node.layer
+    if layer.blobs:
+        return [blob.numel() for blob in layer.blobs]
+    if layer.blob_count and all(slot in shapes for slot in node.bottoms):
+        specs = layer.blob_specs(*(shapes[slot] for slot in node.bottoms))
+        return [math.prod(spec.shape) for spec in specs]
+    return []
+
+
+def _colour(node: Node) -> str:
+    if node.layer.blob_count:
+        return _WEIGHTS_COLOUR
+    if node.layer.is_loss or node.layer.proto.type == "Accuracy":
+        return _LOSS_COLOUR
+    return _PLAIN_COLOUR if node.bottoms else _INPUT_COLOUR

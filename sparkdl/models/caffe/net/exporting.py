@@ -1,4 +1,4 @@
-"""A net as a file that other tools run."""
+"""Exports a net as a torch program (.pt2) or as ONNX, for other tools to run."""
 
 import io
 import logging
@@ -13,7 +13,18 @@ from torch import Tensor, nn
 from sparkdl.errors import SparkdlError, first_line
 from sparkdl.extras import require_extra
 from sparkdl.logs import log
+from sparkdl.models.caffe.net.graph import Node
 from sparkdl.models.caffe.net.net import Net
+
+#: The loggers that an export fills with lines which a user can do nothing about.
+_NOISY_LOGGERS = (
+    "torch.onnx",
+    "torch.export",
+    "torch._export",
+    "torch.fx",
+    "onnxscript",
+    "onnx_ir",
+)
 
 
 class Exported(nn.Module):
@@ -21,19 +32,15 @@ class Exported(nn.Module):
 
     def __init__(self, net: Net, blobs: Sequence[str]) -> None:
         super().__init__()
-        self.blobs, self._slots = list(blobs), tuple(map(net.graph.find, blobs))
+        self.blobs = list(blobs)
+        self._slots = tuple(map(net.graph.find, blobs))
         self._route = net.route(self._slots)
         self.inputs = list(self._route.inputs)
         self.layers = nn.ModuleList(step.node.layer for step in self._route.steps)
-        for node in (step.node for step in self._route.steps):
-            if node.layer.proto.type in ("Python", "Filter") or node.layer.carries_state:
-                fix = (
-                    "Set expose_hidden."
-                    if node.layer.proto.type in ("LSTM", "RNN")
-                    else "Choose earlier -blobs."
-                )
-                raise SparkdlError(f"{node.place}: this layer cannot be exported. {fix}")
-        if missing := [name for name in self.inputs if name not in net.input_shapes]:
+        for step in self._route.steps:
+            _check_exportable(step.node)
+        missing = [name for name in self.inputs if name not in net.input_shapes]
+        if missing:
             raise SparkdlError(
                 f'the net does not give the shape of "{missing[0]}". Give -inputShape.'
             )
@@ -44,23 +51,30 @@ class Exported(nn.Module):
         values = dict(zip(self._route.inputs.values(), inputs, strict=True))
         for layer, step in zip(self.layers, self._route.steps, strict=True):
             tops = layer(*(values[slot] for slot in step.node.bottoms))
-            values.update(
-                zip(step.node.tops, [tops] if isinstance(tops, Tensor) else tops, strict=True)
-            )
+            if isinstance(tops, Tensor):
+                tops = [tops]
+            values.update(zip(step.node.tops, tops, strict=True))
         outputs = tuple(values[slot] for slot in self._slots)
         return outputs if len(outputs) > 1 else outputs[0]
 
     def example(self, batch_size: int | None = None) -> tuple[Tensor, ...]:
-        """Values from 0 to 1, which are good as labels and as indices too."""
-        draws = torch.Generator().manual_seed(0)
+        """Returns inputs with values from 0 to 1, which are valid as labels and indices too."""
+        generator = torch.Generator().manual_seed(0)
         return tuple(
-            torch.rand((batch_size or shape[0], *shape[1:]), generator=draws)
+            torch.rand((batch_size or shape[0], *shape[1:]), generator=generator)
             for shape in self._shapes
         )
 
 
+def _check_exportable(node: Node) -> None:
+    kind = node.layer.proto.type
+    if kind in ("Python", "Filter") or node.layer.carries_state:
+        fix = "Set expose_hidden." if kind in ("LSTM", "RNN") else "Choose earlier -blobs."
+        raise SparkdlError(f"{node.place}: this layer cannot be exported. {fix}")
+
+
 def to_program(module: Exported) -> Any:
-    """With any batch size, if the net allows it."""
+    """Returns an ExportedProgram, which takes any batch size if the net allows that."""
     with _quiet():
         try:
             return _export_with_any_batch_size(module)
@@ -86,15 +100,15 @@ def _export_with_any_batch_size(module: Exported) -> Any:
 
 
 def program_bytes(module: Exported) -> bytes:
-    torch.export.save(to_program(module), buffer := io.BytesIO())
+    buffer = io.BytesIO()
+    torch.export.save(to_program(module), buffer)
     return buffer.getvalue()
 
 
 def onnx_bytes(module: Exported) -> bytes:
-    """It is run once in onnxruntime, and refused if that gives other values."""
-    runtime, _ = (
-        require_extra(name, "onnx", "Exporting ONNX") for name in ("onnxruntime", "onnxscript")
-    )
+    """Returns an ONNX file. It is run once in onnxruntime, and refused if its values differ."""
+    runtime = require_extra("onnxruntime", "onnx", "Exporting ONNX")
+    require_extra("onnxscript", "onnx", "Exporting ONNX")
     program = to_program(module)
     outputs = [f"{name}_out" if name in module.inputs else name for name in module.blobs]
     try:
@@ -103,6 +117,7 @@ def onnx_bytes(module: Exported) -> bytes:
                 program, input_names=module.inputs, output_names=outputs, dynamo=True, verbose=False
             )
         assert converted
+        # The exporter gives a free first axis a generated name, which becomes "batch".
         for value in (*converted.model.graph.inputs, *converted.model.graph.outputs):
             if value.shape and not isinstance(value.shape[0], int):
                 value.shape = type(value.shape)(["batch", *value.shape[1:]])
@@ -112,45 +127,44 @@ def onnx_bytes(module: Exported) -> bytes:
         # The ONNX exporter's own message names only its step. The cause says what went wrong.
         cause = first_line(error.__cause__ or error)
         raise SparkdlError(f"this net has no ONNX form: {cause}") from error
+    _check_onnx_values(module, session)
+    return data
+
+
+def _check_onnx_values(module: Exported, session: Any) -> None:
+    """Compares an onnxruntime session with the net, on one example."""
     example = module.example()
     with torch.no_grad():
-        ours = module(*example)
-    theirs = session.run(
-        None, {name: x.numpy() for name, x in zip(module.inputs, example, strict=True)}
-    )
-    for name, own, other in zip(
-        module.blobs, [ours] if isinstance(ours, Tensor) else ours, theirs, strict=True
-    ):
-        if (
-            own.shape != other.shape
-            or (own - torch.from_numpy(other)).abs().max() > 1e-3 * own.abs().max() + 1e-6
-        ):
+        net_outputs = module(*example)
+    if isinstance(net_outputs, Tensor):
+        net_outputs = [net_outputs]
+    arrays = {name: x.numpy() for name, x in zip(module.inputs, example, strict=True)}
+    onnx_outputs = session.run(None, arrays)
+    for name, expected, found in zip(module.blobs, net_outputs, onnx_outputs, strict=True):
+        if _differs(expected, torch.from_numpy(found)):
             raise SparkdlError(
                 f'onnxruntime gives other values for "{name}" than the net does. Export it as .pt2.'
             )
-    return data
+
+
+def _differs(expected: Tensor, found: Tensor) -> bool:
+    if expected.shape != found.shape:
+        return True
+    tolerance = 1e-3 * expected.abs().max() + 1e-6
+    return bool((expected - found).abs().max() > tolerance)
 
 
 @contextmanager
 def _quiet() -> Iterator[None]:
-    loggers = [
-        logging.getLogger(name)
-        for name in (
-            "torch.onnx",
-            "torch.export",
-            "torch._export",
-            "torch.fx",
-            "onnxscript",
-            "onnx_ir",
-        )
-    ]
-    levels = [each.level for each in loggers]
+    """Silences the exporters' warnings and logs."""
+    loggers = [logging.getLogger(name) for name in _NOISY_LOGGERS]
+    levels = [logger.level for logger in loggers]
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        for each in loggers:
-            each.setLevel(logging.CRITICAL)
+        for logger in loggers:
+            logger.setLevel(logging.CRITICAL)
         try:
             yield
         finally:
-            for each, level in zip(loggers, levels, strict=True):
-                each.setLevel(level)
+            for logger, level in zip(loggers, levels, strict=True):
+                logger.setLevel(level)

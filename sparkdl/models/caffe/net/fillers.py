@@ -48,6 +48,7 @@ def _xavier(blob: Tensor, filler: pb.FillerParameter) -> None:
 
 
 def _bilinear(blob: Tensor, filler: pb.FillerParameter) -> None:
+    """Fills each kernel so that a deconvolution upsamples by bilinear interpolation."""
     if blob.dim() != 4 or blob.shape[2] != blob.shape[3]:
         raise SparkdlError(
             f"the bilinear filler needs square 2-D kernels, not {format_shape(blob.shape)}."
@@ -63,7 +64,8 @@ def _size(blob: Tensor, axis: int) -> int:
 
 
 def _fan(blob: Tensor, filler: pb.FillerParameter) -> float:
-    fan_in, fan_out = blob.numel() / _size(blob, 0), blob.numel() / _size(blob, 1)
+    fan_in = blob.numel() / _size(blob, 0)
+    fan_out = blob.numel() / _size(blob, 1)
     fans = {filler.FAN_IN: fan_in, filler.FAN_OUT: fan_out, filler.AVERAGE: (fan_in + fan_out) / 2}
     return fans[filler.variance_norm]
 

@@ -1,4 +1,4 @@
-"""A net's wiring: which layer reads which value, and which layers an answer needs."""
+"""A net's graph: which layer reads which blob, and which layers must run to give some blobs."""
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
@@ -23,6 +23,8 @@ Slot = int
 
 @dataclass(frozen=True, eq=False)
 class Node:
+    """A layer, with the slots that it reads and writes."""
+
     layer: Layer
     placed: PlacedLayer
     bottoms: tuple[Slot, ...]
@@ -30,7 +32,7 @@ class Node:
 
     @property
     def name(self) -> str:
-        """No other layer of the net has this name: later ones are NAME#2, NAME#3 and so on."""
+        """Its distinct name in the net. Later layers of one name are NAME#2, NAME#3 and so on."""
         return self.placed.alias or self.placed.proto.name
 
     @property
@@ -45,6 +47,7 @@ class Step:
     node: Node
     #: The positions of the bottoms that get no gradient.
     detached: tuple[int, ...]
+    #: Whether the layer may overwrite its bottom.
     in_place: bool
     #: Slots that no later step reads.
     released: tuple[Slot, ...]
@@ -63,12 +66,14 @@ class Route:
 
 
 class Graph:
+    """The layers of a net in one state, connected by slots."""
+
     def __init__(self, layers: Sequence[PlacedLayer]) -> None:
         self.nodes: list[Node] = []
         #: The name and the producer of each slot.
         self.names: list[str] = []
         self.producers: list[Node] = []
-        #: The last version of each blob, and the first of each input.
+        #: `slots` has the last version of each blob, and `inputs` the first of each input.
         self.slots: dict[str, Slot] = {}
         self.inputs: dict[str, Slot] = {}
         self.loss_weights: dict[Slot, float] = {}
@@ -89,23 +94,29 @@ class Graph:
         self.outputs = sorted(name for name, slot in self.slots.items() if slot not in read)
 
     def find(self, blob: str) -> Slot:
-        """A name of the form LAYER/SUBMODULE is the output of a part of a torch module."""
-        for node in self.nodes if blob not in self.slots else ():
-            if isinstance(node.layer, ModuleLayer) and blob.startswith(f"{node.name}/"):
-                return self._tap(
-                    node, SubmoduleOutput(node.layer, blob.removeprefix(f"{node.name}/")), blob
-                )
-        if blob not in self.slots:
-            tops = next((node.layer.proto.top for node in self.nodes if node.name == blob), None)
-            hint = f' That is a layer, whose top is "{tops[0]}".' if tops else ""
-            raise SparkdlError(
-                f'the net has no blob "{blob}".{hint or suggest_or_list(blob, self.slots)}'
-            )
-        return self.slots[blob]
+        """Returns the slot of a blob's last version.
 
-    def route(self, wanted: Iterable[Slot], with_effects: bool = False) -> Route:
-        kept = set(wanted)
-        needed, nodes = set(kept), []
+        A name of the form LAYER/SUBMODULE is the output of a part of a torch module. A node that
+        gives it is added to the graph when it is first asked for.
+        """
+        if blob in self.slots:
+            return self.slots[blob]
+        for node in self.nodes:
+            if isinstance(node.layer, ModuleLayer) and blob.startswith(f"{node.name}/"):
+                layer = SubmoduleOutput(node.layer, blob.removeprefix(f"{node.name}/"))
+                return self._add_submodule_output(node, layer, blob)
+        tops = next((node.layer.proto.top for node in self.nodes if node.name == blob), None)
+        if tops:
+            hint = f' That is a layer, whose top is "{tops[0]}".'
+        else:
+            hint = suggest_or_list(blob, self.slots)
+        raise SparkdlError(f'the net has no blob "{blob}".{hint}')
+
+    def route(self, slots: Iterable[Slot], with_effects: bool = False) -> Route:
+        """Finds the layers that `slots` depend on. `with_effects` adds those with `has_effects`."""
+        kept = set(slots)
+        needed = set(kept)
+        nodes = []
         for node in reversed(self.nodes):
             runs = needed.intersection(node.tops) or (with_effects and node.layer.has_effects)
             if runs and not isinstance(node.layer, Input):
@@ -116,8 +127,8 @@ class Graph:
         return Route(inputs, self.schedule(nodes, kept))
 
     def schedule(self, nodes: Sequence[Node], kept: set[Slot]) -> tuple[Step, ...]:
-        """When each value can be let go of, or overwritten. `kept` are wanted at the end."""
-        scratch = {
+        """Decides when each value can be freed or overwritten. Those in `kept` must survive."""
+        overwritable = {
             slot for node in nodes for slot in node.tops if node.layer.top_can_be_overwritten
         }
         readers = Counter(slot for node in nodes for slot in node.bottoms)
@@ -125,12 +136,14 @@ class Graph:
         steps = []
         for node in nodes:
             flags = node.layer.proto.propagate_down
-            released = [s for s in set(node.bottoms) - kept if last_reader[s] is node]
-            in_place = node.layer.can_overwrite and all(
-                slot in released and readers[slot] == 1 and slot in scratch for slot in node.bottoms
-            )
             detached = tuple(index for index, flag in enumerate(flags) if not flag)
-            steps.append(Step(node, detached, in_place and not detached, tuple(released)))
+            released = tuple(slot for slot in set(node.bottoms) - kept if last_reader[slot] is node)
+            owns_bottoms = all(
+                slot in released and readers[slot] == 1 and slot in overwritable
+                for slot in node.bottoms
+            )
+            in_place = node.layer.can_overwrite and owns_bottoms and not detached
+            steps.append(Step(node, detached, in_place, released))
         return tuple(steps)
 
     def infer_shapes(self, inputs: Mapping[str, Shape]) -> dict[Slot, Shape]:
@@ -151,11 +164,13 @@ class Graph:
                 check_shape(shape, f'its top "{self.names[slot]}"')
         return dict(zip(node.tops, map(tuple, tops), strict=True))
 
-    def _tap(self, owner: Node, tap: SubmoduleOutput, blob: str) -> Slot:
-        slot = self.slots[blob] = len(self.names)
-        self.nodes.append(Node(tap, owner.placed, owner.bottoms, (slot,)))
-        self.producers.append(self.nodes[-1])
+    def _add_submodule_output(self, owner: Node, layer: SubmoduleOutput, blob: str) -> Slot:
+        slot = len(self.names)
+        node = Node(layer, owner.placed, owner.bottoms, (slot,))
+        self.nodes.append(node)
+        self.producers.append(node)
         self.names.append(blob)
+        self.slots[blob] = slot
         return slot
 
     def _append(self, placed: PlacedLayer, layer: Layer) -> None:
@@ -170,14 +185,17 @@ class Graph:
             len(proto.propagate_down) in (0, len(proto.bottom)),
             "give propagate_down once for each bottom, or not at all.",
         )
+        # A loss that leaves its top unnamed still has one, which takes the layer's name.
         count = len(proto.top) or int(layer.is_loss)
+        bottoms = tuple(self.slots[name] for name in proto.bottom)
         tops = tuple(range(len(self.names), len(self.names) + count))
-        node = Node(layer, placed, tuple(self.slots[name] for name in proto.bottom), tops)
+        node = Node(layer, placed, bottoms, tops)
         self.nodes.append(node)
         self.producers += [node] * count
         self.names += proto.top or [proto.name] * count
         for index, (name, slot) in enumerate(zip(proto.top, tops, strict=False)):
-            if name in self.slots and proto.bottom[index : index + 1] != [name]:
+            is_in_place = index < len(proto.bottom) and proto.bottom[index] == name
+            if name in self.slots and not is_in_place:
                 other = self.producers[self.slots[name]].name
                 raise SparkdlError(
                     f'its top "{name}" is already a top of layer "{other}". Rename one, or give '
@@ -188,13 +206,14 @@ class Graph:
                 self.inputs[name] = slot
 
     def _add_loss_weights(self, node: Node, read: set[Slot]) -> None:
-        """`read` is the slots that some layer has as a bottom."""
+        """Records the weight of each top in the loss. `read` has the slots that any layer reads."""
         given = node.layer.proto.loss_weight
         weights = given or [float(node.layer.is_loss)]
         weighted = {
             slot: weight for slot, weight in zip(node.tops, weights, strict=False) if weight
         }
-        # Caffe does not count the weights once it has moved one of them to a Split layer.
+        # When a later layer reads a weighted top, Caffe moves the weight to a Split layer, and
+        # then no longer checks the number of weights.
         require(
             len(given) in (0, len(node.tops)) or read.intersection(weighted),
             "give loss_weight once for each top, or not at all.",
@@ -208,13 +227,15 @@ class Graph:
 
 
 def _create_layers(placed_layers: Sequence[PlacedLayer]) -> list[tuple[PlacedLayer, Layer]]:
-    """Each layer, with an alias if another has its name."""
+    """Creates each layer, and gives it an alias if another has its name."""
     created = []
     for placed in placed_layers:
         with located(placed.place):
             created.append((placed, create_layer(placed)))
     # Layers with weights are named first, so that they have the same names here as in a model.
-    order = sorted(range(len(created)), key=lambda index: not created[index][1].blob_count)
+    with_weights = [index for index, (_, layer) in enumerate(created) if layer.blob_count]
+    without_weights = [index for index, (_, layer) in enumerate(created) if not layer.blob_count]
+    order = with_weights + without_weights
     names = distinct_names([placed_layers[index].proto.name for index in order])
     for index, name in zip(order, names, strict=True):
         placed, layer = created[index]

@@ -12,7 +12,10 @@ from sparkdl.models.caffe.net.graph import Graph, Node
 
 
 def match_model(model: Weights, graph: Graph) -> Weights:
-    """The same weights, each under the name of the node that takes them, or else of no node."""
+    """Returns the same weights, each under the name of the node that takes them.
+
+    The weights that no node takes get names that no node has.
+    """
     # A file that gives no identities was written with the net's own distinct names.
     known = graph.identities | dict(model.identities)
     stored = {key: known.get(key, LayerIdentity(key)) for key in model.layers}
@@ -29,10 +32,10 @@ def match_model(model: Weights, graph: Graph) -> Weights:
 
 
 def repeats(graph: Graph) -> set[str]:
-    """The nodes that have the very tensors of the first layer of their name."""
+    """Names the nodes that share all their tensors with the first layer of the same name."""
     return {
         node.name
-        for first, *others in _namesakes(graph)
+        for first, *others in _group_by_name(graph)
         for node in others
         if _share_all_tensors(first, node)
     }
@@ -40,7 +43,7 @@ def repeats(graph: Graph) -> set[str]:
 
 def warn_of_namesakes(graph: Graph) -> None:
     """Points out layers of one name that have different tensors, since Caffe mixes those up."""
-    for first, *others in _namesakes(graph):
+    for first, *others in _group_by_name(graph):
         separate = [node for node in others if not _share_all_tensors(first, node)]
         if separate:
             warn_once(
@@ -50,7 +53,7 @@ def warn_of_namesakes(graph: Graph) -> None:
             )
 
 
-def _namesakes(graph: Graph) -> list[list[Node]]:
+def _group_by_name(graph: Graph) -> list[list[Node]]:
     """The layers that have weights, grouped by their names in the prototxt."""
     groups = defaultdict(list)
     for node in graph.nodes:
@@ -73,11 +76,11 @@ def _warn_of_choices(
         name = stored[key].name
         if in_model[name] <= in_net[name]:
             continue
-        offered = [other for other, each in stored.items() if each.name == name]
-        if not all(_are_equal(model.layers[key], model.layers[other]) for other in offered):
+        keys = [other for other, each in stored.items() if each.name == name]
+        if not all(_are_equal(model.layers[key], model.layers[other]) for other in keys):
             warn_once(
-                f'{model.name} has {len(offered)} layers called "{name}", with different weights, '
-                f"and the net has {in_net[name]}. It takes number {offered.index(key) + 1}. "
+                f'{model.name} has {len(keys)} layers called "{name}", with different weights, '
+                f"and the net has {in_net[name]}. It takes number {keys.index(key) + 1}. "
                 "To choose another, give the net's layer the same top as that one."
             )
 

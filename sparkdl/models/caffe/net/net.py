@@ -1,4 +1,4 @@
-"""Net: a prototxt as a torch.nn.Module."""
+"""Defines Net, which is a prototxt as a torch.nn.Module."""
 
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -31,11 +31,13 @@ from sparkdl.models.caffe.net.parameters import Parameters, needs_bottoms
 from sparkdl.storage.files import Storage
 
 Path = str | os.PathLike[str]
+#: This bounds the memory of checked shapes, which may differ in every batch.
+_MAX_CHECKED_SHAPES = 100
 
 
 @dataclass(frozen=True)
 class Blueprint:
-    """What the engine builds a Net from, with no file left to read."""
+    """All that is needed to build a Net, with no file left to read."""
 
     net: StatedNet
     input_shapes: Mapping[str, Shape]
@@ -72,7 +74,8 @@ class Net(nn.Module):
             shapes = {name: tuple(map(int, shape)) for name, shape in (inputShapes or {}).items()}
             models = [read_model(Storage(), os.fspath(weights))] if weights else []
             plan = Blueprint(stated, shapes, models)
-        self.definition, state = plan.net.definition, plan.net.state
+        self.definition = plan.net.definition
+        state = plan.net.state
         self.graph = Graph(self.definition.layers(state))
         if not self.graph.nodes:
             raise SparkdlError(f"{self.definition.title} has no layers for this phase and stage.")
@@ -82,31 +85,26 @@ class Net(nn.Module):
         self.input_shapes = find_input_shapes(self.graph, plan)
         self.shapes = self.graph.infer_shapes(self.input_shapes)
         self.tensors: Parameters = Parameters(self.graph, self.definition.proto.force_backward)
-        self.tensors.allocate(self.shapes, plan.models, plan.donor.tensors if plan.donor else None)
+        shared_from = plan.donor.tensors if plan.donor else None
+        self.tensors.allocate(self.shapes, plan.models, shared_from)
         self.load_report = self.tensors.initialize(plan.models)
         warn_of_namesakes(self.graph)
         self._routes: dict[object, Route] = {}
-        self._programs: dict[object, Sequence[Step]] = {}
+        self._fused_steps: dict[object, Sequence[Step]] = {}
+        #: The combinations of slots and input shapes that `run` has checked already.
         self._checked: set[object] = set()
-        #: A promise that it will only be run, in this mode and on this device, without gradients.
+        #: Set this to promise that the weights, the mode and the device stay as they are, and that
+        #: no gradient is needed. More layers are then fused.
         self.weights_are_final = False
-        #: Whether every layer reports as `debug_info` asks, and where to.
+        #: Whether every layer logs the lines of `debug_info`. They go to `write`.
         self.debug = self.definition.proto.debug_info
         self.write: Callable[[str], object] = partial(log.info, "%s")
-        if weights and self.load_report.fresh:
-            fresh = format_names(self.load_report.fresh)
-            if not self.load_report.loaded:
-                raise SparkdlError(
-                    f"{weights} has no weights for any layer of {self.definition.title} ({fresh}). "
-                    "It is another net's model, or it is truncated."
-                )
-            log.warning(
-                "%s has no weights for these layers, so they are fresh: %s.", weights, fresh
-            )
+        if weights:
+            self._check_loaded(weights)
 
     @property
     def params(self) -> dict[str, list[Tensor]]:
-        """Each layer's live tensors, in Caffe's order and shapes.
+        """Each layer's own tensors, not copies, in Caffe's order and shapes.
 
         Later layers of one name are NAME#2, NAME#3 and so on, unless they share all their tensors
         with the first.
@@ -121,43 +119,53 @@ class Net(nn.Module):
     def forward(
         self, inputs: Mapping[str, Any] | None = None, blobs: Iterable[str] | None = None
     ) -> dict[str, Tensor]:
-        """`inputs` holds a tensor or an array for each input that `blobs` depend on."""
+        """Returns `blobs` by name. By default they are the blobs that no layer consumes.
+
+        `inputs` holds a tensor or an array for each input that those blobs depend on.
+        """
         if not isinstance(inputs, Mapping | None):
             example = ", ".join(f'"{name}": ...' for name in self.graph.inputs)
             raise SparkdlError(f"give the inputs by name, as in net({{{example}}}).")
         _check_names(self.graph, self.definition, inputs or {})
-        like = next(self.parameters(), None)
+        # The inputs take the device and the type of the weights, if there are any.
+        parameter = next(self.parameters(), None)
+        target = torch.float32 if parameter is None else parameter
         tensors = {
-            name: torch.as_tensor(value).to(torch.float32 if like is None else like)
-            for name, value in (inputs or {}).items()
+            name: torch.as_tensor(value).to(target) for name, value in (inputs or {}).items()
         }
         names = self.graph.outputs if blobs is None else _listed(blobs)
-        values = self.run(tensors, tuple(map(self.graph.find, names)), with_effects=blobs is None)
+        slots = tuple(map(self.graph.find, names))
+        values = self.run(tensors, slots, with_effects=blobs is None)
         return {name: value.contiguous() for name, value in zip(names, values, strict=True)}
 
-    # The rest is internal: it serves the engine.
+    # The methods below are not public. Training and inference use them.
 
     def run(
-        self, inputs: Mapping[str, Tensor], wanted: tuple[Slot, ...], with_effects: bool = False
+        self, inputs: Mapping[str, Tensor], slots: tuple[Slot, ...], with_effects: bool = False
     ) -> list[Tensor]:
-        """The values of the `wanted` slots, in whatever memory layout their layers left them."""
-        route = self.route(wanted, with_effects)
-        if missing := [name for name in route.inputs if name not in inputs]:
+        """Returns the values of `slots`, in whatever memory layout their layers left them."""
+        route = self.route(slots, with_effects)
+        missing = [name for name in route.inputs if name not in inputs]
+        if missing:
             raise SparkdlError(
                 f"the net needs the input {format_names(missing)} for these blobs. Pass it, or "
                 "ask for blobs that do not depend on it, as in net(inputs, blobs=[...])."
             )
         values = {slot: inputs[name] for name, slot in route.inputs.items()}
-        key = (wanted, with_effects, *(value.shape for value in values.values()))
+        key = (slots, with_effects, *(value.shape for value in values.values()))
         if key not in self._checked:
             self.check_route(route, {name: tuple(inputs[name].shape) for name in route.inputs})
-            self._checked = {key, *self._checked} if len(self._checked) < 100 else {key}
-        for step in route.steps if self.debug else self._fused(wanted, with_effects):
+            if len(self._checked) >= _MAX_CHECKED_SHAPES:
+                self._checked.clear()
+            self._checked.add(key)
+        # `debug_info` reports each layer as it is written, so nothing is fused for it.
+        steps = route.steps if self.debug else self._steps_after_fusion(slots, with_effects)
+        for step in steps:
             tops = self._run_step(step, [values[slot] for slot in step.node.bottoms])
             values.update(zip(step.node.tops, tops, strict=True))
             for slot in step.released:
                 del values[slot]
-        return [values[slot] for slot in wanted]
+        return [values[slot] for slot in slots]
 
     def statistics(self) -> list[Tensor]:
         """The tensors that a forward pass updates, each once."""
@@ -170,15 +178,17 @@ class Net(nn.Module):
             if isinstance(layer, HDF5Output):
                 layer.sink = sink
 
-    def route(self, wanted: tuple[Slot, ...], with_effects: bool = False) -> Route:
-        if (wanted, with_effects) not in self._routes:
-            self._routes[wanted, with_effects] = self.graph.route(wanted, with_effects)
-        return self._routes[wanted, with_effects]
+    def route(self, slots: tuple[Slot, ...], with_effects: bool = False) -> Route:
+        """Returns the layers that `slots` depend on, as `Graph.route` does, but from a cache."""
+        if (slots, with_effects) not in self._routes:
+            self._routes[slots, with_effects] = self.graph.route(slots, with_effects)
+        return self._routes[slots, with_effects]
 
     def check_route(self, route: Route, inputs: Mapping[str, Shape]) -> dict[Slot, Shape]:
         """The shapes along `route`. Raises if inputs of these shapes do not fit the weights."""
         shapes = {slot: inputs[name] for name, slot in route.inputs.items()}
-        for node in (step.node for step in route.steps):
+        for step in route.steps:
+            node = step.node
             shapes |= self.graph.top_shapes(node, shapes)
             bottoms = [shapes[slot] for slot in node.bottoms]
             needed = [spec.shape for spec in node.layer.blob_specs(*bottoms)]
@@ -192,30 +202,46 @@ class Net(nn.Module):
         return shapes
 
     def label_ranges(self, route: Route) -> dict[str, dict[str, LabelRange]]:
-        """For each input that layers on `route` take as labels: what each of them accepts."""
+        """Maps each input that holds labels to the labels that each layer on `route` accepts."""
         found: dict[str, dict[str, LabelRange]] = {}
-        origin = {slot: name for name, slot in route.inputs.items()}
-        for node in (step.node for step in route.steps):
-            if (
-                node.layer.proto.type in ("Split", "Flatten", "Reshape")
-                and node.bottoms[0] in origin
-            ):
-                origin |= dict.fromkeys(node.tops, origin[node.bottoms[0]])
+        # This is the input whose values a slot holds, unchanged but for their shape.
+        input_of = {slot: name for name, slot in route.inputs.items()}
+        for step in route.steps:
+            node = step.node
+            keeps_values = node.layer.proto.type in ("Split", "Flatten", "Reshape")
+            if keeps_values and node.bottoms[0] in input_of:
+                input_of |= dict.fromkeys(node.tops, input_of[node.bottoms[0]])
             allowed = node.layer.label_range(*(self.shapes[slot] for slot in node.bottoms))
-            if allowed and (labels := node.bottoms[:2][-1]) in origin:
-                found.setdefault(origin[labels], {})[node.name] = allowed
+            if allowed is None:
+                continue
+            labels = node.bottoms[1] if len(node.bottoms) > 1 else node.bottoms[0]
+            if labels in input_of:
+                found.setdefault(input_of[labels], {})[node.name] = allowed
         return found
 
-    def _fused(self, wanted: tuple[Slot, ...], with_effects: bool) -> Sequence[Step]:
-        key = (wanted, with_effects, self.weights_are_final)
-        if key not in self._programs:
-            nodes = [step.node for step in self.route(wanted, with_effects).steps]
-            fused = fuse(nodes, set(wanted), self.weights_are_final)
-            self._programs[key] = self.graph.schedule(fused, set(wanted))
-        return self._programs[key]
+    def _check_loaded(self, weights: Path) -> None:
+        """Warns of layers that the user's model has no weights for, and raises if that is all."""
+        if not self.load_report.fresh:
+            return
+        fresh = format_names(self.load_report.fresh)
+        if not self.load_report.loaded:
+            raise SparkdlError(
+                f"{weights} has no weights for any layer of {self.definition.title} ({fresh}). "
+                "It is another net's model, or it is truncated."
+            )
+        log.warning("%s has no weights for these layers, so they are fresh: %s.", weights, fresh)
+
+    def _steps_after_fusion(self, slots: tuple[Slot, ...], with_effects: bool) -> Sequence[Step]:
+        key = (slots, with_effects, self.weights_are_final)
+        if key not in self._fused_steps:
+            nodes = [step.node for step in self.route(slots, with_effects).steps]
+            fused = fuse(nodes, set(slots), self.weights_are_final)
+            self._fused_steps[key] = self.graph.schedule(fused, set(slots))
+        return self._fused_steps[key]
 
     def _run_step(self, step: Step, bottoms: list[Tensor]) -> Sequence[Tensor]:
-        node, traced = step.node, self.debug or step.node.layer.traced
+        node = step.node
+        traced = self.debug or node.layer.traced
         for index in step.detached:
             bottoms[index] = bottoms[index].detach()
         if traced:
@@ -226,7 +252,8 @@ class Net(nn.Module):
         except SparkdlError as error:
             raise SparkdlError(f"{node.place}: {error}") from error.__cause__
         except (RuntimeError, IndexError):
-            # After a Filter or a Python layer, the sizes are known only now.
+            # After a Filter or a Python layer the sizes are known only now. If they are the cause,
+            # checking them gives a clearer error than torch's.
             with located(node.place):
                 node.layer.top_shapes(*(tuple(bottom.shape) for bottom in bottoms))
             raise
@@ -237,8 +264,13 @@ class Net(nn.Module):
 
 
 def find_input_shapes(graph: Graph, plan: Blueprint, needed: bool = True) -> dict[str, Shape]:
-    """The given shapes, then the declared ones. Data is opened only if weights do not help."""
-    definition, shapes = plan.net.definition, dict[str, Shape]()
+    """Returns the shapes of the inputs: those that are given, or else the declared ones.
+
+    A data layer's records are opened only if the size of some weights depends on them, and no model
+    gives that size. If that fails and `needed` is false, the input is left out.
+    """
+    definition = plan.net.definition
+    shapes: dict[str, Shape] = {}
     _check_names(graph, definition, plan.input_shapes)
     for node in graph.nodes:
         if isinstance(node.layer, Input):
@@ -264,10 +296,11 @@ def _shapes_of_data(node: Node, name: str, definition: NetDefinition) -> dict[st
     if node.layer.proto.type not in DATA_LAYER_TYPES:
         raise SparkdlError(f'{node.place}: the input "{name}" has no shape. {fix}')
     try:
-        (feed,) = open_feeds([node.placed], ReadOptions(Storage(), definition.path), Replacement())
+        options = ReadOptions(Storage(), definition.path)
+        (net_input,) = open_feeds([node.placed], options, Replacement())
     except SparkdlError as error:
         raise SparkdlError(f"{error}\nOr build the net without its data. {fix}") from None
-    return feed.spec.top_shapes()
+    return net_input.spec.top_shapes()
 
 
 def _check_names(graph: Graph, definition: NetDefinition, inputs: Iterable[str]) -> None:
@@ -279,7 +312,7 @@ def _check_names(graph: Graph, definition: NetDefinition, inputs: Iterable[str])
 
 
 def prepare(net: StatedNet, storage: Storage) -> StatedNet:
-    """A copy that needs no more files to be built. This is where a net's warnings are given."""
+    """Returns a copy that needs no more files to be built, and gives the net's warnings."""
     for layer in net.definition.layers(net.state):
         for name in unread_options(layer):
             warn_once(
@@ -300,6 +333,7 @@ def _listed(names: Iterable[str]) -> list[str]:
 def read_net(
     prototxt: Path | pb.NetParameter, phase: str, stages: Iterable[str], level: int | None
 ) -> StatedNet:
+    """Reads a net, with the state that Net's `phase`, `stages` and `level` ask for."""
     if isinstance(prototxt, pb.NetParameter):
         definition = NetDefinition(prototxt).frozen()
     else:

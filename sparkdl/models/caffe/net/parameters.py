@@ -39,7 +39,7 @@ class Learnable:
 
 @dataclass
 class LoadReport:
-    """Layer names: given weights by the model, in the model alone, and in the net alone."""
+    """Names the layers that a model gave weights, those only in it, and those only in the net."""
 
     loaded: list[str] = field(default_factory=list)
     skipped: list[str] = field(default_factory=list)
@@ -74,41 +74,54 @@ def needs_bottoms(node: Node, models: Sequence[Weights]) -> bool:
 class Parameters:
     """The tensors of one net. `learnables` is in the order of a solver state's history.
 
-    The models that it is given have been through `match_model`.
+    The models that its methods take must come from `match_model`, so that their layers have the
+    names of the graph's nodes.
     """
 
     def __init__(self, graph: Graph, force_backward: bool) -> None:
         self.learnables: list[Learnable] = []
-        self._graph, self._force_backward = graph, force_backward
+        self._graph = graph
+        self._force_backward = force_backward
+        #: The shared tensors, by the name in their `param` blocks.
         self._named: dict[str, Learnable] = {}
         self._of_layer: dict[str, list[Learnable]] = {}
-        #: Torch modules are shared whole: by the name of their layer, and of their `param` block.
+        #: A torch module is shared whole. Another net finds it by its layer's name, and another
+        #: layer of this net by the name in its `param` block.
         self._module_layers: dict[str, ModuleLayer] = {}
         self._named_modules: dict[str, ModuleLayer] = {}
         self._loaded_modules: set[nn.Module] = set()
         self._borrowed_modules: set[nn.Module] = set()
 
     def allocate(
-        self, shapes: Mapping[Slot, Shape], models: Sequence[Weights], donor: "Parameters | None"
+        self,
+        shapes: Mapping[Slot, Shape],
+        models: Sequence[Weights],
+        shared_from: "Parameters | None",
     ) -> None:
-        """Layers that the `donor` net has too, by name, use its tensors."""
-        planned = []
+        """Creates each layer's tensors, with no values yet.
+
+        A layer that the net `shared_from` has too, by name, uses that net's tensors. This is how a
+        test net follows the training net.
+        """
+        specs_of_nodes = []
         for node in self._graph.nodes:
             with located(node.place):
-                planned.append((node, self._specs(node, shapes, models)))
-        donated_tensors, donated_modules = donor._offer(self._graph) if donor else ({}, {})
-        for node, specs in planned:
+                specs_of_nodes.append((node, self._specs(node, shapes, models)))
+        shared_tensors: dict[str, list[Learnable]] = {}
+        shared_modules: dict[str, ModuleLayer] = {}
+        if shared_from is not None:
+            shared_tensors, shared_modules = shared_from._shared_with(self._graph)
+        for node, specs in specs_of_nodes:
             if not node.layer.blob_count:
                 continue
             with located(node.place):
                 if isinstance(node.layer, ModuleLayer):
-                    self._adopt(node.name, node.layer, donated_modules.get(node.name))
+                    self._add_module(node.name, node.layer, shared_modules.get(node.name))
                 else:
-                    self._allocate(node, specs, donated_tensors.get(node.name))
-        for each in self.learnables:
-            each.tensor.requires_grad_(
-                each.spec.learned and (each.lr_mult != 0 or self._force_backward)
-            )
+                    self._allocate(node, specs, shared_tensors.get(node.name))
+        for learnable in self.learnables:
+            needs_gradient = learnable.lr_mult != 0 or self._force_backward
+            learnable.tensor.requires_grad_(learnable.spec.learned and needs_gradient)
 
     def initialize(self, models: Sequence[Weights]) -> LoadReport:
         """Load from the prototxt's own blobs, then from each model in turn, and fill the rest."""
@@ -120,13 +133,17 @@ class Parameters:
                 for model in models:
                     if node.name in model.layers:
                         self._load(node, model.layers[node.name], model.name)
-        report, filled = LoadReport(), set()
+        report = LoadReport()
+        filled: set[int] = set()
         for node in nodes:
             own = self._of_layer[node.name]
             loaded = all(each.loaded for each in own)
             if isinstance(node.layer, ModuleLayer):
                 loaded = node.layer.module in self._loaded_modules | self._borrowed_modules
-            (report.loaded if loaded else report.fresh).append(node.name)
+            if loaded:
+                report.loaded.append(node.name)
+            else:
+                report.fresh.append(node.name)
             for each in own:
                 if not each.loaded and id(each) not in filled:
                     filled.add(id(each))
@@ -136,7 +153,9 @@ class Parameters:
         report.skipped = [name for name in stored if name not in self._of_layer]
         return report
 
-    def _offer(self, graph: Graph) -> tuple[dict[str, list[Learnable]], dict[str, ModuleLayer]]:
+    def _shared_with(
+        self, graph: Graph
+    ) -> tuple[dict[str, list[Learnable]], dict[str, ModuleLayer]]:
         """This net's tensors and modules, by the names of the nodes of `graph` that use them."""
         sources = match_layers(graph.identities, self._graph.identities)
         tensors = {name: self._of_layer[source] for name, source in sources.items()}
@@ -150,7 +169,9 @@ class Parameters:
     def _specs(
         self, node: Node, shapes: Mapping[Slot, Shape], models: Sequence[Weights]
     ) -> Sequence[BlobSpec]:
-        layer, given = node.layer, len(node.layer.proto.param)
+        """Describes the layer's tensors, and checks its `param` blocks and its fillers."""
+        layer = node.layer
+        param_count = len(layer.proto.param)
         if isinstance(layer, ModuleLayer) and layer.blob_count:
             return ()
         inline = len(layer.proto.blobs)
@@ -161,8 +182,8 @@ class Parameters:
                 "here as in Caffe."
             )
         require(
-            given <= max(layer.blob_count, inline),
-            f"it has {format_count(given, 'param block')} for "
+            param_count <= max(layer.blob_count, inline),
+            f"it has {format_count(param_count, 'param block')} for "
             f"{format_count(layer.blob_count, 'tensor')}. Remove the extra ones.",
         )
         if not layer.blob_count:
@@ -178,51 +199,62 @@ class Parameters:
         return specs
 
     def _allocate(
-        self, node: Node, specs: Sequence[BlobSpec], donated: Sequence[Learnable] | None
+        self, node: Node, specs: Sequence[BlobSpec], shared: Sequence[Learnable] | None
     ) -> None:
         require(
-            donated is None or len(donated) == len(specs),
+            shared is None or len(shared) == len(specs),
             "it has a different number of tensors than in the training net.",
         )
-        own = self._of_layer[node.name] = []
+        own: list[Learnable] = []
+        self._of_layer[node.name] = own
         for index, spec in enumerate(specs):
             rules = pb.ParamSpec()
-            for given in node.layer.proto.param[index : index + 1]:
-                rules.CopyFrom(given)
+            if index < len(node.layer.proto.param):
+                rules.CopyFrom(node.layer.proto.param[index])
             if rules.name in self._named:
                 learnable = _share(self._named[rules.name], spec, rules)
-            elif donated:
-                learnable = _borrow(donated[index], spec)
+            elif shared:
+                learnable = _borrow(shared[index], spec)
             else:
-                learnable = Learnable(nn.Parameter(torch.empty(spec.shape)), node.name, spec, rules)
+                tensor = nn.Parameter(torch.empty(spec.shape))
+                learnable = Learnable(tensor, node.name, spec, rules)
                 self.learnables.append(learnable)
             if rules.name:
                 self._named[rules.name] = learnable
             own.append(learnable)
             node.layer.add_blob(learnable.tensor, spec.shape)
 
-    def _adopt(self, name: str, layer: ModuleLayer, donated: ModuleLayer | None) -> None:
-        """One `param` block is for all of the module's parameters. Several are one for each."""
+    def _add_module(self, name: str, layer: ModuleLayer, shared: ModuleLayer | None) -> None:
+        """Adds the parameters of the layer's module, or has the layer share another's module.
+
+        One `param` block applies to all of the module's parameters. Several apply to one each.
+        """
         blocks = layer.proto.param
         self._of_layer[name] = []
         self._module_layers[name] = layer
         owner = layer
         if blocks and blocks[0].name:
             owner = self._named_modules.setdefault(blocks[0].name, layer)
-        if owner is layer and donated is not None:
-            owner = donated
+        if owner is layer and shared is not None:
+            owner = shared
             self._borrowed_modules.add(owner.module)
         if owner is not layer:
             layer.share(owner)
             return
         tensors = list(layer.module.parameters())
+        has_block_for_each = len(blocks) == len(tensors) and not any(block.name for block in blocks)
         require(
-            len(blocks) <= 1 or (len(blocks) == len(tensors) and not any(b.name for b in blocks)),
+            len(blocks) <= 1 or has_block_for_each,
             f"it has {len(blocks)} param blocks. Give one for the whole module, or one with no "
             f"name for each of its {len(tensors)} parameters.",
         )
         for index, tensor in enumerate(tensors):
-            rules = blocks[index % len(blocks)] if blocks else pb.ParamSpec()
+            if not blocks:
+                rules = pb.ParamSpec()
+            elif len(blocks) == 1:
+                rules = blocks[0]
+            else:
+                rules = blocks[index]
             spec = BlobSpec(tuple(tensor.shape), learned=tensor.requires_grad)
             self.learnables.append(Learnable(tensor, name, spec, rules))
 
@@ -234,20 +266,23 @@ class Parameters:
                 self._loaded_modules.add(node.layer.module)
             return
         own = self._of_layer[node.name]
+        # An HDF5 model stores a shared tensor only with its first layer, so those may be absent.
         absent = [each for index, each in enumerate(own) if index not in blobs]
         require(
             set(blobs) <= set(range(len(own))) and all(each.rules.name for each in absent),
             f"{source} has {format_count(len(blobs), 'tensor')} for it, but this layer has "
             f"{len(own)}. Check its bias_term. {RENAME}",
         )
-        for index, array in ((int(key), array) for key, array in blobs.items()):
-            shape, tensor = node.layer.blob_shapes[index], own[index].tensor
+        for key, array in blobs.items():
+            index = int(key)
+            shape = node.layer.blob_shapes[index]
+            tensor = own[index].tensor
             require(
                 fits(array.shape, shape),
                 f"the weights in {source} are {format_shape(array.shape)}, but this layer needs "
                 f"{format_shape(shape)}. {RENAME}",
             )
-            # A borrowed tensor is the training net's to set.
+            # A tensor that belongs to the training net keeps the values that it has there.
             if any(own[index] is each for each in self.learnables):
                 tensor.copy_(torch.from_numpy(array).reshape(tensor.shape))
                 own[index].loaded = True
@@ -269,12 +304,14 @@ def _inline_blobs(node: Node) -> Blobs:
 
 
 def _share(owner: Learnable, spec: BlobSpec, rules: pb.ParamSpec) -> Learnable:
-    theirs = owner.spec.shape
-    loose = rules.share_mode == rules.PERMISSIVE and math.prod(theirs) == math.prod(spec.shape)
+    """Checks that a layer can use the tensor of `owner`, and merges its `rules` into those."""
+    owner_shape = owner.spec.shape
+    has_same_size = math.prod(owner_shape) == math.prod(spec.shape)
+    may_reshape = rules.share_mode == rules.PERMISSIVE and has_same_size
     require(
-        loose or theirs == spec.shape,
+        may_reshape or owner_shape == spec.shape,
         f'it shares "{rules.name}" with layer "{owner.layer}", where that is '
-        f"{format_shape(theirs)}, but needs {format_shape(spec.shape)}.",
+        f"{format_shape(owner_shape)}, but needs {format_shape(spec.shape)}.",
     )
     for name in ("lr_mult", "decay_mult"):
         if rules.HasField(name):
@@ -287,12 +324,13 @@ def _share(owner: Learnable, spec: BlobSpec, rules: pb.ParamSpec) -> Learnable:
     return owner
 
 
-def _borrow(donated: Learnable, spec: BlobSpec) -> Learnable:
+def _borrow(shared: Learnable, spec: BlobSpec) -> Learnable:
+    """Returns a Learnable for the training net's tensor, with a copy of its rules."""
     require(
-        donated.spec.shape == spec.shape,
-        f"its weights are {format_shape(donated.spec.shape)} in the training net, but it needs "
+        shared.spec.shape == spec.shape,
+        f"its weights are {format_shape(shared.spec.shape)} in the training net, but it needs "
         f"{format_shape(spec.shape)} here. Give both phases images of one size.",
     )
     rules = pb.ParamSpec()
-    rules.CopyFrom(donated.rules)
-    return Learnable(donated.tensor, donated.layer, spec, rules, loaded=True)
+    rules.CopyFrom(shared.rules)
+    return Learnable(shared.tensor, shared.layer, spec, rules, loaded=True)

@@ -1,4 +1,4 @@
-"""A module's architecture as a pickle, without its weights and with the user's code."""
+"""Pickles a module's architecture, with the user's code but without the weights."""
 
 import io
 import pickle
@@ -14,9 +14,10 @@ from sparkdl import user_code
 
 
 def dump_architecture(module: nn.Module) -> bytes:
+    """Pickles the module with only the shape and the type of each tensor in its `state_dict`."""
     import cloudpickle
 
-    state = {
+    stored_ids = {
         id(each)
         for each in module.state_dict(keep_vars=True).values()
         if not nn.parameter.is_lazy(each)
@@ -24,18 +25,20 @@ def dump_architecture(module: nn.Module) -> bytes:
 
     class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         def persistent_id(self, value: Any) -> Any:
-            if isinstance(value, Tensor) and id(value) in state:
-                learns = value.requires_grad if isinstance(value, nn.Parameter) else None
-                return id(value), tuple(value.shape), value.dtype, learns
+            if isinstance(value, Tensor) and id(value) in stored_ids:
+                # None marks a buffer, as opposed to a parameter.
+                requires_grad = value.requires_grad if isinstance(value, nn.Parameter) else None
+                return id(value), tuple(value.shape), value.dtype, requires_grad
             return None
 
+    buffer = io.BytesIO()
     with _by_value([module]):
-        Pickler(buffer := io.BytesIO()).dump(module)
+        Pickler(buffer).dump(module)
     return buffer.getvalue()
 
 
 def dump_code(values: Mapping[str, object]) -> bytes:
-    """Modules, with their weights, and functions."""
+    """Pickles functions and whole modules, with their weights and with the user's code."""
     import cloudpickle
 
     with _by_value(values.values()):
@@ -45,39 +48,37 @@ def dump_code(values: Mapping[str, object]) -> bytes:
 
 @contextmanager
 def _by_value(values: Iterable[object]) -> Iterator[None]:
-    """Classes and functions from the user's own files go into the pickle, not just their names."""
+    """Has cloudpickle store the code from the user's own files, and not just its names."""
     import cloudpickle
 
-    parts = [
-        part
-        for each in values
-        for part in (each.modules() if isinstance(each, nn.Module) else [each])
-    ]
-    parts += [
-        each for part in parts for each in getattr(part, "__dict__", {}).values() if callable(each)
-    ]
-    homes = {sys.modules.get(getattr(each, "__module__", None) or "") for each in parts}
+    parts: list[object] = []
+    for value in values:
+        parts.extend(value.modules() if isinstance(value, nn.Module) else [value])
+    # A module may hold a function, such as an activation, as an attribute.
+    for part in list(parts):
+        attributes = getattr(part, "__dict__", {}).values()
+        parts.extend(filter(callable, attributes))
+    source_modules = {sys.modules.get(getattr(each, "__module__", None) or "") for each in parts}
     with ExitStack() as stack, user_code.running("pickling the model"):
-        for home in filter(None, homes):
-            if (
-                user_code.is_users_module(home)
-                and home.__name__ not in cloudpickle.list_registry_pickle_by_value()
-            ):
-                cloudpickle.register_pickle_by_value(home)
-                stack.callback(cloudpickle.unregister_pickle_by_value, home)
+        for source_module in filter(None, source_modules):
+            is_registered = source_module.__name__ in cloudpickle.list_registry_pickle_by_value()
+            if user_code.is_users_module(source_module) and not is_registered:
+                cloudpickle.register_pickle_by_value(source_module)
+                stack.callback(cloudpickle.unregister_pickle_by_value, source_module)
         yield
 
 
 def load_architecture(data: bytes) -> Any:
-    """Its weights are zeros until a model's are loaded. Unpickling runs the pickle's code."""
-    made: dict[int, Tensor] = {}
+    """Returns the module, with zeros for its weights. Unpickling runs the pickle's code."""
+    tensors: dict[int, Tensor] = {}
 
     class Unpickler(pickle.Unpickler):
         def persistent_load(self, description: Any) -> Tensor:
-            key, shape, dtype, learns = description
-            if key not in made:  # Tied weights stay tied.
+            key, shape, dtype, requires_grad = description
+            if key not in tensors:  # Tied weights stay tied.
                 zeros = torch.zeros(shape, dtype=dtype)
-                made[key] = zeros if learns is None else nn.Parameter(zeros, learns)
-            return made[key]
+                is_buffer = requires_grad is None
+                tensors[key] = zeros if is_buffer else nn.Parameter(zeros, requires_grad)
+            return tensors[key]
 
     return Unpickler(io.BytesIO(data)).load()

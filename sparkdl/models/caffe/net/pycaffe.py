@@ -1,4 +1,4 @@
-"""As much of pycaffe as a layer uses, offered to layers' modules as `import caffe`."""
+"""Imitates the part of pycaffe that a Python layer uses, and provides it as `import caffe`."""
 
 import math
 import sys
@@ -20,6 +20,8 @@ position = (0, 1)
 
 
 class Blob:
+    """A pycaffe blob, whose `data` and `diff` are float32 arrays that a layer writes into."""
+
     def __init__(self, *shape: int) -> None:
         self._data: Array = np.zeros(0, np.float32)
         self._diff: Array = self._data
@@ -27,13 +29,15 @@ class Blob:
         self.reshape(*shape)
 
     def reshape(self, *shape: int) -> None:
-        """The values stay, unless the blob outgrows its memory."""
+        """Changes the shape. As in Caffe, the values stay unless the blob outgrows its memory."""
         if any(size != int(size) for size in shape):
             raise TypeError(f"a blob's sizes are whole numbers, not {shape}")
-        check_shape(sizes := tuple(map(int, shape)), "a blob")
+        sizes = tuple(map(int, shape))
+        check_shape(sizes, "a blob")
         self.shape = sizes
         if self.count > len(self._data):
-            self._data, self._diff = np.zeros((2, self.count), np.float32)
+            self._data = np.zeros(self.count, np.float32)
+            self._diff = np.zeros(self.count, np.float32)
 
     @property
     def count(self) -> int:
@@ -71,11 +75,16 @@ class Layer:
 
 
 def instantiate(layer_class: Any, blobs: BlobVec) -> Any:
+    """Makes an instance of the user's class, which has its `blobs` before its constructor runs."""
     layer = layer_class.__new__(layer_class)
     layer.blobs = blobs
-    # pycaffe passes the layer's parameter, which a constructor of its own only hands on.
+    # pycaffe passes the layer's parameter to the constructor. A user's constructor can only hand
+    # it on to the base class, so None serves.
     code = getattr(layer_class.__init__, "__code__", None)
-    layer.__init__(*[None] * bool(code and code.co_argcount > 1))
+    if code is not None and code.co_argcount > 1:
+        layer.__init__(None)
+    else:
+        layer.__init__()
     return layer
 
 
@@ -99,20 +108,30 @@ def offer() -> None:
             datum_to_array=lambda datum: raw_pixels(datum).copy(),
         ),
         # The job has chosen the device already.
-        **dict.fromkeys(("set_mode_cpu", "set_mode_gpu", "set_device"), lambda *_: None),
+        set_mode_cpu=_do_nothing,
+        set_mode_gpu=_do_nothing,
+        set_device=_do_nothing,
     )
     sys.modules.update({"caffe._caffe": caffe, "caffe.proto.caffe_pb2": pb})
 
 
+def _do_nothing(*_: object) -> None:
+    pass
+
+
 def _to_proto(array: Array) -> pb.BlobProto:
-    array_to_blob(blob := pb.BlobProto(), array)
+    blob = pb.BlobProto()
+    array_to_blob(blob, array)
     return blob
 
 
 def _module(name: str, **members: object) -> ModuleType:
+    """Makes a module with these members, and adds it to `sys.modules`."""
+
     def missing(member: str) -> None:
         raise AttributeError(f"sparkdl gives layers {name}.{{{', '.join(members)}}}, not {member}")
 
-    module = sys.modules[name] = module_from_spec(ModuleSpec(name, None, is_package=True))
+    module = module_from_spec(ModuleSpec(name, None, is_package=True))
+    sys.modules[name] = module
     vars(module).update(members, __getattr__=missing)
     return module

@@ -11,7 +11,7 @@ from torch import nn
 
 from sparkdl import register_layer
 from sparkdl.models.caffe import feeding
-from sparkdl.models.caffe.net import compiling, fusion
+from sparkdl.models.caffe.net import compiling, fused_layers
 from sparkdl.models.caffe.training import loader as stream
 from tests.parity.layers import one
 from tests.parity.solver_cases import NORMALIZED, RECURRENT
@@ -36,7 +36,7 @@ def trained(steps=8, **settings):
 
 
 def program(net):
-    return [type(step.node.layer) for step in list(net._programs.values())[-1]]
+    return [type(step.node.layer) for step in list(net._fused_steps.values())[-1]]
 
 
 @on_each_device
@@ -47,11 +47,11 @@ def test_fused_and_folded_layers_give_the_same_blobs(device):
     expected = net(inputs, ["ip", "pool"])
     net.debug = False
     torch.testing.assert_close(net(inputs, ["ip", "pool"]), expected)
-    assert program(net)[1:3] == [fusion.ScaledNorm, fusion.PoolThenRectify]
+    assert program(net)[1:3] == [fused_layers.ScaledNorm, fused_layers.PoolThenRectify]
     net.weights_are_final = True
     with torch.no_grad():
         torch.testing.assert_close(net(inputs, ["ip", "pool"]), expected)
-    assert program(net)[0] is fusion.FinalConvolution
+    assert program(net)[0] is fused_layers.FinalConvolution
     assert len(program(net)) == 3
 
 
@@ -81,7 +81,7 @@ def test_a_modules_batchnorm_is_folded_only_where_that_is_right(reuses, bf16):
     with torch.autocast("cpu", torch.bfloat16, enabled=bf16):
         found = net(inputs)["y"].float()
     torch.testing.assert_close(found, expected["y"], rtol=0, atol=0.1 if bf16 else 1e-5)
-    assert (list(net._programs.values())[-1][0].node.layer.twin is None) == reuses
+    assert (list(net._fused_steps.values())[-1][0].node.layer.optimized is None) == reuses
 
 
 @on_each_device
