@@ -4,6 +4,7 @@ Protobuf raises one type of error for all of them, and its words suggest no fix.
 """
 
 import re
+from collections.abc import Iterator
 from typing import Any
 
 from google.protobuf.descriptor import FieldDescriptor
@@ -50,7 +51,7 @@ class _Tokens:
     """Reads a text token by token."""
 
     def __init__(self, text: str) -> None:
-        self._remaining = (
+        self._remaining: Iterator[tuple[int, str]] = (
             (number, token)
             for number, line in enumerate(text.split("\n"), 1)
             for token in _TOKEN.findall(line)

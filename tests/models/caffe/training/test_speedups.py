@@ -169,7 +169,9 @@ def test_batches_that_are_uploaded_ahead_keep_their_order(monkeypatch):
     monkeypatch.setattr(torch.cuda, "stream", nullcontext)
     monkeypatch.setattr(torch.cuda, "current_stream", Mock())
     monkeypatch.setattr(torch.Tensor, "record_stream", Mock())
-    monkeypatch.setattr(stream, "Feeder", lambda *args: feeding.DeviceLoader(*args[:-1], True))
+    monkeypatch.setattr(
+        stream, "DeviceLoader", lambda *args: feeding.DeviceLoader(*args[:-1], True)
+    )
     assert_same_weights(trained().net, expected)
     assert side.synchronize.call_count >= 8
 
