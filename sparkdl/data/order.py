@@ -14,7 +14,7 @@ _WINDOW_BYTES = 1 << 30
 class Blocks:
     """A dataset cut into runs of consecutive records, each of which is read in one sweep.
 
-    The shuffle deals the blocks at random into windows, and then shuffles each window's records.
+    The shuffle puts the blocks at random into windows, and then shuffles each window's records.
     So the disk sees sequential reads, and only one window has to stay in the page cache.
     """
 
@@ -38,7 +38,8 @@ class Order:
     """Maps positions in an endless stream of epochs to records. With no seed: stored order."""
 
     def __init__(self, blocks: Blocks, seed: int | None) -> None:
-        self._blocks, self._seed = blocks, seed
+        self._blocks = blocks
+        self._seed = seed
         self._epoch = -1
         self._windows: list[Array] = []
         self._ends: Array = np.zeros(0)
@@ -54,17 +55,20 @@ class Order:
             if not 0 <= position - self._start < len(self._records):
                 self._shuffle_window(self._seed, position)
             parts.append(self._records[position - self._start :][:count])
-            position, count = position + len(parts[-1]), count - len(parts[-1])
+            position += len(parts[-1])
+            count -= len(parts[-1])
         return np.concatenate(parts)
 
     def _shuffle_window(self, seed: int, position: int) -> None:
-        blocks, size = self._blocks, self._blocks.records_per_block
+        blocks = self._blocks
+        size = blocks.records_per_block
         epoch, offset = divmod(position, blocks.count)
         if epoch != self._epoch:
             starts = _permutation(blocks.block_count, seed, epoch, 0) * size
             self._windows = np.array_split(starts, -(-len(starts) // blocks.blocks_per_window))
             sizes = [np.minimum(size, blocks.count - each).sum() for each in self._windows]
-            self._epoch, self._ends = epoch, np.cumsum(sizes)
+            self._epoch = epoch
+            self._ends = np.cumsum(sizes)
         window = int(np.searchsorted(self._ends, offset, side="right"))
         records = (self._windows[window][:, None] + np.arange(size)).ravel()
         records = records[records < blocks.count]

@@ -6,7 +6,7 @@ import math
 import os
 import tempfile
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from decimal import Decimal
 from functools import partial
@@ -68,11 +68,11 @@ def fit(
         conf.snapshotStateFile = "latest" if stage._get("checkpointDir") else None
         solver = _solver(stage)
         use_definitions(conf, solver, net.net, "solver")
-        frames = Frames(session, counted=True)
+        frames = stack.enter_context(closing(Frames(session, counted=True)))
         training, *validation = (
             Inputs(
                 conf,
-                partial(frames.opener, live=UserFrame(source.view(part), source.names)),
+                partial(frames.opener, user_frame=UserFrame(source.view(part), source.names)),
                 start.classes,
             )
             for part in parts

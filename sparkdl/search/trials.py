@@ -4,6 +4,7 @@ import math
 import threading
 import time
 from collections.abc import Callable, Mapping
+from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -116,7 +117,7 @@ class SparkTrials:
         else:
             conf.snapshotStateFile = None
             with hushed():
-                self._plan(conf, Frames(self.session, counted=True))
+                self._plan(conf, Frames(self.session, counted=True, stores=False))
                 self._test_net(conf)
 
     def _config(self, candidate: Candidate, stage: str, number: int) -> Config:
@@ -181,10 +182,11 @@ class SparkTrials:
         return value
 
     def _train(self, conf: Config, observe: Callable[[Event], object]) -> None:
-        frames, cores = Frames(self.session, counted=True), int(self.cores * conf.clusterSize)
-        supervisor = Supervisor(conf, self._plan(conf, frames), frames, max(1, cores))
-        supervisor.observer = observe
-        supervisor.run()
+        cores = max(1, int(self.cores * conf.clusterSize))
+        with closing(Frames(self.session, counted=True)) as frames:
+            supervisor = Supervisor(conf, self._plan(conf, frames), frames, cores)
+            supervisor.observer = observe
+            supervisor.run()
 
     def _test(self, conf: Config) -> float:
         frames = Frames(self.session, counted=False)

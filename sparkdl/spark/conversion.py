@@ -31,8 +31,9 @@ from sparkdl.report.skips import SkipLog
 from sparkdl.spark.failures import explained
 from sparkdl.spark.frames import RECORD_SCHEMA, Frames
 from sparkdl.spark.outputs import write_frame
+from sparkdl.spark.records import numbered
 from sparkdl.spark.scans import Piece, Tally, scan, tallies
-from sparkdl.spark.sharding import in_partitions, numbered
+from sparkdl.spark.sharding import in_partitions
 from sparkdl.spark.sources import record_batch
 from sparkdl.spark.staging import BroadcastPayload, shares_folder, ship
 from sparkdl.spark.storage import HadoopStorage, spark_uri
@@ -64,7 +65,7 @@ class Converter:
 
     def __init__(self, session: SparkSession, request: ConvertRequest) -> None:
         self._session, self._request, self._storage = session, request, HadoopStorage(session)
-        self._frames = Frames(session, counted=True)
+        self._frames = Frames(session, counted=True, stores=False)
         reading = ReadOptions(
             self._storage, skips_bad_records=request.skips_bad_records, classes=request.classes
         )

@@ -1,6 +1,7 @@
 """CaffeOnSpark: train, test and extract features on a Spark cluster."""
 
 from collections.abc import Sequence
+from contextlib import closing
 
 from pyspark import StorageLevel
 from pyspark.sql import DataFrame
@@ -76,19 +77,21 @@ class CaffeOnSpark:
         conf = _conf_of(source)
         if not source.isTraining:
             raise SparkdlError("the training source must come from getSource(conf, True).")
-        frames = Frames(self._session, counted=True)
-        job = plan_training(
-            source._inputs(frames), validation._inputs(frames) if validation else None
-        )
-        if not (job.outputs.model_path or job.solver.snapshot_after_train):
-            raise SparkdlError(
-                "the trained model would not be saved. Give -model, or set snapshot_after_train."
+        with closing(Frames(self._session, counted=True)) as frames:
+            job = plan_training(
+                source._inputs(frames), validation._inputs(frames) if validation else None
             )
-        supervisor = Supervisor(conf, job, frames)
-        self.history, self._skips = supervisor.desk.reporter.history, supervisor.desk.reporter.skips
-        supervisor.run()
-        supervisor.write_report()
-        return supervisor.outputs, supervisor.validations
+            if not (job.outputs.model_path or job.solver.snapshot_after_train):
+                raise SparkdlError(
+                    "the trained model would not be saved. Give -model, or set "
+                    "snapshot_after_train."
+                )
+            supervisor = Supervisor(conf, job, frames)
+            self.history = supervisor.desk.reporter.history
+            self._skips = supervisor.desk.reporter.skips
+            supervisor.run()
+            supervisor.write_report()
+            return supervisor.outputs, supervisor.validations
 
     def _inference(self, source: Source, blobs: Sequence[str] | None) -> Inference:
         conf, frames = _conf_of(source), Frames(self._session, counted=False)

@@ -2,15 +2,14 @@
 
 import itertools
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import pyarrow as pa
 from pyspark import StorageLevel
 from pyspark.sql import DataFrame, SparkSession
-from pyspark.sql import functions as F
 from pyspark.sql.pandas.types import to_arrow_schema
 
 from sparkdl.data.labels import Classes, are_names, as_number, sorted_classes
@@ -34,7 +33,9 @@ from sparkdl.models.caffe.inputs.opening import (
 from sparkdl.spark.columns import ColumnNames, column, describe_columns, select_records
 from sparkdl.spark.executors import unseen_files
 from sparkdl.spark.failures import explained
+from sparkdl.spark.records import Frame, LazyFrame, ShardPlan, StoredFrame, shard_set
 from sparkdl.spark.session import is_local, prepare_workers
+from sparkdl.spark.sharding import distribute
 from sparkdl.spark.storage import HadoopStorage, escape_pattern, is_pattern, spark_uri
 from sparkdl.storage.files import display, local_path
 
@@ -54,90 +55,99 @@ class UserFrame:
     names: ColumnNames
 
 
-@dataclass(frozen=True)
-class Frame:
-    """Records in the columns of `select_records`."""
-
-    records: DataFrame
-
-    @cached_property
-    def counts(self) -> dict[int, int]:
-        """The rows of each partition."""
-        with explained("count the records"):
-            return dict(self.records.groupBy(F.spark_partition_id()).count().collect())
-
-
 class Frames:
     """Opens one job's sources, and keeps the DataFrame that each FrameDataset stands for."""
 
-    def __init__(self, session: SparkSession, counted: bool) -> None:
-        """`counted` says that the job needs to know how many records there are."""
-        self.session, self._counted = session, counted
+    def __init__(self, session: SparkSession, counted: bool, stores: bool = True) -> None:
+        """`counted` says that the job needs to know how many records there are.
+
+        Such a job evaluates each DataFrame once and stores its rows, until `close`. One that does
+        not train can turn that off with `stores`.
+        """
+        self.session = session
+        self._counted = counted
+        self._stores = counted and stores
         self._frames: dict[str, Frame] = {}
 
     def of(self, dataset: Dataset | None) -> Frame | None:
         return self._frames[dataset.token] if isinstance(dataset, FrameDataset) else None
 
+    def partitions(
+        self, plans: Sequence[ShardPlan], tasks: int, devices: int, virtual_world_size: int
+    ) -> DataFrame:
+        """For `write_shards`, which gives each virtual rank a shard for each plan's token."""
+        paired = sum(plan.trains for plan in plans) > 1
+        sets = [shard_set(plan, virtual_world_size, paired) for plan in plans]
+        return distribute(sets, tasks, devices)
+
+    def close(self) -> None:
+        """Free the stored rows."""
+        for frame in self._frames.values():
+            if isinstance(frame, StoredFrame):
+                frame.close()
+
     def opener(
         self,
         replacement: Replacement,
-        live: UserFrame | None = None,
+        user_frame: UserFrame | None = None,
         persisted: dict[object, DataFrame] | None = None,
     ) -> Opener:
         """`persisted` is where frames are kept on disk for later jobs, if they are."""
-        return partial(self._open, replacement, live, persisted)
+        return partial(self._open, replacement, user_frame, persisted)
 
     def _open(
         self,
         replacement: Replacement,
-        live: UserFrame | None,
+        user_frame: UserFrame | None,
         persisted: dict[object, DataFrame] | None,
         layer: PlacedLayer,
-        reading: ReadOptions,
+        options: ReadOptions,
     ) -> Dataset:
-        if live and replacement.origin:
+        if user_frame and replacement.origin:
             raise SparkdlError(
                 "the records come from a DataFrame, so remove imageRoot and labelFile."
             )
-        if live:
-            frame = live.frame if persisted is None else _persist(persisted, "live", live.frame)
-            names = replace(live.names, encoded=layer.proto.memory_data_param.image_encoded)
+        if user_frame:
+            frame = user_frame.frame
+            if persisted is not None:
+                frame = _persist(persisted, "user", frame)
+            names = replace(user_frame.names, encoded=layer.proto.memory_data_param.image_encoded)
             names = _with_label_column(names, replacement.label_column)
-            return self._describe("the DataFrame", frame, layer.proto, names, reading)
-        origin = replacement.origin_of(layer, reading.storage, reading.named_in)
+            return self._describe("the DataFrame", frame, layer.proto, names, options)
+        origin = replacement.origin_of(layer, options.storage, options.named_in)
         if origin.kind not in ("frame", "sequence"):
-            return open_dataset(origin, layer.proto, reading)
-        path = self._find(origin, reading)
+            return open_dataset(origin, layer.proto, options)
+        path = self._find(origin, options)
         if local_path(path) and not is_local(self.session.sparkContext):
-            self._check_shared(path, reading)
-        _warn_about_splits(path, reading)
+            self._check_shared(path, options)
+        _warn_about_splits(path, options)
         uri = spark_uri(path)
         # Spark would take a folder called "set[1]" for a pattern, and read "set1".
-        if is_pattern(path) and reading.storage.exists(path):
+        if is_pattern(path) and options.storage.exists(path):
             uri = escape_pattern(uri)
         with explained(f"read {display(path)}"):
-            frame, start = self._read(origin, uri, reading)
+            frame, start = self._read(origin, uri, options)
         if persisted is not None:
-            frame = _persist(persisted, (origin, path, reading.skips_bad_records), frame)
+            frame = _persist(persisted, (origin, path, options.skips_bad_records), frame)
         names = ColumnNames(encoded=origin.encoded, base64=origin.reader == "json")
         names = _with_label_column(names, origin.label_column)
         if names.renamed.get("label", "label") != "label":
             # The names that `convert` saves are those of the column "label".
-            return self._describe(display(path), frame, layer.proto, names, reading, start)
+            return self._describe(display(path), frame, layer.proto, names, options, start)
         return with_saved_classes(
-            self._describe(display(path), frame, layer.proto, names, reading, start), path, reading
+            self._describe(display(path), frame, layer.proto, names, options, start), path, options
         )
 
-    def _find(self, origin: Origin, reading: ReadOptions) -> str:
+    def _find(self, origin: Origin, options: ReadOptions) -> str:
         """A plain path that is not on the driver is on Spark's default file system."""
         storage = HadoopStorage(self.session)
         default = storage.spark_path(origin.path) if origin.path else ""
         if default and (storage.exists(default) or storage.matches(default)):
             return default
-        return storage.find(origin.path, "source", reading.named_in)
+        return storage.find(origin.path, "source", options.named_in)
 
-    def _check_shared(self, path: str, reading: ReadOptions) -> None:
-        storage = reading.storage
+    def _check_shared(self, path: str, options: ReadOptions) -> None:
+        storage = options.storage
         files = [f"{path}/{name}" for name in storage.names(path) if name[0] not in "._"] or [path]
         if unseen_files(self.session.sparkContext, list(filter(os.path.isfile, files))[:1]):
             raise SparkdlError(
@@ -146,7 +156,7 @@ class Frames:
             )
 
     def _read(
-        self, origin: Origin, uri: str, reading: ReadOptions
+        self, origin: Origin, uri: str, options: ReadOptions
     ) -> tuple[DataFrame, DataFrame | None]:
         """All the records, and the first few apart if the whole frame is not fit to sample."""
         if origin.kind == "frame":
@@ -155,7 +165,7 @@ class Frames:
         prepare_workers(self.session.sparkContext)
         pairs: Any = self.session.sparkContext.sequenceFile(uri)
         rows = pairs.mapPartitionsWithIndex(
-            partial(_sequence_rows, display(uri), reading.skips_bad_records)
+            partial(_sequence_rows, display(uri), options.skips_bad_records)
         )
         # A DataFrame's limit would cut off the Python worker, which then prints a traceback.
         start = self.session.sparkContext.parallelize(rows.take(_SAMPLE_ROWS), 1)
@@ -168,24 +178,25 @@ class Frames:
         source: DataFrame,
         layer: pb.LayerParameter,
         names: ColumnNames,
-        reading: ReadOptions,
+        options: ReadOptions,
         start: DataFrame | None = None,
     ) -> FrameDataset:
-        frame = Frame(select_records(source, layer, names))
+        records = select_records(source, layer, names)
         if source.isStreaming and self._counted:
             raise SparkdlError("a streaming DataFrame has no end, so it can only give features.")
+        frame: Frame = StoredFrame(records, name) if self._stores else LazyFrame(records)
+        token = f"frame{next(_tokens)}"
+        self._frames[token] = frame
         with explained(f"read {name}"):
             store = _sample(frame.records if start is None else select_records(start, layer, names))
         count = sum(frame.counts.values()) if self._counted else 0
         if self._counted and not count:
             raise SparkdlError(f"{name} has no rows.")
-        named = layer.type not in ("CoSData", "HDF5Data") and _has_names(store, reading.classes)
-        token = f"frame{next(_tokens)}"
-        self._frames[token] = frame
+        named = layer.type not in ("CoSData", "HDF5Data") and _has_names(store, options.classes)
         return FrameDataset(
             name=name,
             blocks=Blocks.sized_for(count, 1),
-            classes=reading.classes or _classes(frame.records, name) if named else (),
+            classes=options.classes or _classes(frame.records, name) if named else (),
             labels_are_names=named,
             photos=True,
             column_summary=describe_columns(source.schema, layer, names),
@@ -201,10 +212,10 @@ def _with_label_column(names: ColumnNames, label_column: str | None) -> ColumnNa
     return replace(names, renamed={"label": label_column, **names.renamed})
 
 
-def _warn_about_splits(path: str, reading: ReadOptions) -> None:
+def _warn_about_splits(path: str, options: ReadOptions) -> None:
     """Files such as train-00000-of-00004.parquet and test-00000-of-00001.parquet, side by side."""
-    if reading.storage.is_folder(path):
-        names = {name.partition("-")[0] for name in reading.storage.names(path)}
+    if options.storage.is_folder(path):
+        names = {name.partition("-")[0] for name in options.storage.names(path)}
         if split := find_split(names):
             warn_once(
                 f"{display(path)} has both {split.training} and {split.test}, and they are read "
@@ -258,5 +269,6 @@ def _sequence_rows(name: str, skip: bool, partition: int, pairs: Iterable[Any]) 
             place = f"{number + 1} of split {partition + 1}"
             if not skip:
                 raise BadRecord(f"{name}, record {place}: {error}") from None
-            key, value = Key(place, "0"), None
+            key = Key(place, "0")
+            value = None
         yield (*key, value if isinstance(value, bytes | bytearray) else None)

@@ -99,7 +99,7 @@ class Source:
 
     def _inputs(self, frames: Frames) -> Inputs:
         persisted = self._frames if self.conf.isRddPersistent else None
-        return Inputs(self.conf, partial(frames.opener, live=self._live, persisted=persisted))
+        return Inputs(self.conf, partial(frames.opener, user_frame=self._live, persisted=persisted))
 
     @property
     def _kept(self) -> Sequence[str]:

@@ -30,7 +30,7 @@ from sparkdl.spark.cluster import Cluster
 from sparkdl.spark.executors import check_torch
 from sparkdl.spark.frames import Frames
 from sparkdl.spark.inference import Inference
-from sparkdl.spark.sharding import ShardPlan, distribute
+from sparkdl.spark.records import ShardPlan
 from sparkdl.spark.staging import pack_staged
 from sparkdl.spark.storage import HadoopStorage
 
@@ -89,8 +89,8 @@ class Supervisor:
 
     def _rows(self, tasks: int) -> DataFrame:
         layout = self._layout
-        return distribute(
-            self._session, self._deals, tasks, layout.devices, layout.virtual_world_size
+        return self._frames.partitions(
+            self._deals, tasks, layout.devices, layout.virtual_world_size
         )
 
     def _resumed(self) -> TrainingJob:

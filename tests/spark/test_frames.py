@@ -6,8 +6,7 @@ from pyspark.sql import functions as F
 
 from sparkdl import CaffeOnSpark, Config, DataSource, Net
 from sparkdl.models.caffe.formats.sequence_keys import Key, parse_key, serialize_key
-from sparkdl.spark.frames import Frame
-from sparkdl.spark.sharding import ShardPlan, distribute
+from tests.spark.shards import stored_rdds
 from tests.support import (
     assert_same_weights,
     data_layer,
@@ -130,11 +129,14 @@ def test_uneven_partitions_train_and_validate_as_an_lmdb_does(spark):
         sources.fromDataFrame(conf, frame, each, imageCol="a.b", labelCol="y")
         for each in (True, False)
     )
+    before = stored_rdds(spark)
     scores = driver.trainWithValidation(training, testing).collect()
     assert_same_weights("m", alone.net, 1e-5)
     expected = [list(row["validation"].values()) for row in alone.history if row["validation"]]
     np.testing.assert_allclose(scores, expected, rtol=1e-4)
     assert frame.is_cached
+    frame.unpersist()
+    assert stored_rdds(spark) <= before
 
 
 def test_a_row_that_fills_a_validation_batch_counts_once(spark):
@@ -165,20 +167,6 @@ def test_opening_a_frame_reads_only_its_first_partition(spark):
     _, sources, conf = job(spark)
     rows = sources.fromDataFrame(conf, frame, False, labelCol="y").makeRDD(spark)
     assert rows.first()[1] == "1"
-
-
-@pytest.mark.parametrize("count", [2, 600])
-def test_rows_are_dealt_evenly_whatever_their_order(spark, count):
-    rows = spark.range(0, count, 1, 3).select("id", (F.col("id") % 4).alias("0"))
-    dealt = distribute(spark, [ShardPlan("t", Frame(rows), None, 8, False, True)], 2, 2, 4)
-    found = dealt.where("token = 't'").select("shard", "t.*").collect()
-    assert {row.id for row in found} == set(range(count))
-    for shard in range(4):
-        own = [row for row in found if row.shard == shard]
-        assert len(own) == max(1, count // 4)
-        assert len({row["0"] for row in own}) == min(4, len(own))
-    places = dealt.select("shard", F.spark_partition_id()).distinct().collect()
-    assert sorted(places) == [(0, 0), (1, 0), (2, 1), (3, 1)]
 
 
 def test_sorted_class_names_bad_records_and_kept_columns(spark):

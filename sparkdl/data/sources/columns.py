@@ -1,10 +1,8 @@
 """Records as flat arrays: a batch that Arrow brought, or a shard in memory-mapped files."""
 
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -14,6 +12,7 @@ import pyarrow.compute as pc
 from sparkdl.arrays import Array
 from sparkdl.data.order import Blocks
 from sparkdl.data.records import Column, Dataset, Encoded, Reader, Records, Value
+from sparkdl.data.shards import Shard
 from sparkdl.errors import BadRecord, format_shape
 
 #: "NAME.numbers" has one value for each record. "NAME.bytes", "NAME.text" or "NAME.floats" has
@@ -30,11 +29,13 @@ def to_store(columns: Mapping[str, Any]) -> dict[str, Array]:
         if pa.types.is_struct(array.type):
             parts = dict(zip((each.name for each in array.type), array.flatten(), strict=True))
             sizes = [np.asarray(parts[each].cast(pa.int32()).fill_null(0)) for each in IMAGE_FIELDS]
-            store[f"{name}.sizes"], array = np.stack(sizes, 1).ravel(), parts["data"]
+            store[f"{name}.sizes"] = np.stack(sizes, 1).ravel()
+            array = parts["data"]
         if pa.types.is_floating(array.type):
             store[f"{name}.numbers"] = array.cast(pa.float64()).to_numpy(zero_copy_only=False)
         elif pa.types.is_list(array.type) or pa.types.is_large_list(array.type):
-            is_image, whole = f"{name}.sizes" in store, pa.types.is_integer(array.type.value_type)
+            is_image = f"{name}.sizes" in store
+            whole = pa.types.is_integer(array.type.value_type)
             values = array.flatten().to_numpy(zero_copy_only=False)
             values = values.astype(np.uint8 if is_image and whole else np.float32)
             ends = np.asarray(pc.list_value_length(array).fill_null(0)).cumsum(dtype=np.int64)
@@ -55,29 +56,29 @@ def to_store(columns: Mapping[str, Any]) -> dict[str, Array]:
     return store
 
 
-class StoreWriter:
-    """Appends stores to files in a folder, which `map_store` then reads."""
+def to_shard_batch(batch: pa.RecordBatch) -> pa.RecordBatch:
+    """Records with a column for each array of their store, so that a trainer need copy none."""
+    store = to_store(dict(zip(batch.schema.names, batch.columns, strict=True)))
+    columns = {}
+    for key, values in store.items():
+        name, _, kind = key.partition(".")
+        if kind == "numbers":
+            columns[key] = pa.array(values)
+        elif kind == "sizes":
+            columns[key] = pa.FixedSizeListArray.from_arrays(values, len(IMAGE_FIELDS))
+        elif kind != "ends":
+            offsets = np.concatenate([[0], store[f"{name}.ends"]])
+            columns[key] = pa.LargeListArray.from_arrays(offsets, values)
+    return pa.record_batch(columns)
 
-    def __init__(self, folder: Path) -> None:
-        folder.mkdir(parents=True)
-        self._folder = folder
-        self._ends: dict[str, int] = {}
 
-    def append(self, store: Store) -> None:
-        for name, array in store.items():
-            if name.endswith(".ends"):
-                array = array + self._ends.get(name, 0)
-                self._ends[name] = int(array[-1])
-            with open(self._folder / f"{name}.{array.dtype.name}", "ab") as file:
-                file.write(np.ascontiguousarray(array).data)
-
-
-def map_store(folder: str) -> Store:
+def _view_as_store(chunk: pa.RecordBatch) -> Store:
+    """The way back from `to_shard_batch`, for a whole record batch of a shard's file."""
     store = {}
-    for path in Path(folder).iterdir():
-        dtype = path.suffix[1:]
-        mapped = np.memmap(path, dtype, "r") if path.stat().st_size else np.zeros(0, dtype)
-        store[path.stem] = np.asarray(mapped)
+    for key, array in zip(chunk.schema.names, chunk.columns, strict=True):
+        store[key] = (array.values if pa.types.is_nested(array.type) else array).to_numpy()
+        if pa.types.is_large_list(array.type):
+            store[f"{key.partition('.')[0]}.ends"] = array.offsets.to_numpy()[1:]
     return store
 
 
@@ -96,14 +97,34 @@ class FrameDataset(StoreDataset):
     Its length is 0 where no job needs it.
     """
 
-    #: Tells it from the job's other frames.
+    #: Tells it from the job's other frames, and names its shards.
     token: str
 
     def sample(self) -> Records:
         return read_store(self.store, range(count_of(self.store)))
 
-    def shard_folder(self, spool: str, rank: int) -> str:
-        return os.path.join(spool, self.token, str(rank))
+
+@dataclass(frozen=True, kw_only=True)
+class ShardDataset(Dataset):
+    """A trainer's part of a DataFrame, with a store for each chunk of its file."""
+
+    stores: Sequence[Store] = field(repr=False)
+    #: The first row of each store, and then the number of rows.
+    edges: Array = field(repr=False)
+
+    @staticmethod
+    def of(shard: Shard, name: str) -> "ShardDataset":
+        return ShardDataset(
+            name=name,
+            blocks=Blocks.sized_for(len(shard), shard.nbytes / max(1, len(shard))),
+            stores=[_view_as_store(chunk) for chunk in shard.chunks],
+            edges=shard.edges,
+        )
+
+    def open(self, shuffled: bool = False) -> Reader:
+        if len(self.stores) > 1:
+            return lambda indices: _records(_ScatteredRows(self.stores, self.edges, indices))
+        return partial(read_store, self.stores[0] if self.stores else {})
 
 
 def dataset_of(store: Store, name: str = "") -> StoreDataset:
@@ -117,10 +138,7 @@ def count_of(store: Store) -> int:
 
 
 def read_store(store: Store, indices: Sequence[int]) -> Records:
-    rows = np.asarray(indices, np.int64)
-    names = sorted({int(key.partition(".")[0]) for key in store if key[0].isdigit()})
-    columns = [_column(store, str(name), rows) for name in names]
-    return Records(len(rows), lambda index: text_at(store, "id", rows[index]), columns)
+    return _records(_Rows(store, indices))
 
 
 def text_at(store: Store, name: str, row: int) -> str:
@@ -130,25 +148,82 @@ def text_at(store: Store, name: str, row: int) -> str:
     return raw.decode(errors="backslashreplace" if name == "id" else "surrogateescape")
 
 
-def _column(store: Store, name: str, rows: Array) -> Column:
-    if f"{name}.numbers" in store:
-        numbers: Array = store[f"{name}.numbers"][rows]
+class _Rows:
+    """Some rows of a store, in the order asked for."""
+
+    def __init__(self, store: Store, indices: Sequence[int] | Array) -> None:
+        self.store = store
+        self.rows = np.asarray(indices, np.int64)
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def numbers(self, name: str) -> Array:
+        numbers: Array = self.store[f"{name}.numbers"][self.rows]
         return numbers
-    if f"{name}.text" in store:
-        return lambda index: text_at(store, name, rows[index])
-    ends = store[f"{name}.ends"]
-    starts, stops = np.where(rows > 0, ends[rows - 1], 0), ends[rows]
-    values = store.get(f"{name}.floats", store.get(f"{name}.bytes"))
-    assert values is not None
-    pieces = [
-        values[start:stop] for start, stop in zip(starts.tolist(), stops.tolist(), strict=True)
-    ]
-    if f"{name}.floats" in store:
-        return pieces.__getitem__
-    sizes = store[f"{name}.sizes"].reshape(-1, len(IMAGE_FIELDS))[rows].astype(np.int64)
+
+    def sizes(self, name: str) -> Array:
+        sizes: Array = self.store[f"{name}.sizes"].reshape(-1, len(IMAGE_FIELDS))[self.rows]
+        return sizes
+
+    def pieces(self, name: str, kind: str) -> list[Array]:
+        """A view of each row's bytes or floats."""
+        values = self.store[f"{name}.{kind}"]
+        ends = self.store[f"{name}.ends"]
+        starts = np.where(self.rows > 0, ends[self.rows - 1], 0).tolist()
+        stops = ends[self.rows].tolist()
+        return [values[start:stop] for start, stop in zip(starts, stops, strict=True)]
+
+    def text(self, name: str, index: int) -> str:
+        return text_at(self.store, name, self.rows[index])
+
+
+class _ScatteredRows(_Rows):
+    """Some rows of several stores that have the same arrays. `store` is the first."""
+
+    def __init__(self, stores: Sequence[Store], edges: Array, indices: Sequence[int]) -> None:
+        super().__init__(stores[0], indices)
+        self._stores = stores
+        self._chunks = np.searchsorted(edges, self.rows, side="right") - 1
+        self.rows = self.rows - edges[self._chunks]
+        # With no rows, an empty part of the first store gives the results their types.
+        chunks = np.unique(self._chunks).tolist() or [0]
+        self._parts = [_Rows(stores[chunk], self.rows[self._chunks == chunk]) for chunk in chunks]
+        #: For each row, its place among the rows of all the parts.
+        self._places = np.argsort(np.argsort(self._chunks, kind="stable"))
+
+    def numbers(self, name: str) -> Array:
+        return np.concatenate([part.numbers(name) for part in self._parts])[self._places]
+
+    def sizes(self, name: str) -> Array:
+        return np.concatenate([part.sizes(name) for part in self._parts])[self._places]
+
+    def pieces(self, name: str, kind: str) -> list[Array]:
+        pieces = [piece for part in self._parts for piece in part.pieces(name, kind)]
+        return [pieces[place] for place in self._places.tolist()]
+
+    def text(self, name: str, index: int) -> str:
+        return text_at(self._stores[self._chunks[index]], name, self.rows[index])
+
+
+def _records(rows: _Rows) -> Records:
+    names = sorted({int(key.partition(".")[0]) for key in rows.store if key[0].isdigit()})
+    columns = [_column(rows, str(name)) for name in names]
+    return Records(len(rows), partial(rows.text, "id"), columns)
+
+
+def _column(rows: _Rows, name: str) -> Column:
+    if f"{name}.numbers" in rows.store:
+        return rows.numbers(name)
+    if f"{name}.text" in rows.store:
+        return partial(rows.text, name)
+    if f"{name}.floats" in rows.store:
+        return rows.pieces(name, "floats").__getitem__
+    pieces = rows.pieces(name, "bytes")
+    sizes = rows.sizes(name).astype(np.int64)
     if len(rows) and (sizes == sizes[0]).all() and sizes[0, :3].min() > 0 and not sizes[0, 3]:
         channels, height, width, _ = sizes[0]
-        if (stops - starts == channels * height * width).all():
+        if set(map(len, pieces)) == {channels * height * width}:
             return np.concatenate(pieces).reshape(-1, height, width, channels).transpose(0, 3, 1, 2)
     return lambda index: _image(pieces[index], *sizes[index].tolist())
 

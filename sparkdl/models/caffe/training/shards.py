@@ -1,35 +1,28 @@
 """Puts a trainer's own shards in the place of a net's DataFrames."""
 
-import os
 from dataclasses import replace
 
-from sparkdl.data.sources.columns import FrameDataset, dataset_of, map_store
-from sparkdl.errors import SparkdlError
+from sparkdl.data.shards import Shard
+from sparkdl.data.sources.columns import FrameDataset, ShardDataset
 from sparkdl.models.caffe.inputs.loader import NetInput
 from sparkdl.models.caffe.jobs import NetWithInputs, TrainingJob
 
 
-def with_shards(job: TrainingJob, spool: str, virtual_rank: int) -> TrainingJob:
-    """`spool` is the folder in which the trainer's task has put them."""
+def with_shards(job: TrainingJob, folder: str, virtual_rank: int) -> TrainingJob:
+    """`folder` is where the trainer's task has written them."""
+    train = _net_with_shards(job.train, folder, virtual_rank)
+    tests = tuple(_net_with_shards(each, folder, virtual_rank) for each in job.tests)
+    return replace(job, train=train, tests=tests)
 
-    def localized(fed: NetWithInputs) -> NetWithInputs:
-        feeds: list[NetInput] = []
-        for feed in fed.feeds:
-            if isinstance(frame := feed.dataset, FrameDataset):
-                folder = frame.shard_folder(spool, virtual_rank)
-                shard = dataset_of(map_store(folder) if os.path.isdir(folder) else {}, frame.name)
-                twin = next(
-                    (each.dataset for each in feeds if len(each.dataset) == len(shard)), shard
-                )
-                feed = NetInput(feed.spec, shard.with_blocks(twin.blocks), whole=len(frame))
-            feeds.append(feed)
-        return replace(fed, feeds=tuple(feeds))
 
-    job = replace(job, train=localized(job.train), tests=tuple(map(localized, job.tests)))
-    for feed in job.train.feeds:
-        if not len(feed.dataset):
-            raise SparkdlError(
-                f"{feed.spec.source} gave other rows than when it was counted, and none for this "
-                "trainer. Persist it, or write it to parquet first."
-            )
-    return job
+def _net_with_shards(net: NetWithInputs, folder: str, virtual_rank: int) -> NetWithInputs:
+    inputs: list[NetInput] = []
+    for net_input in net.feeds:
+        frame = net_input.dataset
+        if isinstance(frame, FrameDataset):
+            shard = ShardDataset.of(Shard.open(folder, frame.token, virtual_rank), frame.name)
+            # Equally long shards stay paired only if they are shuffled in the same blocks.
+            twin = next((each.dataset for each in inputs if len(each.dataset) == len(shard)), shard)
+            net_input = NetInput(net_input.spec, shard.with_blocks(twin.blocks), whole=len(frame))
+        inputs.append(net_input)
+    return replace(net, feeds=tuple(inputs))
