@@ -27,8 +27,9 @@ from sparkdl.models.caffe.formats.definitions import NetDefinition, NetFiles, pa
 from sparkdl.models.caffe.formats.models import Weights, read_model
 from sparkdl.models.caffe.formats.solver_files import StatedNet
 from sparkdl.models.caffe.formats.stages import ModelBundle
-from sparkdl.models.caffe.inputs.describing import ReadOptions, read_mean
 from sparkdl.models.caffe.inputs.image_input import ImageInput, UnknownImageSize
+from sparkdl.models.caffe.inputs.means import read_mean
+from sparkdl.models.caffe.inputs.options import ReadOptions
 from sparkdl.models.caffe.net.graph import Graph
 from sparkdl.models.caffe.net.net import Blueprint, find_input_shapes
 from sparkdl.storage.files import Storage

@@ -60,20 +60,21 @@ def decode_image(data: bytes, channels: int | None, follow_exif: bool) -> Array:
 
 
 def with_channels(image: Array, channels: int) -> Array:
-    """Grey, BGR or BGRA as grey or BGR."""
+    """Convert grey, BGR or BGRA to grey or BGR. Any other image stays as it is."""
     codes = {
         (1, 3): cv2.COLOR_GRAY2BGR,
         (3, 1): cv2.COLOR_BGR2GRAY,
         (4, 1): cv2.COLOR_BGRA2GRAY,
         (4, 3): cv2.COLOR_BGRA2BGR,
     }
-    if (code := codes.get((image.shape[2], channels))) is None:
+    code = codes.get((image.shape[2], channels))
+    if code is None:
         return image
     return cv2.cvtColor(image, code).reshape(*image.shape[:2], channels)
 
 
 def resize_image(image: Array, height: int, width: int, smooth: str | None = None) -> Array:
-    """Bilinear without antialiasing, or else "bilinear" or "bicubic" as Pillow has them."""
+    """`smooth` is Pillow's "bilinear" or "bicubic". None is bilinear without antialiasing."""
     if image.shape[:2] == (height, width):
         return image
     if smooth is None:
@@ -82,8 +83,9 @@ def resize_image(image: Array, height: int, width: int, smooth: str | None = Non
     from PIL import Image
 
     method = Image.Resampling[smooth.upper()]
-    whole = image.dtype == np.uint8 and image.shape[2] == 3
-    planes = [image] if whole else [image[..., at] for at in range(image.shape[2])]
+    # Pillow takes three channels at once only as bytes.
+    is_colour = image.dtype == np.uint8 and image.shape[2] == 3
+    planes = [image] if is_colour else [image[..., at] for at in range(image.shape[2])]
     return np.dstack(
         [np.asarray(Image.fromarray(each).resize((width, height), method)) for each in planes]
     )
@@ -121,7 +123,9 @@ def _jpeg_header(data: bytes) -> Header | None:
             if data.rfind(b"\xff\xd9") < at:
                 raise BadRecord(_BROKEN)
             return Header("JPEG", *struct.unpack_from(">HH", data, at + 5))
-        at += 1 if data[at + 1] == 0xFF else 2 + (data[at + 2] << 8 | data[at + 3])
+        is_padding = data[at + 1] == 0xFF
+        segment_length = data[at + 2] << 8 | data[at + 3]
+        at += 1 if is_padding else 2 + segment_length
     return None
 
 

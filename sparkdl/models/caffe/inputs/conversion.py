@@ -36,9 +36,8 @@ class Row(NamedTuple):
         if self.encoded:
             datum.data = self.data
         elif len(self.data) == self.channels * self.height * self.width:
-            datum.data = (
-                np.frombuffer(self.data, np.uint8).reshape(shape).transpose(2, 0, 1).tobytes()
-            )
+            pixels = np.frombuffer(self.data, np.uint8).reshape(shape)
+            datum.data = pixels.transpose(2, 0, 1).tobytes()
         else:
             values = np.frombuffer(self.data, "<f4").reshape(shape).transpose(2, 0, 1)
             datum.float_data.extend(values.ravel().tolist())
@@ -46,41 +45,43 @@ class Row(NamedTuple):
 
 
 def stored_row(records: Records, index: int) -> Row:
-    """Its first column as the data, and its second as the label."""
-    value, label = records.value(0, index), ""
+    """A record as it is, with its first column as the data and its second as the label."""
+    value = records.value(0, index)
+    label = ""
     if len(records.columns) > 1:
         given = records.value(1, index)
         label = given if isinstance(given, str) else " ".join(map(format_label, np.ravel(given)))
     if isinstance(value, Encoded):
         return Row(records.id_of(index), label, 0, 0, 0, True, value.data)
     pixels = np.asarray(value, getattr(value, "dtype", np.float32))
-    return _raw_row(
-        records.id_of(index), label, pixels if pixels.ndim == 3 else pixels.reshape(-1, 1, 1)
-    )
+    if pixels.ndim != 3:
+        pixels = pixels.reshape(-1, 1, 1)
+    return _raw_row(records.id_of(index), label, pixels)
 
 
 @dataclass(frozen=True)
 class Conversion:
+    """How `sparkdl convert` rewrites each record."""
+
     decoding: Decoding
     #: "keep", "raw", "png" or "jpg".
     encoding: str
     #: None where the records have no labels.
     label: TopSpec | None
-    #: Labels must be whole numbers.
+    #: Whether the output is an LMDB, whose labels must be whole numbers.
     for_lmdb: bool
-    #: Whoever reads the output decodes any file as this does.
+    #: Whether the output's reader decodes every file as this does, so that none need be rewritten.
     keeps_any_file: bool
 
     def convert(self, records: Records, index: int) -> tuple[Row, Array]:
-        """The row, and its pixels."""
+        """Returns the converted row, and its pixels."""
         from sparkdl.data.images import decoding as images
 
-        name, label, value = (
-            records.id_of(index),
-            self._label(records, index),
-            records.value(0, index),
-        )
-        pixels, encoding = self.decoding.pixels(value), self.encoding
+        name = records.id_of(index)
+        label = self._label(records, index)
+        value = records.value(0, index)
+        pixels = self.decoding.pixels(value)
+        encoding = self.encoding
         channels, height, width = pixels.shape
         if encoding == "keep" and isinstance(value, Encoded) and not self.decoding.resize_to:
             if self.keeps_any_file or images.is_plain(value.data, len(pixels)):
@@ -96,7 +97,8 @@ class Conversion:
             return "0"
         value = records.value(1, index)
         found = np.asarray(self.label.number(value) if isinstance(value, str) else value, float)
-        if found.size != 1 or not np.isfinite(number := float(self.label.renumbered(found).sum())):
+        number = float(self.label.renumbered(found).sum())
+        if found.size != 1 or not np.isfinite(number):
             raise BadRecord("its label is missing, or is not one number.")
         if self.for_lmdb and not (number.is_integer() and abs(number) < 2**31):
             raise BadRecord(

@@ -28,8 +28,9 @@ _WINDOW_BYTES = 256 << 20
 @dataclass(frozen=True, kw_only=True)
 class Hdf5Dataset(Dataset):
     paths: Sequence[str]
-    #: What ids call each file, and the index of its first row. One more is the number of rows.
-    labels: Sequence[str]
+    #: What ids call each file.
+    file_names: Sequence[str]
+    #: The index of each file's first row, and then the number of rows.
     starts: Sequence[int]
     tops: Sequence[str]
     #: The shape of each top's rows, which is the one that they have in the first file.
@@ -53,15 +54,15 @@ class Hdf5Dataset(Dataset):
 
     def _id(self, index: int) -> str:
         file = bisect_right(self.starts, index) - 1
-        return f"{self.labels[file]}:{index - self.starts[file]}"
+        return f"{self.file_names[file]}:{index - self.starts[file]}"
 
     def _load(self, rows: range) -> list[Array]:
         parts = []
-        for at in range(
-            bisect_right(self.starts, rows[0]) - 1, bisect_right(self.starts, rows[-1])
-        ):
-            span = slice(max(0, rows.start - self.starts[at]), rows.stop - self.starts[at])
-            with _opened(self.paths[at]) as file:
+        first_file = bisect_right(self.starts, rows[0]) - 1
+        for number in range(first_file, bisect_right(self.starts, rows[-1])):
+            start = self.starts[number]
+            span = slice(max(0, rows.start - start), rows.stop - start)
+            with _opened(self.paths[number]) as file:
                 arrays = [np.asarray(file[top][span], np.float32) for top in self.tops]
             pairs = zip(arrays, self.row_shapes, strict=True)
             parts.append([array.reshape(len(array), *shape) for array, shape in pairs])
@@ -75,26 +76,19 @@ def index_hdf5(source: str, tops: Sequence[str], storage: Storage) -> Hdf5Datase
         lines = decode_text(storage.read(source)).split("\n")
         listed = [path for line in lines for path in _paths_on(line, source, storage)]
         paths = [storage.find(path, "HDF5 file", source) for path in listed]
-    labels, paths = list(map(base_name, paths)), list(map(storage.local_copy, paths))
-    counts, shapes = [], dict[str, Shape]()
+    names = list(map(base_name, paths))
+    paths = list(map(storage.local_copy, paths))
+    if len(set(names)) < len(names):
+        names = list(map(display, paths))
+    counts = []
+    shapes: dict[str, Shape] = {}
     for path in paths:
         with _opened(path) as file:
             found = {top: _shape(file, top, display(path)) for top in tops}
         counts.append(found[tops[0]][0])
         for top, shape in found.items():
             needed = (counts[-1], *shapes.setdefault(top, shape[1:]))
-            if shape == needed:
-                continue
-            found_words = f'"{top}" in {display(path)} is {format_shape(shape)}'
-            if shape[0] != needed[0] or math.prod(shape) != math.prod(needed):
-                raise SparkdlError(
-                    f"{found_words}, but should be {format_shape(needed)}. A file's datasets need "
-                    "equally many rows, and all files need rows of one shape."
-                )
-            warn_once(
-                f"{found_words}, and is read as {format_shape(needed)}, here as in Caffe. Give "
-                "all files rows of one shape."
-            )
+            _check_dataset(f'"{top}" in {display(path)}', shape, needed)
     if not sum(counts):
         raise SparkdlError(
             f"{display(source)} gives no rows. List the HDF5 files, one on each line."
@@ -106,10 +100,25 @@ def index_hdf5(source: str, tops: Sequence[str], storage: Storage) -> Hdf5Datase
         name=display(source),
         blocks=replace(blocks, blocks_per_window=min(most, blocks.blocks_per_window)),
         paths=paths,
-        labels=labels if len(set(labels)) == len(labels) else list(map(display, paths)),
+        file_names=names,
         starts=[0, *accumulate(counts)],
         tops=tuple(tops),
         row_shapes=[shapes[top] for top in tops],
+    )
+
+
+def _check_dataset(name: str, shape: Shape, needed: Shape) -> None:
+    if shape == needed:
+        return
+    found = f"{name} is {format_shape(shape)}"
+    if shape[0] != needed[0] or math.prod(shape) != math.prod(needed):
+        raise SparkdlError(
+            f"{found}, but should be {format_shape(needed)}. A file's datasets need equally many "
+            "rows, and all files need rows of one shape."
+        )
+    warn_once(
+        f"{found}, and is read as {format_shape(needed)}, here as in Caffe. Give all files rows "
+        "of one shape."
     )
 
 

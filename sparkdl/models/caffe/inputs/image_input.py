@@ -1,7 +1,7 @@
 """Gives any images the preprocessing of a net's own input layer.
 
-`predict` and the stages of sparkdl.ml put the layer that is made here in the place of the net's
-own. From there on, their images take the same path as those of a test.
+`predict` puts the layer that is made here in the place of the net's own, so that its images take
+the same path as those of a test. The stages of sparkdl.ml read their preprocessing from it.
 """
 
 from contextlib import suppress
@@ -14,8 +14,9 @@ from sparkdl.logs import warn_once
 from sparkdl.models.caffe.formats import caffe_pb2 as pb
 from sparkdl.models.caffe.formats.data_layers import DATA_LAYER_TYPES
 from sparkdl.models.caffe.formats.definitions import PlacedLayer
-from sparkdl.models.caffe.inputs.describing import ReadOptions, read_mean
+from sparkdl.models.caffe.inputs.means import read_mean
 from sparkdl.models.caffe.inputs.opening import Replacement, open_feeds
+from sparkdl.models.caffe.inputs.options import ReadOptions
 from sparkdl.storage.files import Storage
 
 #: The height and the width of images that keep whatever size they come in, until any crop.
@@ -28,14 +29,14 @@ class UnknownImageSize(SparkdlError):
 
 @dataclass(frozen=True)
 class ImageInput:
-    """A top of an Input layer or of a data layer, which is to be fed with images."""
+    """A top of an Input layer or of a data layer, which is to be given images."""
 
     layer: PlacedLayer
     top: str
     #: batch x channels x height x width after any crop, where the prototxt or the weights tell it.
     shape: Shape | None
     #: Finds the mean, and the layer's source.
-    reading: ReadOptions
+    options: ReadOptions
     #: Whether a source on another file system may be fetched, just to learn its images' size.
     fetches_source: bool = False
     #: Whether the net may be run on one image at a time, so that each keeps its own size.
@@ -63,8 +64,7 @@ class ImageInput:
         transform = layer.transform_param
         mean_shape = None
         if transform.mean_file:
-            reading = self.reading
-            mean_shape = read_mean(transform.mean_file, reading.storage, reading.named_in).shape
+            mean_shape = self._mean_shape(transform.mean_file)
         if transform.resize_shorter and size:
             transform.ClearField("resize_shorter")
         stored = self._stored_shape(transform, mean_shape, size)
@@ -141,19 +141,19 @@ class ImageInput:
 
     def _shape_in_files(self, may_fetch: bool) -> Shape:
         """That of the layer's own mean, or else of a sample of its records."""
-        reading = replace(self.reading, resize=False)
         if mean_file := self.own_transform().mean_file:
             with suppress(SparkdlError):
-                return read_mean(mean_file, reading.storage, reading.named_in).shape
+                return self._mean_shape(mean_file)
+        options = replace(self.options, resize=False)
         if not may_fetch:
-            reading = replace(reading, storage=Storage())
-        (feed,) = open_feeds([self.layer], reading, Replacement())
-        (top,) = (each for each in feed.spec.tops if each.name == self.top)
+            options = replace(options, storage=Storage())
+        (source,) = open_feeds([self.layer], options, Replacement())
+        (top,) = (each for each in source.spec.tops if each.name == self.top)
         if top.image is None:
             if len(top.shape) != 3:
-                raise self._not_images((feed.spec.batch_size, *top.shape))
+                raise self._not_images((source.spec.batch_size, *top.shape))
             return top.shape
-        sample = feed.dataset.sample()
+        sample = source.dataset.sample()
         sizes = set()
         for index in range(sample.count):
             with suppress(BadRecord):
@@ -167,6 +167,9 @@ class ImageInput:
         elif len(sizes) > 1 and (top.image.crop_size or top.image.sizes_vary):
             return (top.image.record_shape[0], *ANY_SIZE)
         return top.image.record_shape
+
+    def _mean_shape(self, mean_file: str) -> Shape:
+        return read_mean(mean_file, self.options.storage, self.options.named_in).shape
 
     def _likely_channels(self, transform: pb.TransformationParameter) -> int:
         """Where this is wrong, the first layer's weights do not fit, and the error says so."""
@@ -211,7 +214,7 @@ def _size_before_crop(
     transform: pb.TransformationParameter,
     stored: Shape,
     mean_shape: Shape | None,
-    wanted: Shape | None,
+    requested: Shape | None,
 ) -> Shape:
     """Where that is larger than a net without a crop takes, this adds the crop to `transform`."""
     crop = transform.crop_size
@@ -219,16 +222,16 @@ def _size_before_crop(
         return (crop, crop)
     net_size = (crop, crop) if crop else stored
     # Training resized its images to the size of the mean, and cropped them.
-    size = wanted or (mean_shape[1:] if mean_shape else stored)
+    size = requested or (mean_shape[1:] if mean_shape else stored)
     if size in (net_size, ANY_SIZE):
         return size
     if net_size[0] == net_size[1] <= min(size):
         transform.crop_size = net_size[0]
         return size
-    if wanted:
+    if requested:
         raise SparkdlError(
             f"the net takes {format_shape(net_size)}, and that cannot be cropped from images of "
-            f"{format_shape(wanted)}. Resize them to the net's size or, if that is a square, to a "
+            f"{format_shape(requested)}. Resize them to the net's size or, if that is a square, to a "
             "larger one."
         )
     # The mean or the stored images do not fit the net. The data layer's own checks say which.

@@ -25,7 +25,7 @@ from sparkdl.storage.files import display
 
 @dataclass(frozen=True, kw_only=True)
 class LmdbDataset(Dataset):
-    """The first key of each block is all the index."""
+    """An LMDB whose index is just the first key of each block."""
 
     path: str
     first_keys: Sequence[bytes]
@@ -53,7 +53,8 @@ class LmdbDataset(Dataset):
 
     def _read(self, blocks: BlockCache[list[Any]], indices: Sequence[int]) -> Records:
         pairs = [block[offset] for block, offset in map(blocks.locate, indices)]
-        keys, values = [key.tobytes() for key, _ in pairs], [value.tobytes() for _, value in pairs]
+        keys = [key.tobytes() for key, _ in pairs]
+        values = [value.tobytes() for _, value in pairs]
         datum = cache(lambda index: parse_datum(values[index]))
 
         def image(index: int) -> Value:
@@ -65,7 +66,7 @@ class LmdbDataset(Dataset):
         return Records(len(keys), lambda index: record_id(keys[index]), columns)
 
     def _load(self, _: Database, transaction: Any, indices: range) -> list[Any]:
-        """Views of the mapped file, which stay good while the database is referred to."""
+        """Returns views of the mapped file. The unused argument keeps that file open."""
         cursor = transaction.cursor()
         # lmdb touches each value's pages as it goes, so this is where the disk is read, in order.
         with _explained(self.path):
@@ -87,14 +88,14 @@ def index_database(path: str, encoded_by_default: bool = False) -> LmdbDataset:
     stat = database.env.stat()
     size = (stat["leaf_pages"] + stat["overflow_pages"]) * stat["psize"]
     blocks = Blocks.sized_for(stat["entries"], size / stat["entries"])
-    bare = LmdbDataset(
+    unindexed = LmdbDataset(
         name=display(path),
         blocks=blocks,
         path=data_file_of(path),
         first_keys=(),
         encoded_by_default=encoded_by_default,
     )
-    return bare.with_blocks(blocks)
+    return unindexed.with_blocks(blocks)
 
 
 @contextmanager

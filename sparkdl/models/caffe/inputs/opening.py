@@ -12,8 +12,9 @@ from sparkdl.models.caffe.formats import caffe_pb2 as pb
 from sparkdl.models.caffe.formats.data_layers import read_origin, warn_about_unused_fields
 from sparkdl.models.caffe.formats.declared import record_columns
 from sparkdl.models.caffe.formats.definitions import PlacedLayer
-from sparkdl.models.caffe.inputs.describing import ReadOptions, describe
+from sparkdl.models.caffe.inputs.describing import describe
 from sparkdl.models.caffe.inputs.loader import NetInput
+from sparkdl.models.caffe.inputs.options import ReadOptions
 from sparkdl.storage.files import Storage, base_name, display, local_path
 
 #: The names of the classes, in the folder of an LMDB, of parquet files or of SequenceFiles.
@@ -27,7 +28,7 @@ Opener = Callable[[PlacedLayer, ReadOptions], Dataset]
 class Replacement:
     """What the settings put in the place of what the data layer says."""
 
-    #: Other records.
+    #: The records to read in place of the layer's own.
     origin: Origin | None = None
     label_column: str | None = None
     #: A validation source may be of another kind than that for which `label_column` is meant.
@@ -56,36 +57,35 @@ class Replacement:
             f"{origin.path or origin.label_file} is not read as either. Remove -labelColumn."
         )
 
-    def __call__(self, layer: PlacedLayer, reading: ReadOptions) -> Dataset:
-        origin = self.origin_of(layer, reading.storage, reading.named_in)
-        return open_dataset(origin, layer.proto, reading)
+    def __call__(self, layer: PlacedLayer, options: ReadOptions) -> Dataset:
+        origin = self.origin_of(layer, options.storage, options.named_in)
+        return open_dataset(origin, layer.proto, options)
 
 
 def open_feeds(
-    layers: Sequence[PlacedLayer], reading: ReadOptions, opener: Opener
+    layers: Sequence[PlacedLayer], options: ReadOptions, opener: Opener
 ) -> list[NetInput]:
     """Sources of equal length get the same blocks, so that a shuffle keeps their records paired."""
-    feeds: list[NetInput] = []
+    inputs: list[NetInput] = []
     for layer in layers:
         with located(layer.place):
-            if reading.skips_bad_records and len(layers) > 1:
+            if options.skips_bad_records and len(layers) > 1:
                 raise SparkdlError(
                     "skipping a record would put several data layers out of step. Remove "
                     "-onBadRecord."
                 )
-            dataset = opener(layer, reading)
-            twin = next(
-                (each.dataset for each in feeds if len(each.dataset) == len(dataset)), dataset
-            )
-            if twin.blocks != dataset.blocks:
-                dataset = dataset.with_blocks(twin.blocks)
-            feeds.append(NetInput(describe(layer, dataset, reading), dataset))
-    return feeds
+            dataset = opener(layer, options)
+            paired = [each.dataset for each in inputs if len(each.dataset) == len(dataset)]
+            if paired and paired[0].blocks != dataset.blocks:
+                dataset = dataset.with_blocks(paired[0].blocks)
+            inputs.append(NetInput(describe(layer, dataset, options), dataset))
+    return inputs
 
 
-def open_dataset(origin: Origin, layer: pb.LayerParameter, reading: ReadOptions) -> Dataset:
+def open_dataset(origin: Origin, layer: pb.LayerParameter, options: ReadOptions) -> Dataset:
     """Each kind is imported only when it is needed, since Arrow and HDF5 take a while."""
-    storage, named_in = reading.storage, reading.named_in
+    storage = options.storage
+    named_in = options.named_in
     if origin.kind == "lmdb":
         from sparkdl.models.caffe.inputs.lmdb import index_database
 
@@ -94,13 +94,13 @@ def open_dataset(origin: Origin, layer: pb.LayerParameter, reading: ReadOptions)
         dataset = replace(
             dataset, name=display(path), column_summary="each Datum's image and label"
         )
-        return with_saved_classes(dataset, path, reading)
+        return with_saved_classes(dataset, path, options)
     if origin.kind == "images":
         from sparkdl.data.sources.files import index_files
 
-        return index_files(
-            origin, storage, named_in, reading.classes if layer.top[1:] or not layer.top else None
-        )
+        # A layer with one top reads no labels. The layer of a conversion has no tops.
+        reads_labels = len(layer.top) != 1
+        return index_files(origin, storage, named_in, options.classes if reads_labels else None)
     if origin.kind == "hdf5":
         from sparkdl.models.caffe.inputs.hdf5 import index_hdf5
 
@@ -121,19 +121,20 @@ def open_dataset(origin: Origin, layer: pb.LayerParameter, reading: ReadOptions)
 
 
 def detect_origin(storage: Storage, path: str, label_file: str | None = None) -> Origin:
-    """What a tool's -input is."""
+    """Tell from its files what kind of source a tool's -input is."""
     if label_file:
         return Origin("images", path, label_file)
     matches = [] if storage.exists(path) else storage.matches(path)
-    if match := min((each for each in matches if base_name(each)[0] not in "._"), default=None):
-        origin = detect_origin(storage, match)
+    if visible_matches := [each for each in matches if base_name(each)[0] not in "._"]:
+        origin = detect_origin(storage, min(visible_matches))
         if origin.kind not in ("frame", "sequence"):
             raise SparkdlError(
                 f'the input "{path}" is a pattern, which only parquet, ORC and SequenceFiles can '
                 "be. Name the folder of the images, or a list of them."
             )
         return replace(origin, path=path)
-    found = first = storage.find(path, "input")
+    found = storage.find(path, "input")
+    first = found
     if storage.is_folder(found):
         if any(storage.exists(f"{found}/{name}") for name in ("data.mdb", "CURRENT")):
             return Origin("lmdb", found)
@@ -151,7 +152,8 @@ def detect_origin(storage: Storage, path: str, label_file: str | None = None) ->
     return Origin("sequence" if start == b"SEQ\x06" else "images", found)
 
 
-def with_saved_classes(dataset: Dataset, folder: str, reading: ReadOptions) -> Dataset:
-    if dataset.classes or not reading.storage.exists(path := f"{folder}/{CLASSES_FILE}"):
+def with_saved_classes(dataset: Dataset, folder: str, options: ReadOptions) -> Dataset:
+    path = f"{folder}/{CLASSES_FILE}"
+    if dataset.classes or not options.storage.exists(path):
         return dataset
-    return replace(dataset, classes=read_classes(reading.storage, path))
+    return replace(dataset, classes=read_classes(options.storage, path))

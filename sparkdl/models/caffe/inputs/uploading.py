@@ -9,7 +9,7 @@ from sparkdl.models.caffe.inputs.transform import Transform
 
 
 class Uploader:
-    """A source of batches for a Prefetcher, whose thread then has a CUDA stream of its own."""
+    """Wraps a source of batches, so that a Prefetcher uploads them on its own CUDA stream."""
 
     def __init__(self, source: BatchSource, transform: Transform, device: torch.device) -> None:
         self._source = source
