@@ -1,5 +1,6 @@
 """CaffeOnSpark's job: train, then test or extract features."""
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from sparkdl.config import Config
@@ -22,34 +23,53 @@ if TYPE_CHECKING:
 
 
 def run_job(session: "SparkSession", conf: Config) -> None:
-    driver, storage = CaffeOnSpark(session), storage_of_config(conf)
-    training, testing = Source(conf, True), Source(conf, False)
+    driver = CaffeOnSpark(session)
+    training = Source(conf, isTraining=True)
+    testing = Source(conf, isTraining=False)
     output = OutputFolder(session, conf.outputPath, conf.overwrite)
     # What follows training is checked first: no one should train for hours and then hear of a typo.
-    rehearsal = _rehearse(session, testing, output) if conf.isTest or conf.isFeature else None
+    blobs: Sequence[str] = ()
+    if conf.isTest or conf.isFeature:
+        blobs = _check_inference(session, testing, output)
     if conf.isTraining and validates(conf):
         driver.trainWithValidation(training, testing)
     elif conf.isTraining:
         driver.train(training)
-    if rehearsal is None:
-        return
     if conf.isTest:
-        scores = driver.test(testing)
-        lines = [f"{name}: {','.join(f'{x:.7g}' for x in mean)}\n" for name, mean in scores.items()]
-        print("".join(lines), end="", flush=True)
-        storage.publish(conf.outputPath, "".join(lines).encode())
-        log.info("Wrote the results to %s.", display(conf.outputPath))
-    else:
-        inference = driver._inference(testing, rehearsal.blobs)
-        log.info("Extracting %s.", ", ".join(inference.blobs))
-        output.write(inference.features(), conf.outputFormat)
-        inference.skips.summarize()
-        records = format_count(inference.records_read, "record")
-        log.info("Wrote the features of %s to %s.", records, display(output.path))
+        _test(driver, testing)
+    elif conf.isFeature:
+        _extract(driver, testing, blobs, output)
 
 
-def _rehearse(session: "SparkSession", source: Source, output: OutputFolder) -> Inference:
-    conf, frames = source.conf, Frames(session, counted=False)
+def _test(driver: CaffeOnSpark, source: Source) -> None:
+    conf = source.conf
+    lines = []
+    for name, mean in driver.test(source).items():
+        values = ",".join(f"{value:.7g}" for value in mean)
+        lines.append(f"{name}: {values}\n")
+    text = "".join(lines)
+    print(text, end="", flush=True)
+    storage_of_config(conf).publish(conf.outputPath, text.encode())
+    log.info("Wrote the results to %s.", display(conf.outputPath))
+
+
+def _extract(
+    driver: CaffeOnSpark, source: Source, blobs: Sequence[str], output: OutputFolder
+) -> None:
+    inference = driver._inference(source, blobs)
+    log.info("Extracting %s.", ", ".join(inference.blobs))
+    output.write(inference.features(), source.conf.outputFormat)
+    inference.skips.summarize()
+    records = format_count(inference.records_read, "record")
+    log.info("Wrote the features of %s to %s.", records, display(output.path))
+
+
+def _check_inference(
+    session: "SparkSession", source: Source, output: OutputFolder
+) -> Sequence[str]:
+    """Checks the test net and the output without a model, and returns the blobs to compute."""
+    conf = source.conf
+    frames = Frames(session, counted=False)
     if conf.isTraining and not conf.modelPath:
         raise SettingError("-test and -features read the model that -train writes. Give -model.")
     blobs = feature_blobs(conf) if conf.isFeature else None
@@ -64,4 +84,4 @@ def _rehearse(session: "SparkSession", source: Source, output: OutputFolder) -> 
         output.check_format(conf.outputFormat, feature_schema(blobs))
     else:
         prepare_output_file(storage_of_config(conf), conf.outputPath, read, "-output")
-    return inference
+    return inference.blobs

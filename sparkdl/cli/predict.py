@@ -1,11 +1,14 @@
-"""`sparkdl predict`."""
+"""`sparkdl predict`: classifies images with a trained net.
+
+torch and Spark are imported late, so that -help and a bad flag are answered at once.
+"""
 
 import glob
 import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from sparkdl.cli.options import ToolFlags
 from sparkdl.config import Config
@@ -20,8 +23,12 @@ if TYPE_CHECKING:
     from sparkdl.models.caffe.inputs.opening import Opener
     from sparkdl.models.caffe.jobs import InferenceJob
 
-#: An image's path, its best classes, and their scores.
-Answer = tuple[str, Sequence[str | int], Sequence[float]]
+
+class Prediction(NamedTuple):
+    path: str
+    #: The best classes, as names where they have any, and their scores.
+    classes: Sequence[str | int]
+    scores: Sequence[float]
 
 
 class Flags(ToolFlags):
@@ -49,14 +56,18 @@ class Flags(ToolFlags):
         "The size of training's images before the crop, as in 256 or 240x320.", "SIZE")
     topK = Setting("topK", positive, 5, "How many classes to give.", "K")
     blob = Setting[str | None]("blob", text, None, "The scores, if not the last output.", "BLOB")
-    classes, onBadRecord, accelerator = Config.classes, Config.onBadRecord, Config.accelerator
+    classes = Config.classes
+    onBadRecord = Config.onBadRecord
+    accelerator = Config.accelerator
     overwrite = Setting("overwrite", boolean, False, "Replace an output that exists.")
     # fmt: on
 
     @property
     def format(self) -> str:
         ending = os.path.splitext(self.output or "")[1][1:].lower()
-        return self.outputFormat or (ending if ending in ("json", "parquet") else "csv")
+        if self.outputFormat:
+            return self.outputFormat
+        return ending if ending in ("json", "parquet") else "csv"
 
     @property
     def files(self) -> list[str]:
@@ -74,29 +85,33 @@ def run(args: Sequence[str]) -> None:
         raise SettingError(
             "predict writes no workbooks. End -output in .csv, which spreadsheets open."
         )
-    local = all(local_path(path) for path in (*flags.files, flags.output or "."))
-    is_pattern = glob.escape(flags.input) != flags.input and not os.path.exists(flags.input)
-    if (
-        local
-        and not is_pattern
-        and flags.format == "csv"
-        and not (flags.master or "PYSPARK_GATEWAY_PORT" in os.environ)
-    ):
-        origin = detect_origin(storage := Storage(), flags.input)
+    if not _needs_spark(flags):
+        storage = Storage()
+        origin = detect_origin(storage, flags.input)
         if origin.kind in ("images", "lmdb"):
-            _check_file(flags, storage, origin)
-            _deliver(flags, storage, _answer_here(flags, storage, origin))
+            _check_output_file(flags, storage, origin)
+            _write_table(flags, storage, _predict_locally(flags, storage, origin))
             return
     _run_on_spark(flags)
 
 
+def _needs_spark(flags: Flags) -> bool:
+    """Returns whether the flags call for Spark, whatever kind of source the input is."""
+    is_local = all(local_path(path) for path in (*flags.files, flags.output or "."))
+    is_pattern = glob.escape(flags.input) != flags.input and not os.path.exists(flags.input)
+    is_asked_for = bool(flags.master) or "PYSPARK_GATEWAY_PORT" in os.environ
+    return not is_local or is_pattern or flags.format != "csv" or is_asked_for
+
+
 def _plan(flags: Flags, storage: Storage, opener: "Opener") -> "InferenceJob":
-    from sparkdl.data.labels import classes_beside, read_classes
+    from sparkdl.data.labels import Classes, classes_beside, read_classes
     from sparkdl.models.caffe.prediction import PredictRequest, plan_prediction
 
-    names = flags.classes or classes_beside(flags.model)
-    classes = read_classes(storage, names) if flags.classes or storage.exists(names) else ()
-    question = PredictRequest(
+    classes: Classes = ()
+    classes_path = flags.classes or classes_beside(flags.model)
+    if flags.classes or storage.exists(classes_path):
+        classes = read_classes(storage, classes_path)
+    request = PredictRequest(
         net=flags.net,
         model=flags.model,
         mean=flags.mean,
@@ -107,10 +122,10 @@ def _plan(flags: Flags, storage: Storage, opener: "Opener") -> "InferenceJob":
         skips_bad_records=flags.onBadRecord == "skip",
         size=flags.resize,
     )
-    return plan_prediction(question, storage, opener)
+    return plan_prediction(request, storage, opener)
 
 
-def _answer_here(flags: Flags, storage: Storage, origin: "Origin") -> Iterator[Answer]:
+def _predict_locally(flags: Flags, storage: Storage, origin: "Origin") -> Iterator[Prediction]:
     import torch
 
     from sparkdl.engine.devices import local_devices, place
@@ -122,13 +137,16 @@ def _answer_here(flags: Flags, storage: Storage, origin: "Origin") -> Iterator[A
 
     job = _plan(flags, storage, Replacement(origin))
     (device,) = place(job.devices, [local_devices(job.devices)]).devices
-    predictor, names, skips = Predictor(job, torch.device(device)), job.fed.classes, SkipLog()
+    predictor = Predictor(job, torch.device(device))
+    names = job.fed.classes
     with closing(RecordCounter("Classifying", predictor.count)) as counter:
         for found in predictor.features(range(predictor.count)):
             counter.add(len(found.ids))
             ranked = best_classes(found.blobs[0], flags.topK, names)
             for path, (best, scores) in zip(found.ids, ranked, strict=True):
-                yield path, [names[each] if names else each for each in best], scores
+                classes = [names[index] if names else index for index in best]
+                yield Prediction(path, classes, scores)
+    skips = SkipLog()
     skips.add(predictor.skipped)
     skips.summarize()
 
@@ -144,17 +162,16 @@ def _run_on_spark(flags: Flags) -> None:
     from sparkdl.spark.storage import HadoopStorage
 
     with command_session(flags.master, 1, flags.verbose) as session:
-        storage, frames = HadoopStorage(session), Frames(session, counted=False)
-        folder = (
-            OutputFolder(session, flags.output, flags.overwrite)
-            if flags.output and flags.format != "csv"
-            else None
-        )
+        storage = HadoopStorage(session)
+        frames = Frames(session, counted=False)
+        folder = None
+        if flags.output and flags.format != "csv":
+            folder = OutputFolder(session, flags.output, flags.overwrite)
         origin = detect_origin(storage, flags.input)
         if folder:
             folder.check(_paths_read(flags, storage, origin))
         else:
-            _check_file(flags, storage, origin)
+            _check_output_file(flags, storage, origin)
         job = _plan(flags, storage, frames.opener(Replacement(origin)))
         inference = Inference(job, frames, session.sparkContext.defaultParallelism)
         frame = predictions(inference, flags.topK)
@@ -165,16 +182,16 @@ def _run_on_spark(flags: Flags) -> None:
         else:
             with explained("classify the images"):
                 rows = frame.collect()
-            kind = str if job.fed.classes else int
-            _deliver(
-                flags,
-                storage,
-                [(path, list(map(kind, best)), scores) for path, best, scores in rows],
-            )
+            # The DataFrame holds a class as text even where it is only a number.
+            as_class = str if job.fed.classes else int
+            found = [
+                Prediction(path, list(map(as_class, best)), scores) for path, best, scores in rows
+            ]
+            _write_table(flags, storage, found)
         inference.skips.summarize()
 
 
-def _check_file(flags: Flags, storage: Storage, origin: "Origin") -> None:
+def _check_output_file(flags: Flags, storage: Storage, origin: "Origin") -> None:
     if flags.output:
         read = _paths_read(flags, storage, origin)
         prepare_output_file(storage, flags.output, read, "-output", flags.overwrite)
@@ -192,27 +209,32 @@ def _paths_read(flags: Flags, storage: Storage, origin: "Origin") -> ReadPaths:
     return read
 
 
-def _deliver(flags: Flags, storage: Storage, answers: Iterable[Answer]) -> None:
+def _write_table(flags: Flags, storage: Storage, predictions: Iterable[Prediction]) -> None:
+    """Writes a row for each image to the CSV file of -output, or else prints the rows."""
     from sparkdl.storage.spreadsheets import to_csv
 
-    rows: list[list[object]] = [
-        [path, *(cell for pair in zip(best, scores, strict=True) for cell in pair)]
-        for path, best, scores in answers
-    ]
+    rows = [_row(prediction) for prediction in predictions]
     if not rows:
         raise SparkdlError("there is no image that could be read.")
-    header = [
-        "path",
-        *(f"{name}{rank + 1}" for rank in range(len(rows[0]) // 2) for name in ("class", "score")),
-    ]
+    header = ["path"]
+    for rank in range(1, len(rows[0]) // 2 + 1):
+        header += [f"class{rank}", f"score{rank}"]
     if flags.output:
         storage.publish(flags.output, to_csv(header, rows))
-        log.info(
-            "Wrote the classes of %s to %s.",
-            format_count(len(rows), "image"),
-            display(flags.output),
-        )
-        return
+        images = format_count(len(rows), "image")
+        log.info("Wrote the classes of %s to %s.", images, display(flags.output))
+    else:
+        _print_table(header, rows)
+
+
+def _row(prediction: Prediction) -> list[object]:
+    row: list[object] = [prediction.path]
+    for name, score in zip(prediction.classes, prediction.scores, strict=True):
+        row += [name, score]
+    return row
+
+
+def _print_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
     cells = [header, *([_shown(cell) for cell in row] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     for line in cells:
@@ -220,7 +242,7 @@ def _deliver(flags: Flags, storage: Storage, answers: Iterable[Answer]) -> None:
 
 
 def _shown(cell: object) -> str:
-    """A file's name may hold characters that a terminal would act on."""
+    """Formats a cell. Control characters in a file's name are escaped for the terminal."""
     if isinstance(cell, float):
         return f"{cell:.4f}"
     return re.sub(r"[\x00-\x1f\x7f-\x9f]", lambda match: ascii(match[0])[1:-1], str(cell))

@@ -17,18 +17,19 @@ from sparkdl.logs import log
 from sparkdl.models.caffe.protection import add_starting_point, paths_read
 from sparkdl.search.candidates import OWN_SETTINGS, Candidate, serialize_definitions
 from sparkdl.search.folder import SearchFolder
+from sparkdl.search.limits import Limits
 from sparkdl.search.plots import plot_trials, png_bytes
 from sparkdl.search.results import Leaderboard, as_table
 from sparkdl.search.scheduling import Scheduler
 from sparkdl.search.space import Space
 from sparkdl.search.specs import SearchTrialSpec, TrainTrialSpec, checked, require_packages
 from sparkdl.search.study import Study, TrialRow
-from sparkdl.search.trials import Limits, SparkTrials
+from sparkdl.search.trials import SparkTrials
 from sparkdl.spark.capacity import wait_for_slots
-from sparkdl.spark.display import table_frame
 from sparkdl.spark.failures import explained
 from sparkdl.spark.session import session_of, task_slots
 from sparkdl.spark.storage import HadoopStorage
+from sparkdl.spark.tables import table_frame
 from sparkdl.storage.files import display
 
 if TYPE_CHECKING:
@@ -100,7 +101,7 @@ class Search:
             limits=limits,
             cores=self._cores_of_a_task(base),
         )
-        self._trials.rehearse()
+        self._trials.check_stages()
         read = paths_read(conf, with_nets=not build)
         add_starting_point(read, conf)
         self._folder.check(read)

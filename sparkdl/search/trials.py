@@ -2,14 +2,11 @@
 
 import math
 import threading
-import time
 from collections.abc import Callable, Mapping
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
-
-import torch
 
 from sparkdl import user_code
 from sparkdl.config import SETTINGS, Config
@@ -26,7 +23,8 @@ from sparkdl.models.caffe.training.solver_checks import check_solver
 from sparkdl.report.events import Validation
 from sparkdl.search.candidates import Candidate
 from sparkdl.search.folder import SearchFolder
-from sparkdl.search.scheduling import Cancelled, PreparedTrial, Pruned, Rejected
+from sparkdl.search.limits import Limits
+from sparkdl.search.scheduling import Cancelled, PreparedTrial, Pruned
 from sparkdl.search.space import Space
 from sparkdl.spark.frames import Frames
 from sparkdl.spark.inference import Inference
@@ -38,31 +36,20 @@ _CHECKS_FOR_PRUNING = 4
 
 
 @dataclass(frozen=True)
-class Limits:
-    parameters: int | None
-    latency_ms: float | None
-
-    def check(self, net: Net) -> None:
-        count = sum(each.numel() for each in net.parameters())
-        if self.parameters and count > self.parameters:
-            raise Rejected(f"it has {count:,} parameters, above max_parameters.")
-        if self.latency_ms and (taken := _latency_ms(net)) > self.latency_ms:
-            raise Rejected(f"a record takes {taken:.3g} ms, above max_latency_ms.")
-
-
-@dataclass(frozen=True)
 class SparkTrials:
+    """Makes each trial's candidate, checks it, and runs it on Spark."""
+
     session: Any
     base: Candidate
     folder: SearchFolder
     space: Space
     build: Callable[[Any], object] | None
-    #: By stage.
+    #: The fixed settings of each stage.
     settings: Mapping[str, Mapping[str, Any]]
     metric: str
     prunes: bool
     limits: Limits
-    #: In local mode, for each task.
+    #: The cores that each task may use in local mode.
     cores: float
 
     def candidate(self, trial: Any, stage: str) -> Candidate:
@@ -71,24 +58,25 @@ class SparkTrials:
             with user_code.running("build"):
                 built = self.build(trial)
             candidate.take_net(built)
-            # Only now can the layers' keys be checked, and the train stage's must not wait for it.
+            # The layers' keys can be checked only now that there is a net. Those of the train
+            # stage are checked too, so that a mistake shows before the search trials have run.
             candidate.copy().update(self.settings["train"])
             self.space.check(candidate)
         candidate.update({**self.settings[stage], **self.space.draw(trial, candidate)})
         return candidate
 
-    def rehearse(self) -> None:
-        """Names what would fail every trial of a stage."""
-        self.space.check(self.base, self._is_known)
+    def check_stages(self) -> None:
+        """Fails now on a mistake that would fail every trial of a stage."""
+        self.space.check(self.base, self._is_checkable)
         for stage, fixed in self.settings.items():
             errors = []
             # The base may lack a value that the space gives, and any one draw may be a bad one.
             for drawn in ({}, *self.space.corners()):
                 values = {**fixed, **drawn}
                 candidate = self.base.copy()
-                candidate.update({key: values[key] for key in filter(self._is_known, values)})
+                candidate.update({key: values[key] for key in filter(self._is_checkable, values)})
                 try:
-                    self._rehearse(self._config(candidate, stage, 0))
+                    self._check_config(self._config(candidate, stage, 0))
                     break
                 except SparkdlError as error:
                     errors.append(error)
@@ -104,11 +92,11 @@ class SparkTrials:
             self.limits.check(net)
         return PreparedTrial(conf.clusterSize, partial(self._run, conf, trial, stage))
 
-    def _is_known(self, key: str) -> bool:
-        """Before there is a trial, and so before `build` has made any layers."""
+    def _is_checkable(self, key: str) -> bool:
+        """Returns whether `key` can be checked before `build` has made any layers."""
         return not self.build or key in SETTINGS or key.startswith("solver.")
 
-    def _rehearse(self, conf: Config) -> None:
+    def _check_config(self, conf: Config) -> None:
         solver = conf.solverParameter
         if not solver.HasField("max_iter"):
             raise SettingError('there is no max_iter. Set "solver.max_iter" in their settings.')
@@ -123,15 +111,19 @@ class SparkTrials:
     def _config(self, candidate: Candidate, stage: str, number: int) -> Config:
         conf = candidate.as_config()
         conf.modelPath = self.folder.model(stage, number)
-        conf.logDir = conf.logDir and f"{conf.logDir}/{stage}-{number}"
+        if conf.logDir:
+            conf.logDir = f"{conf.logDir}/{stage}-{number}"
         conf.minClusterSize = min(conf.minClusterSize or conf.clusterSize, conf.clusterSize)
         solver = conf.solverParameter
         solver.snapshot_prefix = "snapshot"
-        solver.snapshot_after_train = solver.test_initialization = False
+        solver.snapshot_after_train = False
+        solver.test_initialization = False
         if stage == "train":
-            conf.snapshotStateFile, conf.keepSnapshots = "latest", conf.keepSnapshots or 1
+            conf.snapshotStateFile = "latest"
+            conf.keepSnapshots = conf.keepSnapshots or 1
             return conf
-        solver.snapshot = solver.test_interval = 0
+        solver.snapshot = 0
+        solver.test_interval = 0
         if self.prunes:
             solver.test_interval = max(1, solver.max_iter // _CHECKS_FOR_PRUNING)
             if not validates(conf):
@@ -141,26 +133,28 @@ class SparkTrials:
         return conf
 
     def _plan(self, conf: Config, frames: Frames) -> TrainingJob:
-        validation = Source(conf, False)._inputs(frames) if validates(conf) else None
-        job = plan_training(Source(conf, True)._inputs(frames), validation)
+        validation = Source(conf, isTraining=False)._inputs(frames) if validates(conf) else None
+        job = plan_training(Source(conf, isTraining=True)._inputs(frames), validation)
         return replace(job, outputs=replace(job.outputs, quiet=True))
 
     def _test_net(self, conf: Config) -> Net:
-        inputs = Source(conf, False)._inputs(Frames(self.session, counted=False))
-        fed = plan_inference(inputs, False, None, with_model=False).fed
+        inputs = Source(conf, isTraining=False)._inputs(Frames(self.session, counted=False))
+        job = plan_inference(inputs, False, None, with_model=False)
         with own_torch_generator():
-            net = build_net(fed, ())
+            net = build_net(job.fed, ())
         scalars = [
             name for name in net.graph.outputs if math.prod(net.shapes[net.graph.find(name)]) == 1
         ]
         if self.metric not in scalars:
             raise SettingError(
-                f'the metric "{self.metric}" is not an output of the test net with one '
-                f"value.{suggest_or_list(self.metric, scalars)}"
+                f'the metric "{self.metric}" is not an output of the test net with one value.'
+                f"{suggest_or_list(self.metric, scalars)}"
             )
         return net
 
     def _run(self, conf: Config, trial: Any, stage: str, cancel: threading.Event) -> float:
+        last = conf.solverParameter.max_iter
+
         def observe(event: Event) -> None:
             if cancel.is_set():
                 raise Cancelled
@@ -169,7 +163,6 @@ class SparkTrials:
                 if trial.should_prune():
                     raise Pruned(f"it was behind the median at iteration {event.iteration}.")
 
-        last = conf.solverParameter.max_iter
         try:
             with hushed():
                 self._train(conf, observe)
@@ -190,27 +183,6 @@ class SparkTrials:
 
     def _test(self, conf: Config) -> float:
         frames = Frames(self.session, counted=False)
-        job = plan_inference(Source(conf, False)._inputs(frames), False, None)
-        return Inference(job, frames, conf.lmdb_partitions, conf.timeout).scores()[self.metric][0]
-
-
-@torch.no_grad()
-def _latency_ms(net: Net) -> float:
-    """For one record, in one thread's own time, which the trials beside it do not lengthen."""
-    wanted, shapes = tuple(map(net.graph.find, net.graph.outputs)), net.input_shapes
-    single, count = {name: (1, *shape[1:]) for name, shape in shapes.items()}, 1
-    try:
-        net.check_route(net.route(wanted), single)
-    except SparkdlError:
-        single, count = shapes, next(iter(shapes.values()))[0]
-    inputs, times = {name: torch.zeros(shape) for name, shape in single.items()}, []
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
-        for _ in range(20):
-            began = time.thread_time()
-            net.run(inputs, wanted)
-            times.append(time.thread_time() - began)
-    finally:
-        torch.set_num_threads(threads)
-    return 1000 * min(times) / count
+        job = plan_inference(Source(conf, isTraining=False)._inputs(frames), False, None)
+        scores = Inference(job, frames, conf.lmdb_partitions, conf.timeout).scores()
+        return scores[self.metric][0]

@@ -13,22 +13,24 @@ from sparkdl.models.caffe.formats.declared import record_columns
 
 _IMAGE_NAMES = ("data", "content", "image")
 _ID_NAMES = ("id", "SampleID", "path")
+#: These layers name their own columns, and need all of them. Others read an image and a label.
+_NAMED_COLUMN_LAYERS = ("CoSData", "HDF5Data")
 
 
 @dataclass(frozen=True)
 class ColumnNames:
-    #: From what the layer calls a column, or "id", to what the DataFrame calls it.
+    #: The DataFrame's name for each of the layer's columns, and for "id".
     renamed: Mapping[str, str] = field(default_factory=dict)
-    #: Those that come back beside the features, as "kept0", "kept1" and so on.
+    #: The columns that come back beside the features, as "kept0", "kept1" and so on.
     kept: Sequence[str] = ()
-    #: What a row that does not say is taken for.
+    #: Whether a row is taken for an encoded image, if it does not say so itself.
     encoded: bool = False
-    #: JSON stores bytes as text.
+    #: Whether images are base64 text, which is how JSON stores bytes.
     base64: bool = False
 
 
 def column(name: str) -> Column:
-    """A name is taken as it is, dots and all."""
+    """Returns the column of exactly this name. A dot in it does not select a field."""
     return F.col("`" + name.replace("`", "``") + "`")
 
 
@@ -53,15 +55,15 @@ class Field:
 
 
 def describe_columns(schema: T.StructType, layer: pb.LayerParameter, names: ColumnNames) -> str:
-    """Which columns the layer reads, in words for the user."""
+    """Says which columns the layer reads, in words for the user."""
     selector = _Selector(schema, names)
     roles = {"data": "images", "label": "labels", "id": "ids"}
-    wanted = [name for name, _ in record_columns(layer)]
-    if layer.type in ("CoSData", "HDF5Data"):
+    layer_columns = [name for name, _ in record_columns(layer)]
+    if layer.type in _NAMED_COLUMN_LAYERS:
         roles = {"id": "ids"}
     else:
-        wanted += ["channels", "height", "width", "encoded"]
-    found = {name: selector.find(name) for name in (*wanted, "id")}
+        layer_columns += ["channels", "height", "width", "encoded"]
+    found = {name: selector.find(name) for name in (*layer_columns, "id")}
     return ", ".join(
         f'{roles.get(name, name)} in "{each.name}"' for name, each in found.items() if each
     )
@@ -75,16 +77,21 @@ def select_records(frame: DataFrame, layer: pb.LayerParameter, names: ColumnName
 def record_expressions(
     schema: T.StructType, layer: pb.LayerParameter, names: ColumnNames, number: Column
 ) -> list[Column]:
-    """`number` is the id of a row that has none."""
-    selector, selected = _Selector(schema, names), []
-    wanted = record_columns(layer)
+    """Returns the expressions of the id, of the layer's columns, and of the kept columns.
+
+    `number` is the id of a row that has none.
+    """
+    selector = _Selector(schema, names)
+    layer_columns = record_columns(layer)
+    known = ["id", *(name for name, _ in layer_columns)]
     for name in names.renamed:
-        if name not in (known := ["id", *(each for each, _ in wanted)]):
+        if name not in known:
             raise SparkdlError(
                 f'the data layer reads no column "{name}".{suggest_or_list(name, known)}'
             )
-    for index, (name, is_image) in enumerate(wanted):
-        found = selector.find(name, required=index == 0 or layer.type in ("CoSData", "HDF5Data"))
+    selected = []
+    for index, (name, is_image) in enumerate(layer_columns):
+        found = selector.find(name, required=index == 0 or layer.type in _NAMED_COLUMN_LAYERS)
         if found and is_image:
             selected.append(selector.image(found, layer, index))
         elif found:
@@ -98,14 +105,16 @@ def record_expressions(
 
 
 def numbers(source: Field) -> Column:
-    """As a double, as text or as array<float>."""
-    kind, values = source.dataType, source.values
-    if type(kind).__name__ == "VectorUDT":
+    """Returns the column as a double, as text or as a flat array<float>."""
+    kind = source.dataType
+    values = source.values
+    if _is_vector(kind):
         from pyspark.ml.functions import vector_to_array
 
         return F.when(values.isNotNull(), vector_to_array(values, "float32"))
     while isinstance(kind, T.ArrayType) and isinstance(kind.elementType, T.ArrayType):
-        kind, values = kind.elementType, F.flatten(values)
+        kind = kind.elementType
+        values = F.flatten(values)
     element = kind.elementType if isinstance(kind, T.ArrayType) else kind
     if isinstance(element, T.NumericType | T.BooleanType | T.NullType):
         return values.cast("array<float>" if isinstance(kind, T.ArrayType) else "double")
@@ -118,7 +127,10 @@ def numbers(source: Field) -> Column:
 
 
 def _look_up(schema: T.StructType, name: str) -> Field | None:
-    """A column of that very name comes before a nested field, such as "image.bytes"."""
+    """Finds a column in any case, or a nested field such as "image.bytes".
+
+    An exact match is preferred to one in another case, and a column to a nested field.
+    """
     exact_first = sorted(schema.fields, key=lambda each: not name.startswith(each.name))
     for each in exact_first:
         if each.name.lower() == name.lower():
@@ -140,7 +152,8 @@ def _all_names(schema: T.StructType) -> Iterator[str]:
 
 
 def require_column(schema: T.StructType, name: str) -> Field:
-    if (found := _look_up(schema, name)) is None:
+    found = _look_up(schema, name)
+    if found is None:
         raise SparkdlError(
             f'the DataFrame has no column "{name}".{suggest_or_list(name, _all_names(schema))}'
         )
@@ -148,18 +161,23 @@ def require_column(schema: T.StructType, name: str) -> Field:
 
 
 def default_image_column(schema: T.StructType) -> Field | None:
-    """The first with a usual name, or else the only one whose type is that of images."""
+    """Returns the first column with a usual name, or else the only one with an image's type."""
     for name in _IMAGE_NAMES:
         if found := _look_up(schema, name):
             return found
     fields = [require_column(schema, name) for name in _all_names(schema)]
     typed = [
-        each for each in fields if _is_sparks_image(each.dataType) or _is_hub_image(each.dataType)
+        each for each in fields if _is_spark_image(each.dataType) or _is_hub_image(each.dataType)
     ]
     return typed[0] if len(typed) == 1 else None
 
 
-def _is_sparks_image(kind: T.DataType) -> bool:
+def _is_vector(kind: T.DataType) -> bool:
+    """Returns whether it is the vector type of pyspark.ml or of pyspark.mllib."""
+    return type(kind).__name__ == "VectorUDT"
+
+
+def _is_spark_image(kind: T.DataType) -> bool:
     return isinstance(kind, T.StructType) and {"nChannels", "data"}.issubset(kind.names)
 
 
@@ -181,7 +199,9 @@ class _Selector:
         else:
             usual_names = _ID_NAMES if name == "id" else [name]
             found = next(filter(None, (_look_up(self.schema, each) for each in usual_names)), None)
-        return found or (require_column(self.schema, name) if required else None)
+        if found is None and required:
+            return require_column(self.schema, name)
+        return found
 
     def id(self, number: Column) -> Column:
         if found := self.find("id"):
@@ -195,41 +215,29 @@ class _Selector:
         return number.cast("string")
 
     def image(self, source: Field, layer: pb.LayerParameter, index: int) -> Column:
-        """A struct of data, channels, height, width and encoded."""
-        kind, data = source.dataType, source.values
+        """Returns a struct of data, channels, height, width and encoded."""
         declared = (
             layer.cos_data_param.top[index] if layer.type == "CoSData" else layer.memory_data_param
         )
         sizes = {name: F.lit(getattr(declared, name)) for name in ("channels", "height", "width")}
-        if _is_sparks_image(kind):
+        if _is_spark_image(source.dataType):
+            image = source.values
             sizes = {
-                "channels": data["nChannels"],
-                "height": data["height"],
-                "width": data["width"],
+                "channels": image["nChannels"],
+                "height": image["height"],
+                "width": image["width"],
             }
-            return _image_struct(data["data"], sizes, F.lit(False))
-        if isinstance(kind, T.StructType):
-            inner = "bytes" if _is_hub_image(kind) else "image"
-            if inner in kind.names:
-                kind, data = kind[inner].dataType, data[inner]
-        if isinstance(kind, T.StringType) and self.names.base64:
-            kind, data = T.BinaryType(), F.try_to_binary(data, F.lit("base64"))
-        if type(kind).__name__ == "VectorUDT":
-            kind, data = T.ArrayType(T.FloatType()), numbers(source)
-        is_array = isinstance(kind, T.ArrayType) and isinstance(kind.elementType, T.NumericType)
-        if not (is_array or isinstance(kind, T.BinaryType)):
-            raise SparkdlError(
-                f'the column "{source.name}" is {kind.simpleString()}, not an image. Read image '
-                'files with spark.read.format("binaryFile"), and use the column "content".'
-            )
+            return _image_struct(image["data"], sizes, encoded=F.lit(False))
+        data, is_array = self._image_data(source)
         if _is_hub_image(source.dataType):
-            return _image_struct(data, sizes, F.lit(True))
+            return _image_struct(data, sizes, encoded=F.lit(True))
         if isinstance(declared, pb.CoSDataParameter.TopBlob):
-            return _image_struct(data, sizes, F.lit(declared.type != pb.CoSDataParameter.RAW_IMAGE))
+            is_encoded = declared.type != pb.CoSDataParameter.RAW_IMAGE
+            return _image_struct(data, sizes, encoded=F.lit(is_encoded))
         for name in sizes:
             if found := self.find(name):
                 sizes[name] = F.coalesce(found.values.try_cast("int"), sizes[name])
-        # With nothing to say which it is, bytes that cannot be the pixels are a file.
+        # Unless something says otherwise, bytes are a file if they cannot be raw pixels.
         encoded = F.lit(self.names.encoded)
         if not (self.names.encoded or is_array):
             count = sizes["channels"].cast("double") * sizes["height"] * sizes["width"]
@@ -238,9 +246,34 @@ class _Selector:
             encoded = F.coalesce(found.values.try_cast("boolean"), encoded)
         return _image_struct(data, sizes, encoded)
 
+    def _image_data(self, source: Field) -> tuple[Column, bool]:
+        """Returns an image column's bytes or its array of numbers, and whether it is an array."""
+        kind = source.dataType
+        data = source.values
+        if isinstance(kind, T.StructType):
+            inner = "bytes" if _is_hub_image(kind) else "image"
+            if inner in kind.names:
+                kind = kind[inner].dataType
+                data = data[inner]
+        if isinstance(kind, T.BinaryType):
+            return data, False
+        if isinstance(kind, T.StringType) and self.names.base64:
+            return F.try_to_binary(data, F.lit("base64")), False
+        if _is_vector(kind):
+            return numbers(source), True
+        if isinstance(kind, T.ArrayType) and isinstance(kind.elementType, T.NumericType):
+            return data, True
+        raise SparkdlError(
+            f'the column "{source.name}" is {kind.simpleString()}, not an image. Read image files '
+            'with spark.read.format("binaryFile"), and use the column "content".'
+        )
+
 
 def _begins_as_image_file(data: Column) -> Column:
-    """For a file that happens to be as long as the pixels. A JPEG must end as one too."""
+    """Recognizes PNG, JPEG, GIF and WebP, for a file that is just as long as raw pixels would be.
+
+    JPEG's signature is short, so its last two bytes are checked too.
+    """
     ends = F.concat(F.hex(F.substring(data, 1, 12)), F.hex(F.substring(data, -2, 2)))
     return ends.rlike("^(89504E470D0A1A0A|FFD8FF.*FFD9$|474946383[79]61|52494646.{8}57454250)")
 

@@ -1,5 +1,6 @@
 """Converts records from any source to an LMDB, to parquet or to SequenceFiles."""
 
+import math
 import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import closing, suppress
@@ -15,7 +16,7 @@ from sparkdl.arrays import Array, Shape
 from sparkdl.data.images.specs import Decoding
 from sparkdl.data.labels import Classes, serialize_classes
 from sparkdl.data.order import partitions
-from sparkdl.data.records import Dataset
+from sparkdl.data.records import Dataset, Records
 from sparkdl.data.sources.origin import Origin
 from sparkdl.errors import BadRecord, SparkdlError, format_count, format_shape, located
 from sparkdl.logs import log
@@ -32,7 +33,7 @@ from sparkdl.spark.failures import explained
 from sparkdl.spark.frames import RECORD_SCHEMA, Frames
 from sparkdl.spark.outputs import write_frame
 from sparkdl.spark.records import numbered
-from sparkdl.spark.scans import Piece, Tally, scan, tallies
+from sparkdl.spark.scans import Chunk, TaskSummary, scan, summary_accumulator
 from sparkdl.spark.sharding import in_partitions
 from sparkdl.spark.sources import record_batch
 from sparkdl.spark.staging import BroadcastPayload, shares_folder, ship
@@ -41,6 +42,11 @@ from sparkdl.storage.files import local_path
 
 #: The driver takes an LMDB's records a partition at a time.
 _PARTITION_BYTES = 32 << 20
+_MIN_RECORDS_PER_CORE = 100
+#: What a record takes beside its image, and what it is assumed to take if none can be measured.
+_RECORD_OVERHEAD_BYTES = 100
+_ASSUMED_RECORD_BYTES = 1 << 16
+#: LMDB's own limit.
 _MAX_KEY_BYTES = 511
 
 
@@ -61,47 +67,32 @@ class ConvertRequest:
 
 
 class Converter:
-    """Making one checks the input. `write` then runs the job."""
+    """The constructor checks the input, and `write` runs the job."""
 
     def __init__(self, session: SparkSession, request: ConvertRequest) -> None:
-        self._session, self._request, self._storage = session, request, HadoopStorage(session)
+        self._session = session
+        self._request = request
+        self._storage = HadoopStorage(session)
         self._frames = Frames(session, counted=True, stores=False)
-        reading = ReadOptions(
-            self._storage, skips_bad_records=request.skips_bad_records, classes=request.classes
-        )
-        layer = PlacedLayer(pb.LayerParameter(type="Data"), 0, "the input", NetFiles())
-        opener = self._frames.opener(Replacement(request.origin, request.label_column))
-        self.dataset = dataset = opener(layer, reading)
-        self.classes, sample = request.classes or dataset.classes, dataset.sample()
+        self.dataset = self._open_input()
+        self.classes = request.classes or self.dataset.classes
+        sample = self.dataset.sample()
         self.has_labels = len(sample.columns) > 1
-        label = label_top("label", dataset, request.classes)
-        # As in Caffe's convert_imageset, files become colour. Raw pixels keep their channels.
-        channels = 1 if request.grey else 3 if dataset.photos else None
-        self._conversion = Conversion(
-            decoding=Decoding(channels, dataset.photos, request.grey, request.size),
-            encoding=request.encoding,
-            label=label if self.has_labels else None,
-            for_lmdb=request.format == "lmdb",
-            keeps_any_file=dataset.photos and request.format != "lmdb" and not request.grey,
-        )
-        self._shape: Shape | None = None
-        self._record_bytes = 1 << 16
-        for index in reversed(range(sample.count)):
-            with suppress(BadRecord):
-                row, pixels = self._conversion.convert(sample, index)
-                self._record_bytes = max(
-                    len(row.data) + 100, self._record_bytes if self._shape else 0
-                )
-                self._shape = pixels.shape
-        self.skips, self.count = SkipLog(), 0
+        self._conversion = self._plan_conversion()
+        self._shape, self._record_bytes = self._measure(sample)
+        self.skips = SkipLog()
+        #: The records that have been converted, and the sum of their images.
+        self.count = 0
         self._total: Array | None = None
 
     @property
     def mean(self) -> Array:
+        """The mean image as 1 x channels x height x width, once `write` has run."""
         assert self._total is not None
         return (self._total / self.count).astype(np.float32)[None]
 
     def write(self, path: str | None) -> None:
+        """Writes the records to the free path `path`. With None, it only computes the mean."""
         with closing(RecordCounter("Converting", len(self.dataset))) as counter:
             rows = self._rows(counter)
             with explained("convert the records"):
@@ -111,13 +102,8 @@ class Converter:
                     self._write_lmdb(rows, path)
                 elif self._request.format == "parquet":
                     write_frame(rows if self.has_labels else rows.drop("label"), "parquet", path)
-                elif local_path(path) and not shares_folder(self._session.sparkContext, path):
-                    raise SparkdlError(
-                        "the executors write SequenceFiles, and cannot see the output's folder. "
-                        "Give -output a Hadoop URI, or a path that all hosts share."
-                    )
                 else:
-                    rows.rdd.map(_sequence_pair).saveAsSequenceFile(spark_uri(path))
+                    self._write_sequence_files(rows, path)
         self.skips.summarize()
         if not self.count:
             raise SparkdlError(
@@ -132,57 +118,110 @@ class Converter:
                 "the output has none" if is_optional else "each was given the label 0",
             )
 
-    def _rows(self, counter: RecordCounter) -> DataFrame:
-        request, context, heard = self._request, self._session.sparkContext, set[int]()
-
-        def listen(tally: Tally) -> None:
-            if tally.partition not in heard:
-                heard.add(tally.partition)
-                self.count += tally.count
-                self.skips.add(tally.skipped)
-                counter.add(tally.count + len(tally.skipped))
-                if tally.total is not None:
-                    self._total = tally.total if self._total is None else self._total + tally.total
-
-        total = len(self.dataset)
-        count = max(
-            -(-total * self._record_bytes // _PARTITION_BYTES),
-            min(context.defaultParallelism, -(-total // 100)),
+    def _open_input(self) -> Dataset:
+        request = self._request
+        options = ReadOptions(
+            self._storage, skips_bad_records=request.skips_bad_records, classes=request.classes
         )
-        source: DataFrame | list[range] = partitions(total, min(count, total))
-        if frame := self._frames.of(self.dataset):
-            source = frame.records
-            if request.format == "lmdb" and request.seed is None:
-                part = F.least(F.expr(f"`row` * {count} div {total}"), F.lit(count - 1))
-                source = (
-                    in_partitions(numbered(frame), count, part)
-                    .sortWithinPartitions("order")
-                    .drop("order", "row")
-                )
-        shape = self._shape if request.wants_mean else None
+        layer = PlacedLayer(pb.LayerParameter(type="Data"), 0, "the input", NetFiles())
+        opener = self._frames.opener(Replacement(request.origin, request.label_column))
+        return opener(layer, options)
+
+    def _plan_conversion(self) -> Conversion:
+        request = self._request
+        are_photos = self.dataset.photos
+        label = label_top("label", self.dataset, request.classes)
+        # As in Caffe's convert_imageset, files become colour. Raw pixels keep their channels.
+        channels = None
+        if request.grey:
+            channels = 1
+        elif are_photos:
+            channels = 3
+        return Conversion(
+            decoding=Decoding(channels, are_photos, request.grey, request.size),
+            encoding=request.encoding,
+            label=label if self.has_labels else None,
+            for_lmdb=request.format == "lmdb",
+            keeps_any_file=are_photos and request.format != "lmdb" and not request.grey,
+        )
+
+    def _measure(self, sample: Records) -> tuple[Shape | None, int]:
+        """Returns the shape of the first good image, and the bytes of the largest record."""
+        shapes = []
+        sizes = []
+        for index in range(sample.count):
+            with suppress(BadRecord):
+                row, pixels = self._conversion.convert(sample, index)
+                shapes.append(pixels.shape)
+                sizes.append(len(row.data) + _RECORD_OVERHEAD_BYTES)
+        if not shapes:
+            return None, _ASSUMED_RECORD_BYTES
+        return shapes[0], max(sizes)
+
+    def _rows(self, counter: RecordCounter) -> DataFrame:
+        """Returns the converted records, lazily, in the order in which they are to be written."""
+        request = self._request
+        context = self._session.sparkContext
+        counted_partitions: set[int] = set()
+
+        def add_summary(summary: TaskSummary) -> None:
+            # Spark may run a task twice.
+            if summary.partition in counted_partitions:
+                return
+            counted_partitions.add(summary.partition)
+            self.count += summary.count
+            self.skips.add(summary.skipped)
+            counter.add(summary.count + len(summary.skipped))
+            if summary.total is not None:
+                self._total = summary.total if self._total is None else self._total + summary.total
+
+        count = self._partition_count()
+        source = self._source(count)
         task = _ConversionTask(
-            ship(context, self.dataset),
-            self._conversion,
-            request,
-            shape,
-            tallies(context, listen),
+            dataset=ship(context, self.dataset),
+            conversion=self._conversion,
+            request=request,
+            shape=self._shape if request.wants_mean else None,
+            summaries=summary_accumulator(context, add_summary),
         )
         rows = scan(self._session, source, task, RECORD_SCHEMA)
         if request.seed is None:
             return rows
-        draw = F.xxhash64("id", "data", F.lit(request.seed))
-        return rows.repartition(count, draw).sortWithinPartitions(F.xxhash64(draw))
+        shuffle_key = F.xxhash64("id", "data", F.lit(request.seed))
+        return rows.repartition(count, shuffle_key).sortWithinPartitions(F.xxhash64(shuffle_key))
+
+    def _partition_count(self) -> int:
+        """Returns enough partitions to keep each one small, and to give every core some work."""
+        total = len(self.dataset)
+        for_memory = math.ceil(total * self._record_bytes / _PARTITION_BYTES)
+        cores = self._session.sparkContext.defaultParallelism
+        for_speed = min(cores, math.ceil(total / _MIN_RECORDS_PER_CORE))
+        return max(for_memory, for_speed)
+
+    def _source(self, count: int) -> DataFrame | list[range]:
+        """Returns what the tasks scan: a DataFrame's rows, or else `count` ranges of indices."""
+        total = len(self.dataset)
+        frame = self._frames.of(self.dataset)
+        if not frame:
+            return partitions(total, min(count, total))
+        if self._request.format != "lmdb" or self._request.seed is not None:
+            return frame.records
+        # The driver fetches whole partitions for an LMDB, so they must be small and in order.
+        partition = F.least(F.expr(f"`row` * {count} div {total}"), F.lit(count - 1))
+        placed = in_partitions(numbered(frame), count, partition)
+        return placed.sortWithinPartitions("order").drop("order", "row")
+
+    def _write_sequence_files(self, rows: DataFrame, path: str) -> None:
+        if local_path(path) and not shares_folder(self._session.sparkContext, path):
+            raise SparkdlError(
+                "the executors write SequenceFiles, and cannot see the output's folder. "
+                "Give -output a Hadoop URI, or a path that all hosts share."
+            )
+        rows.rdd.map(_sequence_pair).saveAsSequenceFile(spark_uri(path))
 
     def _write_lmdb(self, rows: DataFrame, path: str) -> None:
-        keeps_keys = self._request.origin.kind == "lmdb" and self._request.seed is None
-        digits = max(8, len(str(len(self.dataset))))
-        records = (
-            (
-                (name if keeps_keys else f"{number:0{digits}d}_{name}").encode()[:_MAX_KEY_BYTES],
-                value,
-            )
-            for number, (name, value) in enumerate(rows.rdd.map(_lmdb_pair).toLocalIterator(True))
-        )
+        pairs = rows.rdd.map(_lmdb_pair).toLocalIterator(prefetchPartitions=True)
+        records = self._with_lmdb_keys(pairs)
         if local := local_path(path):
             write_database(local, records)
             return
@@ -190,25 +229,34 @@ class Converter:
             write_database(f"{folder}/db", records)
             self._storage.upload(f"{folder}/db", path)
 
+    def _with_lmdb_keys(self, pairs: Iterable[tuple[str, bytes]]) -> Iterator[tuple[bytes, bytes]]:
+        """Numbers the ids, since an LMDB is sorted by key. A copy of an LMDB keeps its keys."""
+        keeps_keys = self._request.origin.kind == "lmdb" and self._request.seed is None
+        digits = max(8, len(str(len(self.dataset))))
+        for number, (name, value) in enumerate(pairs):
+            key = name if keeps_keys else f"{number:0{digits}d}_{name}"
+            yield key.encode()[:_MAX_KEY_BYTES], value
+
 
 @dataclass(frozen=True)
 class _ConversionTask:
     dataset: BroadcastPayload
     conversion: Conversion
     request: ConvertRequest
-    #: That of the mean, if one is wanted.
+    #: The shape of the mean, if one is wanted.
     shape: Shape | None
-    mail: "Accumulator[Any]"
+    summaries: "Accumulator[Any]"
 
-    def __call__(self, pieces: Iterable[Piece]) -> Iterator[Any]:
-        skipped, count, total = dict[str, str](), 0, None
-        whole: Dataset = self.dataset.open()
-        for piece in pieces:
-            read = (whole if piece.dataset is None else piece.dataset).open()
-            for start in range(0, len(piece.records), 64):
-                records, rows = read(piece.records[start : start + 64]), []
+    def __call__(self, chunks: Iterable[Chunk]) -> Iterator[Any]:
+        source: Dataset = self.dataset.open()
+        skipped: dict[str, str] = {}
+        count = 0
+        total = None
+        for chunk in chunks:
+            for records in chunk.read(source):
+                rows = []
                 for index in range(records.count):
-                    place = f'{whole.name}, record "{records.id_of(index)}"'
+                    place = f'{source.name}, record "{records.id_of(index)}"'
                     try:
                         row, pixels = self.conversion.convert(records, index)
                     except BadRecord as error:
@@ -223,10 +271,11 @@ class _ConversionTask:
                 count += len(rows)
                 if self.request.format:
                     yield record_batch(rows)
-        self.mail.add([Tally(skipped, count, total)])
+        self.summaries.add([TaskSummary(skipped, count, total)])
 
     def _added(self, total: Array | None, pixels: Array) -> Array:
-        total = np.zeros(self.shape or pixels.shape) if total is None else total
+        if total is None:
+            total = np.zeros(self.shape or pixels.shape)
         if pixels.shape != total.shape:
             raise SparkdlError(
                 f"it is {format_shape(pixels.shape)}, but a mean needs all images to be "
@@ -237,8 +286,11 @@ class _ConversionTask:
 
 
 def _lmdb_pair(row: Any) -> tuple[str, bytes]:
-    return row.id, Row(*row)._replace(data=bytes(row.data)).datum()
+    record = Row(*row)._replace(data=bytes(row.data))
+    return row.id, record.datum()
 
 
 def _sequence_pair(row: Any) -> tuple[bytearray, bytearray]:
-    return bytearray(serialize_key(Key(*row[:-1]))), bytearray(row.data)
+    *fields, data = row
+    key = serialize_key(Key(*fields))
+    return bytearray(key), bytearray(data)

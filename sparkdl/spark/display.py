@@ -1,21 +1,20 @@
-"""`show_df`, and small tables as DataFrames."""
+"""`show_df`: a DataFrame's first rows as HTML, with thumbnails."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
-from pyspark.sql import DataFrame, Row, SparkSession
+from pyspark.sql import DataFrame, Row
 
 from sparkdl.errors import SparkdlError, format_count
 from sparkdl.report.pages import Markup, Picture, escape, shortened, table
 from sparkdl.report.thumbnails import thumbnail
 
-_MOST_CHARACTERS, _MOST_VALUES = 120, 4
+_MAX_CHARACTERS = 120
+_MAX_VALUES = 4
 
 
 def show_df(df: DataFrame, nrows: int = 10) -> Picture:
-    """The first rows, with thumbnails in the place of images."""
+    """Shows the first rows, with thumbnails in the place of images."""
     if not isinstance(df, DataFrame):
         raise SparkdlError(f"show_df takes a Spark DataFrame, not a {type(df)}.")
     if df.isStreaming:
@@ -26,52 +25,33 @@ def show_df(df: DataFrame, nrows: int = 10) -> Picture:
     return Picture(f"a table of {format_count(len(rows), 'row')}", table(df.columns, rows))
 
 
-def table_frame(
-    session: SparkSession, header: Sequence[str], rows: Sequence[Sequence[Any]]
-) -> DataFrame:
-    """A column of several types is of the widest of them."""
-    columns = []
-    for at in range(len(header)):
-        values = [row[at] for row in rows]
-        types = {type(value) for value in values if value is not None}
-        kind = float if types == {int, float} else types.pop() if len(types) == 1 else str
-        arrow = {bool: pa.bool_(), int: pa.int64(), float: pa.float64()}.get(kind, pa.string())
-        columns.append(
-            pa.array([None if value is None else kind(value) for value in values], arrow)
-        )
-    return session.createDataFrame(pa.table(columns, [f"c{at}" for at in range(len(header))])).toDF(
-        *header
-    )
-
-
-def _cell(value: Any, beside: dict[str, Any]) -> object:
+def _cell(value: Any, row: dict[str, Any]) -> object:
+    """Formats a value. The other fields of its `row` may give the size of an image."""
     if isinstance(value, Row):
         fields = value.asDict()
         image = fields.get("data") or fields.get("image") or fields.get("bytes")
         if isinstance(image, bytes | bytearray):
             return _cell(image, fields)
     if isinstance(value, bytes | bytearray):
-        return thumbnail(_pixels(bytes(value), beside))
-    if isinstance(value, list) or (hasattr(value, "toArray") and hasattr(value, "__len__")):
-        first = [escape(_cell(value[at], {})) for at in range(min(len(value), _MOST_VALUES))]
-        rest = f", … {len(value):,} in all" * (len(value) > len(first))
-        return Markup(f"[{', '.join(first)}{rest}]")
+        return thumbnail(_pixels(bytes(value), row))
+    is_vector = hasattr(value, "toArray") and hasattr(value, "__len__")
+    if isinstance(value, list) or is_vector:
+        shown = [escape(_cell(value[index], {})) for index in range(min(len(value), _MAX_VALUES))]
+        if len(value) > _MAX_VALUES:
+            shown.append(f"… {len(value):,} in all")
+        return Markup(f"[{', '.join(shown)}]")
     if isinstance(value, float):
         return f"{value:.0f}" if 1e4 <= abs(value) < 1e15 else f"{value:.4g}"
-    text = "NULL" if value is None else shortened(str(value), _MOST_CHARACTERS)
+    text = "NULL" if value is None else shortened(str(value), _MAX_CHARACTERS)
     # A path that could not wrap would squeeze the other columns.
     return Markup(escape(text).replace("/", "/<wbr>"))
 
 
-def _pixels(data: bytes, beside: dict[str, Any]) -> Any:
-    """Raw pixels, if the columns beside them give a size that fits. Otherwise a file."""
-    sizes = [
-        beside.get("height"),
-        beside.get("width"),
-        beside.get("channels", beside.get("nChannels")),
-    ]
+def _pixels(data: bytes, row: dict[str, Any]) -> Any:
+    """Returns raw pixels as an array if the row gives a size that fits, and else the bytes."""
+    sizes = [row.get("height"), row.get("width"), row.get("channels", row.get("nChannels"))]
     shape = [size for size in sizes if isinstance(size, int) and size > 0]
-    if len(shape) == 3 and not beside.get("encoded"):
+    if len(shape) == 3 and not row.get("encoded"):
         for dtype in (np.dtype(np.uint8), np.dtype("<f4")):
             if len(data) == np.prod(shape) * dtype.itemsize:
                 return np.frombuffer(data, dtype).reshape(shape).transpose(2, 0, 1)

@@ -7,7 +7,6 @@ from pyspark import StorageLevel
 from pyspark.sql import DataFrame
 from pyspark.sql.types import StructType
 
-from sparkdl.config import Config
 from sparkdl.errors import SparkdlError, format_count
 from sparkdl.logs import log
 from sparkdl.models.caffe.planning import feature_blobs, plan_inference, plan_training, validates
@@ -22,7 +21,10 @@ from sparkdl.spark.supervision import Supervisor
 
 
 class CaffeOnSpark:
-    """Each call checks all that it can on the driver before it starts a Spark job."""
+    """Trains, tests and extracts features on Spark.
+
+    Each call checks all that it can on the driver before it starts a Spark job.
+    """
 
     def __init__(self, sc: object) -> None:
         self._session = session_of(sc)
@@ -37,14 +39,16 @@ class CaffeOnSpark:
         return self._skips.records
 
     def train(self, source: Source) -> None:
-        """Train without validation, and write the snapshots and the model."""
+        """Trains without validation, and writes the snapshots and the model."""
         self._train(source, None)
 
     def trainWithValidation(self, source: Source, validationSource: Source) -> DataFrame:
-        """Train, and return a row for each validation, with an array<float> for each output."""
-        if _conf_of(validationSource) and validationSource.isTraining:
+        """Trains, and returns a row for each validation, with an array<float> for each output."""
+        _check_source(validationSource)
+        if validationSource.isTraining:
             raise SparkdlError("the validation source must come from getSource(conf, False).")
-        if not validates(_conf_of(source)):
+        _check_source(source)
+        if not validates(source.conf):
             raise SparkdlError(
                 f"{source.conf.protoFile} asks for no validation. Set test_interval and test_iter "
                 "above 0, or call train()."
@@ -56,37 +60,38 @@ class CaffeOnSpark:
         return self._session.createDataFrame(frame, StructType(float_columns(names)))
 
     def test(self, source: Source) -> dict[str, list[float]]:
-        """The mean of each of the test net's outputs, over every record once."""
+        """Returns the mean of each of the test net's outputs, over every record once."""
         inference = self._inference(source, None)
         scores = inference.scores()
         log.info("Tested on %s.", format_count(inference.records_read, "record"))
         return scores
 
     def features(self, source: Source) -> DataFrame:
-        """A row for each record: `SampleID`, then an array<float> for each blob.
+        """Returns a row for each record: `SampleID`, then an array<float> for each blob.
 
         The DataFrame is lazy, but its weights and settings are fixed by this call.
         """
-        frame = self._inference(source, feature_blobs(_conf_of(source))).features(source._kept)
+        _check_source(source)
+        inference = self._inference(source, feature_blobs(source.conf))
+        frame = inference.features(source._kept)
         return frame.persist(StorageLevel.DISK_ONLY) if source.conf.isRddPersistent else frame
 
     def _train(
         self, source: Source, validation: Source | None
     ) -> tuple[list[str], list[Validation]]:
         """Returns the outputs of the first test net, and its validations."""
-        conf = _conf_of(source)
+        _check_source(source)
         if not source.isTraining:
             raise SparkdlError("the training source must come from getSource(conf, True).")
         with closing(Frames(self._session, counted=True)) as frames:
-            job = plan_training(
-                source._inputs(frames), validation._inputs(frames) if validation else None
-            )
+            validation_inputs = validation._inputs(frames) if validation else None
+            job = plan_training(source._inputs(frames), validation_inputs)
             if not (job.outputs.model_path or job.solver.snapshot_after_train):
                 raise SparkdlError(
-                    "the trained model would not be saved. Give -model, or set "
-                    "snapshot_after_train."
+                    "the trained model would not be saved. "
+                    "Give -model, or set snapshot_after_train."
                 )
-            supervisor = Supervisor(conf, job, frames)
+            supervisor = Supervisor(source.conf, job, frames)
             self.history = supervisor.desk.reporter.history
             self._skips = supervisor.desk.reporter.skips
             supervisor.run()
@@ -94,7 +99,9 @@ class CaffeOnSpark:
             return supervisor.outputs, supervisor.validations
 
     def _inference(self, source: Source, blobs: Sequence[str] | None) -> Inference:
-        conf, frames = _conf_of(source), Frames(self._session, counted=False)
+        _check_source(source)
+        conf = source.conf
+        frames = Frames(self._session, counted=False)
         job = plan_inference(source._inputs(frames), source.isTraining, blobs)
         inference = Inference(job, frames, conf.lmdb_partitions, conf.timeout)
         self._skips = inference.skips
@@ -103,7 +110,6 @@ class CaffeOnSpark:
         return inference
 
 
-def _conf_of(source: object) -> Config:
+def _check_source(source: object) -> None:
     if not isinstance(source, Source):
         raise SparkdlError(f"expected a source from DataSource(sc).getSource(...), not {source!r}.")
-    return source.conf

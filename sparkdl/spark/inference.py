@@ -5,7 +5,7 @@ import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
-from functools import partial, reduce
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,10 +16,7 @@ from pyspark.sql import DataFrame
 from pyspark.sql.types import ArrayType, FloatType, StringType, StructField, StructType
 
 from sparkdl.arrays import Array
-from sparkdl.engine.devices import (
-    local_devices,
-    place,
-)
+from sparkdl.engine.devices import local_devices, place
 from sparkdl.errors import SparkdlError
 from sparkdl.logs import warn_once
 from sparkdl.models.caffe.formats.row_files import RowFiles
@@ -32,12 +29,13 @@ from sparkdl.report.skips import SkipLog
 from sparkdl.spark.failures import explained
 from sparkdl.spark.frames import Frames
 from sparkdl.spark.python_workers import load_once, task_device, task_threads
-from sparkdl.spark.scans import Piece, Tally, scan, tallies
+from sparkdl.spark.scans import Chunk, TaskSummary, Work, scan, summary_accumulator
 from sparkdl.spark.session import is_local
 from sparkdl.spark.staging import BroadcastPayload, ship
 from sparkdl.spark.storage import HadoopStorage
 
 ID_COLUMN = "SampleID"
+#: Turns Arrow batches into other Arrow batches.
 Step = Callable[[Iterable[Any]], Iterator[Any]]
 
 
@@ -59,36 +57,37 @@ def feature_schema(blobs: Iterable[str], kept: Iterable[StructField] = ()) -> St
 
 
 class Inference:
-    """A job that has been rehearsed on the driver."""
+    """Runs a net over a source on Spark. The constructor first builds it on the driver."""
 
     def __init__(
         self, job: InferenceJob, frames: Frames, partitions: int, timeout_s: float = 300
     ) -> None:
-        """`partitions` is for a source that is not a DataFrame."""
-        self.job, self._session, self.skips = job, frames.session, SkipLog()
+        """`partitions` is the number of tasks for a source that is not a DataFrame."""
+        self.job = job
+        self.skips = SkipLog()
+        self._session = frames.session
         self._timeout_s = timeout_s
         predictor = Predictor(job, torch.device("cpu"))
-        self.blobs, self.count, self._batch_size = (
-            predictor.blobs,
-            predictor.count,
-            predictor.batch_size,
-        )
+        self.blobs = predictor.blobs
+        self.count = predictor.count
+        self._batch_size = predictor.batch_size
         #: What to print about the sources.
         self.summaries = summarize_sources("Data", job.fed, predictor.net)
-        #: By partition: the records that its task has read, of a DataFrame that was not counted.
+        #: How many records each partition's task has read. A DataFrame is not counted beforehand.
         self._counts: dict[int, int] = {}
-        found = [frames.of(feed.dataset) for feed in job.fed.feeds]
+        found = [frames.of(each.dataset) for each in job.fed.feeds]
         if any(found) and len(found) > 1:
             raise SparkdlError(
                 "test and features read one DataFrame. Put its columns in one CoSData layer."
             )
         self._source: DataFrame | list[range] = predictor.partitions(partitions)
         for frame in filter(None, found):
+            # A net that carries state from batch to batch must see all the rows in one task.
             self._source = frame.records.coalesce(1) if predictor.carries_state else frame.records
-        if is_local(self._session.sparkContext) and (
-            warning := place(job.devices, [local_devices(job.devices)]).warning
-        ):
-            warn_once(warning)
+        if is_local(self._session.sparkContext):
+            placement = place(job.devices, [local_devices(job.devices)])
+            if placement.warning:
+                warn_once(placement.warning)
 
     @property
     def records_read(self) -> int:
@@ -98,9 +97,10 @@ class Inference:
     def features(
         self, kept: Sequence[str] = (), then: tuple[Step, StructType | str] | None = None
     ) -> DataFrame:
-        """`kept` names the columns that the source has kept.
+        """Returns a lazy DataFrame with each record's id and blobs.
 
-        `then` is a step that turns the batches into others in the same task, and its schema.
+        `kept` names the columns that the source has kept. `then` is a further step that turns the
+        Arrow batches into others in the same task, together with the schema of its result.
         """
         fields = [
             each for each in getattr(self._source, "schema", ()) if each.name.startswith("kept")
@@ -110,128 +110,150 @@ class Inference:
             for name, each in zip(kept, fields, strict=True)
         ]
         schema = feature_schema(self.blobs, renamed)
-        task, (step, result) = self._task(schema.names), then or (iter, schema)
-        return scan(
-            self._session,
-            self._source,
-            lambda pieces: step(task.features(pieces)),
-            result,
-            self._batch_size,
-        )
+        task = self._task(schema.names)
+        if then is None:
+            return self._scan(task.features, schema)
+        step, step_schema = then
+        return self._scan(lambda chunks: step(task.features(chunks)), step_schema)
 
     def scores(self) -> dict[str, list[float]]:
+        """Runs the test, and returns the mean of each of the net's outputs."""
         task = self._task(["result"])
-        with explained("run the test"):
-            try:
-                rows = scan(
-                    self._session, self._source, task.score, "result binary", self._batch_size
-                ).collect()
-            finally:
-                task.job.close()
-        results = [pickle.loads(result) for (result,) in rows]
-        for failure in (each for each in results if isinstance(each, SparkdlError)):
-            raise failure
+        with explained("run the test"), closing(task.job):
+            results = self._collect(task.score)
+        for result in results:
+            if isinstance(result, SparkdlError):
+                raise result
         with closing(RowFiles(HadoopStorage(self._session))) as files:
-            for batch in (batch for _, batches, _ in results for batch in batches):
-                files.append(batch.path, batch.arrays())
-        for *_, skipped in results:
-            self.skips.add(skipped)
+            for result in results:
+                for batch in result.rows:
+                    files.append(batch.path, batch.arrays())
+        means: dict[str, Mean] = {}
+        for result in results:
+            self.skips.add(result.skipped)
+            means = add_means(means, result.means)
         self.skips.summarize()
-        means: dict[str, Mean] = reduce(add_means, (each for each, *_ in results), {})
         if self.blobs and not means:
             raise SparkdlError("there are no records to test on.")
         return {name: mean.values() for name, mean in means.items()}
 
     def review(self) -> Review:
-        """Of a job whose blobs are the scores and the labels."""
+        """Compares predictions with labels. The job's blobs must be the scores and the labels."""
         task = self._task(["result"])
         with explained("review the model"), closing(task.job):
-            rows = scan(
-                self._session, self._source, task.review, "result binary", self._batch_size
-            ).collect()
-        return sum((pickle.loads(result) for (result,) in rows), Review())
+            reviews = self._collect(task.review)
+        total: Review = sum(reviews, Review())
+        return total
+
+    def _scan(self, work: Work, schema: StructType | str) -> DataFrame:
+        return scan(self._session, self._source, work, schema, multiple=self._batch_size)
+
+    def _collect(self, work: Work) -> list[Any]:
+        """Runs work that yields one pickled result in each task, and returns the results."""
+        rows = self._scan(work, "result binary").collect()
+        return [pickle.loads(row.result) for row in rows]
 
     def _task(self, columns: Sequence[str]) -> "InferenceTask":
         context = self._session.sparkContext
-        threads = task_threads(
-            context, None if isinstance(self._source, DataFrame) else sum(map(bool, self._source))
-        )
+        busy_tasks = None
+        if not isinstance(self._source, DataFrame):
+            busy_tasks = len([indices for indices in self._source if indices])
         # The listener must not refer to this object, which holds the model.
-        listener = partial(_note_tally, self.skips, self._counts)
-        mail = tallies(context, listener)
+        listener = partial(_note_summary, self.skips, self._counts)
         return InferenceTask(
-            ship(context, self.job, self._timeout_s),
-            uuid.uuid4().hex,
-            columns,
-            threads,
-            not is_local(context),
-            mail,
+            job=ship(context, self.job, self._timeout_s),
+            token=uuid.uuid4().hex,
+            columns=columns,
+            threads=task_threads(context, busy_tasks),
+            warns=not is_local(context),
+            summaries=summary_accumulator(context, listener),
         )
 
 
-def _note_tally(skips: SkipLog, counts: dict[int, int], tally: Tally) -> None:
-    skips.add(tally.skipped)
-    counts[tally.partition] = tally.count
+def _note_summary(skips: SkipLog, counts: dict[int, int], summary: TaskSummary) -> None:
+    skips.add(summary.skipped)
+    counts[summary.partition] = summary.count
+
+
+@dataclass
+class _Scores:
+    """What one task of a test has found."""
+
+    means: dict[str, Mean] = field(default_factory=dict)
+    #: The batches that the net's output layers are to append to their files.
+    rows: Sequence[Any] = ()
+    skipped: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class InferenceTask:
+    """The executors' side of an Inference. Each public method is the `work` of a scan."""
+
     job: BroadcastPayload
+    #: Identifies the job, so that a Python worker builds its net only once.
     token: str
     columns: Sequence[str]
     threads: int
-    #: In local mode the driver has given any warning about devices already.
+    #: Whether to warn about devices. In local mode the driver has done so already.
     warns: bool
-    mail: "Accumulator[Any]"
-    _held: list[Predictor] = field(default_factory=list)
+    summaries: "Accumulator[Any]"
 
-    def score(self, pieces: Iterable[Piece]) -> Iterator[Any]:
-        """Bad input is returned, not raised: Spark would log its stacks, and try it again."""
-        result: Any = ({}, [], {})
-        count = 0
+    def score(self, chunks: Iterable[Chunk]) -> Iterator[Any]:
+        result: _Scores | SparkdlError
         try:
-            for number, piece in enumerate(pieces):
-                count += len(piece.records)
-                predictor = self._predictor(fresh=number == 0)
-                means = add_means(result[0], predictor.score(piece.records, piece.dataset))
-                result = (means, predictor.rows, predictor.skipped)
-            self.mail.add([Tally({}, count)])
+            result = self._score(chunks)
         except SparkdlError as error:
+            # If this were raised, Spark would log its stacks and run the task again.
             result = SparkdlError(str(error))
-        yield pa.record_batch([pa.array([pickle.dumps(result)], pa.binary())], self.columns)
+        yield self._pickled(result)
 
-    def review(self, pieces: Iterable[Piece]) -> Iterator[Any]:
-        found = Review()
-        for number, piece in enumerate(pieces):
-            found += review(self._predictor(fresh=number == 0), piece.records, piece.dataset)
-        yield pa.record_batch([pa.array([pickle.dumps(found)], pa.binary())], self.columns)
+    def review(self, chunks: Iterable[Chunk]) -> Iterator[Any]:
+        total = Review()
+        for predictor, chunk in self._with_predictor(chunks):
+            total += review(predictor, chunk.records, chunk.dataset)
+        yield self._pickled(total)
 
-    def features(self, pieces: Iterable[Piece]) -> Iterator[Any]:
+    def features(self, chunks: Iterable[Chunk]) -> Iterator[Any]:
         count = 0
         skipped: dict[str, str] = {}
-        for number, piece in enumerate(pieces):
-            count += len(piece.records)
-            predictor = self._predictor(fresh=number == 0)
-            names = piece.rows.schema.names if piece.rows else []
-            kept = [piece.rows.column(name) for name in names if name.startswith("kept")]
-            for found in predictor.features(piece.records, piece.dataset):
+        for predictor, chunk in self._with_predictor(chunks):
+            count += len(chunk.records)
+            names = chunk.rows.schema.names if chunk.rows else []
+            kept = [chunk.rows.column(name) for name in names if name.startswith("kept")]
+            for found in predictor.features(chunk.records, chunk.dataset):
                 columns = [pa.array(found.ids, pa.string()), *map(list_column, found.blobs)]
-                columns += [each.take(found.positions) for each in kept]
+                columns += [column.take(found.positions) for column in kept]
                 yield pa.record_batch(columns, self.columns)
             skipped = predictor.skipped
-        self.mail.add([Tally(dict(skipped), count)])
+        self.summaries.add([TaskSummary(dict(skipped), count)])
 
-    def _predictor(self, fresh: bool) -> Predictor:
-        """`fresh` says that a task begins, so that nothing of the last one may be left."""
-        if fresh:
-            self._held[:] = [load_predictor(self.token, self.job.open, self.threads, self.warns)]
-        return self._held[0]
+    def _score(self, chunks: Iterable[Chunk]) -> _Scores:
+        scores = _Scores()
+        count = 0
+        for predictor, chunk in self._with_predictor(chunks):
+            count += len(chunk.records)
+            scores.means = add_means(scores.means, predictor.score(chunk.records, chunk.dataset))
+            scores.rows = predictor.rows
+            scores.skipped = predictor.skipped
+        self.summaries.add([TaskSummary({}, count)])
+        return scores
+
+    def _with_predictor(self, chunks: Iterable[Chunk]) -> Iterator[tuple[Predictor, Chunk]]:
+        """Pairs each chunk with the task's predictor. A task with no chunks loads none."""
+        predictor = None
+        for chunk in chunks:
+            if predictor is None:
+                predictor = load_predictor(self.token, self.job.open, self.threads, self.warns)
+            yield predictor, chunk
+
+    def _pickled(self, result: object) -> Any:
+        return pa.record_batch([pa.array([pickle.dumps(result)], pa.binary())], self.columns)
 
 
 def load_predictor(
     token: str, open_job: Callable[[], InferenceJob], threads: int | None, warns: bool
 ) -> Predictor:
-    """For the start of a task. Nothing of an earlier task is left in it."""
+    """Returns the job's predictor for a new task, with nothing of an earlier task left in it."""
 
     def load() -> Predictor:
         job = open_job()
@@ -244,6 +266,6 @@ def load_predictor(
 
 
 def list_column(rows: Array) -> Any:
-    """An Arrow list for each row, over the array's own memory."""
+    """Returns an Arrow list for each row of a 2-D array, without copying the values."""
     offsets = np.arange(len(rows) + 1, dtype=np.int32) * rows.shape[1]
     return pa.ListArray.from_arrays(offsets, pa.array(rows.ravel(), pa.float32()))

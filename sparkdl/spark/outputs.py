@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import pyarrow as pa
 from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql.types import StructType
 
@@ -27,13 +28,14 @@ class OutputFolder:
     def __init__(
         self, session: SparkSession, path: str, overwrite: bool, by_spark: bool = True
     ) -> None:
-        """A plain path is on Spark's default file system if Spark's own writers fill it."""
-        self._session, self._storage = session, HadoopStorage(session)
+        """With `by_spark`, Spark writes it, so a plain path is on Spark's default file system."""
+        self._session = session
+        self._storage = HadoopStorage(session)
         self.path = self._storage.spark_path(path) if by_spark else absolute(path)
         self._overwrite = overwrite
 
     def check(self, read: ReadPaths) -> None:
-        """Fail if the write would, or if it would change what the job reads."""
+        """Fails now if the write would fail, or if it would change what the job reads."""
         read = replace(read, paths=[*read.paths, os.getcwd()])
         refuse_to_replace(self._storage, self.path, read, "-output")
         clear_drafts(self._storage, self.path)
@@ -41,6 +43,7 @@ class OutputFolder:
         self._storage.check_writable(self.path)
 
     def check_format(self, format: str, schema: StructType) -> None:
+        """Fails now if Spark cannot write `schema` in `format`, by writing an empty table."""
         if format.lower() in _BUILT_IN:
             return
         with scratch_beside(self._storage, self.path) as scratch:
@@ -50,14 +53,13 @@ class OutputFolder:
                 raise
             except SparkdlError as error:
                 hint = suggest(format, _BUILT_IN) or " Use json, parquet or orc."
-                cause = str(error).partition(": ")[2].partition(" SQLSTATE")[0]
                 raise SparkdlError(
-                    f'the output cannot be written as "{format}": {cause}{hint}'
+                    f'the output cannot be written as "{format}".{hint} {error}'
                 ) from None
 
     @contextmanager
     def drafting(self) -> Iterator[str]:
-        """A free path, which becomes the output if the block ends well."""
+        """Gives a free path, whose content becomes the output unless the block raises."""
         try:
             with drafting(self._storage, self.path) as draft:
                 yield draft
@@ -83,17 +85,12 @@ def write_frame(frame: DataFrame, format: str, path: str) -> None:
         if local_path(path) and not shares_folder(frame.sparkSession.sparkContext, path):
             _write_on_driver(frame, format.lower(), path)
         else:
-            frame.write.format(format).option("parquet.block.size", _ROW_GROUP_BYTES).save(
-                spark_uri(path)
-            )
+            writer = frame.write.format(format).option("parquet.block.size", _ROW_GROUP_BYTES)
+            writer.save(spark_uri(path))
 
 
 def _write_on_driver(frame: DataFrame, format: str, path: str) -> None:
-    """Spark's own writer would leave each part on the disk of the executor that made it."""
-    import pyarrow as pa
-    import pyarrow.parquet as pq
-    from pyspark.sql.pandas.types import to_arrow_schema
-
+    """Writes to the driver's disk, where Spark would leave each part on an executor's."""
     if format not in ("json", "parquet"):
         raise SparkdlError(
             "the executors cannot see the output's folder, and the driver writes only json and "
@@ -102,24 +99,36 @@ def _write_on_driver(frame: DataFrame, format: str, path: str) -> None:
     os.makedirs(path)
     part = os.path.join(path, f"part-00000.{format}")
     # With the rows in many partitions, the driver holds few at a time.
-    pieces = frame.sparkSession.sparkContext.defaultParallelism * 16
+    partitions = frame.sparkSession.sparkContext.defaultParallelism * 16
     if format == "json":
-        with open(part, "w", encoding="utf-8") as lines:
-            lines.writelines(
-                f"{line}\n" for line in frame.repartition(pieces).toJSON().toLocalIterator()
-            )
+        _write_json(frame, part, partitions)
     else:
-        packed = frame.mapInArrow(_as_streams, "stream binary").repartition(pieces)
-        with pq.ParquetWriter(part, schema := to_arrow_schema(frame.schema)) as writer:
-            for row in packed.toLocalIterator():
-                writer.write_table(pa.ipc.open_stream(row.stream).read_all().cast(schema))
+        _write_parquet(frame, part, partitions)
     Path(path, "_SUCCESS").touch()
 
 
-def _as_streams(batches: Iterable[Any]) -> Iterator[Any]:
-    import pyarrow as pa
+def _write_json(frame: DataFrame, path: str, partitions: int) -> None:
+    with open(path, "w", encoding="utf-8") as file:
+        for line in frame.repartition(partitions).toJSON().toLocalIterator():
+            file.write(f"{line}\n")
 
+
+def _write_parquet(frame: DataFrame, path: str, partitions: int) -> None:
+    import pyarrow.parquet as pq
+    from pyspark.sql.pandas.types import to_arrow_schema
+
+    streams = frame.mapInArrow(_as_streams, "stream binary").repartition(partitions)
+    schema = to_arrow_schema(frame.schema)
+    with pq.ParquetWriter(path, schema) as writer:
+        for row in streams.toLocalIterator():
+            table = pa.ipc.open_stream(row.stream).read_all()
+            writer.write_table(table.cast(schema))
+
+
+def _as_streams(batches: Iterable[Any]) -> Iterator[Any]:
+    """Packs each Arrow batch into one row of bytes, which the driver need not convert."""
     for batch in batches:
-        with pa.ipc.new_stream(sink := pa.BufferOutputStream(), batch.schema) as stream:
+        sink = pa.BufferOutputStream()
+        with pa.ipc.new_stream(sink, batch.schema) as stream:
             stream.write_batch(batch)
         yield pa.record_batch([pa.array([sink.getvalue().to_pybytes()])], ["stream"])

@@ -11,16 +11,16 @@ from sparkdl.data.labels import Classes
 from sparkdl.models.caffe.prediction import best_classes
 from sparkdl.spark.inference import Inference
 
-_SCHEMA = pa.schema(
+_SPARK_SCHEMA = "path string, classes array<string>, scores array<float>"
+_ARROW_SCHEMA = pa.schema(
     {"path": pa.string(), "classes": pa.list_(pa.string()), "scores": pa.list_(pa.float32())}
 )
 
 
 def predictions(inference: Inference, count: int) -> DataFrame:
+    """Returns each image's path, its `count` best classes, and their scores."""
     rank = partial(_ranked, count, inference.job.fed.classes)
-    return inference.features(
-        then=(rank, "path string, classes array<string>, scores array<float>")
-    )
+    return inference.features(then=(rank, _SPARK_SCHEMA))
 
 
 def _ranked(count: int, classes: Classes, features: Iterable[Any]) -> Iterator[Any]:
@@ -28,4 +28,4 @@ def _ranked(count: int, classes: Classes, features: Iterable[Any]) -> Iterator[A
         scores = batch.column(1).flatten().to_numpy().reshape(len(batch), -1)
         best, values = zip(*best_classes(scores, count, classes), strict=True)
         names = [[classes[each] if classes else str(each) for each in row] for row in best]
-        yield pa.record_batch([batch.column(0), names, list(values)], schema=_SCHEMA)
+        yield pa.record_batch([batch.column(0), names, list(values)], schema=_ARROW_SCHEMA)

@@ -11,22 +11,35 @@ from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql.types import StructType
 
 from sparkdl.arrays import Array
-from sparkdl.data.records import Dataset
+from sparkdl.data.records import Dataset, Records
 from sparkdl.data.sources.columns import dataset_of
 from sparkdl.spark.frames import store_of
 from sparkdl.spark.session import prepare_workers
 
+#: A task reads this many records at a time.
+_READ_RECORDS = 64
+
 
 @dataclass(frozen=True)
-class Piece:
+class Chunk:
+    """Some consecutive records that a task works on."""
+
     records: range
-    #: Both are None where the range is of a dataset that the task can read itself.
+    #: A DataFrame's rows, as a Dataset and as an Arrow batch. For any other source both are None,
+    #: and `records` are indices into the source itself.
     dataset: Dataset | None = None
     rows: Any = None
 
+    def read(self, source: Dataset) -> Iterator[Records]:
+        """Yields the records in small batches. `source` is the dataset of the whole scan."""
+        dataset = source if self.dataset is None else self.dataset
+        read = dataset.open()
+        for start in range(0, len(self.records), _READ_RECORDS):
+            yield read(self.records[start : start + _READ_RECORDS])
 
-#: Turns a task's pieces into Arrow batches.
-Work = Callable[[Iterable[Piece]], Iterator[Any]]
+
+#: Turns a task's chunks into Arrow batches.
+Work = Callable[[Iterable[Chunk]], Iterator[Any]]
 
 
 def scan(
@@ -36,30 +49,36 @@ def scan(
     schema: StructType | str,
     multiple: int = 1,
 ) -> DataFrame:
-    """A DataFrame's pieces have a `multiple` of rows, apart from each task's last."""
+    """Returns a DataFrame of what `work` yields, with a task for each partition of `source`.
+
+    `source` is a DataFrame, or a range of indices for each task. The length of a DataFrame's chunks
+    is a multiple of `multiple`, except for each task's last.
+    """
     prepare_workers(session.sparkContext)
     if isinstance(source, DataFrame):
-        return source.mapInArrow(partial(over_rows, work, multiple), schema)
-    seeds = session.range(len(source), numPartitions=len(source))
-    return seeds.mapInArrow(partial(_over_ranges, work, source), schema)
+        return source.mapInArrow(partial(_over_rows, work, multiple), schema)
+    task_numbers = session.range(len(source), numPartitions=len(source))
+    return task_numbers.mapInArrow(partial(_over_ranges, work, source), schema)
 
 
-def over_rows(work: Work, multiple: int, batches: Iterable[Any]) -> Iterator[Any]:
+def _over_rows(work: Work, multiple: int, batches: Iterable[Any]) -> Iterator[Any]:
     aligned = _aligned(batches, multiple)
-    return work(Piece(range(len(rows)), dataset_of(store_of(rows)), rows) for rows in aligned)
+    return work(Chunk(range(len(rows)), dataset_of(store_of(rows)), rows) for rows in aligned)
 
 
-def _over_ranges(work: Work, parts: Sequence[range], seeds: Iterable[Any]) -> Iterator[Any]:
-    numbers = [number for batch in seeds for number in batch.column(0).to_pylist()]
-    return work(Piece(parts[number]) for number in numbers if parts[number])
+def _over_ranges(work: Work, parts: Sequence[range], task_numbers: Iterable[Any]) -> Iterator[Any]:
+    numbers = [number for batch in task_numbers for number in batch.column(0).to_pylist()]
+    return work(Chunk(parts[number]) for number in numbers if parts[number])
 
 
 def _aligned(batches: Iterable[Any], multiple: int) -> Iterator[Any]:
+    """Cuts and joins Arrow batches, so that all but the last have a multiple of rows."""
     rest = None
     for batch in batches:
         if rest is not None:
             needed = multiple - len(rest)
-            (rest,) = pa.Table.from_batches([rest, batch[:needed]]).combine_chunks().to_batches()
+            joined = pa.Table.from_batches([rest, batch[:needed]]).combine_chunks()
+            (rest,) = joined.to_batches()
             if len(rest) < multiple:
                 continue
             yield rest
@@ -72,37 +91,49 @@ def _aligned(batches: Iterable[Any], multiple: int) -> Iterator[Any]:
         yield rest
 
 
+def _partition_id() -> int:
+    task = TaskContext.get()
+    return task.partitionId() if task else 0
+
+
 @dataclass(frozen=True)
-class Tally:
+class TaskSummary:
     """What a finished task tells the driver."""
 
+    #: The bad records that it has left out, and why.
     skipped: dict[str, str]
     count: int = 0
-    #: The sum of its images.
+    #: The sum of its images, if a mean is wanted.
     total: Array | None = None
-    partition: int = field(
-        default_factory=lambda: task.partitionId() if (task := TaskContext.get()) else 0
-    )
+    partition: int = field(default_factory=_partition_id)
 
 
-class _Mailbox(list[Tally]):
-    """The driver's has a listener, and keeps nothing."""
+class _Summaries(list[TaskSummary]):
+    """An accumulator's value. In a task it collects. On the driver it only calls `listener`."""
 
-    listener: Callable[[Tally], object] | None = None
+    listener: Callable[[TaskSummary], object] | None = None
 
 
-class _Delivery(AccumulatorParam[Any]):
+class _SummariesParam(AccumulatorParam[Any]):
     def zero(self, value: Any) -> Any:
-        return _Mailbox()
+        return _Summaries()
 
     def addInPlace(self, value1: Any, value2: Any) -> Any:
-        for tally in value2:
-            (value1.listener or value1.append)(tally)
+        for summary in value2:
+            if value1.listener:
+                value1.listener(summary)
+            else:
+                value1.append(summary)
         return value1
 
 
-def tallies(context: SparkContext, listener: Callable[[Tally], object]) -> "Accumulator[Any]":
-    """Tasks `add` a list of tallies. A task that Spark runs again is heard again."""
-    mailbox = _Mailbox()
-    mailbox.listener = listener
-    return context.accumulator(mailbox, _Delivery())
+def summary_accumulator(
+    context: SparkContext, listener: Callable[[TaskSummary], object]
+) -> "Accumulator[Any]":
+    """Returns an accumulator to which tasks `add` a list of summaries, for `listener` to receive.
+
+    If Spark runs a task again, the listener receives its summary again.
+    """
+    summaries = _Summaries()
+    summaries.listener = listener
+    return context.accumulator(summaries, _SummariesParam())
