@@ -1,4 +1,4 @@
-"""Gets a job to the executors: checks their Python, and sends the files that they cannot see."""
+"""Gets a job to the executors: broadcasts it, and sends the files that they cannot see."""
 
 import hashlib
 import os
@@ -8,8 +8,8 @@ import threading
 import weakref
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 from pyspark import Broadcast, SparkContext, SparkFiles
 
@@ -26,7 +26,7 @@ class BroadcastPayload:
     packed: "Broadcast[bytes]"
 
     def open(self) -> Any:
-        """In a task."""
+        """Unpacks the payload. It is called in a task."""
         return unpack(self.packed.value, SparkFiles.getRootDirectory())
 
     def close(self) -> None:
@@ -34,15 +34,16 @@ class BroadcastPayload:
             self.packed.destroy()
 
 
-@dataclass
-class _Known:
-    """What has been found out about one application's executors."""
+class _Staged(NamedTuple):
+    """A dataset whose files have been handed to Spark."""
 
-    #: By a dataset's fingerprint: its gathered form, and the names that Spark has its files by.
-    staged: dict[str, tuple[Dataset, dict[str, str]]] = field(default_factory=dict)
+    gathered: Dataset
+    #: The name by which Spark knows each of the files, by its path on the driver.
+    names: dict[str, str]
 
 
-_known: "weakref.WeakKeyDictionary[SparkContext, _Known]" = weakref.WeakKeyDictionary()
+#: For each application, what has been staged, by the fingerprint of the dataset.
+_staged: "weakref.WeakKeyDictionary[SparkContext, dict[str, _Staged]]" = weakref.WeakKeyDictionary()
 _lock = threading.RLock()
 
 
@@ -56,52 +57,63 @@ def pack_staged(context: SparkContext, payload: Payload, timeout_s: float) -> by
     """Sends the files that the executors cannot see, and packs the payload that refers to them."""
     prepare_workers(context)
     names: dict[str, Mapping[str, str]] = {}
-    unseen = unseen_files(
-        context, [path for each in datasets(payload) for path in each.files()], timeout_s
-    )
+    paths = [path for dataset in datasets(payload) for path in dataset.files()]
+    unseen = unseen_files(context, paths, timeout_s)
 
-    def sent(dataset: Dataset) -> Dataset:
-        if unseen.intersection(dataset.files()):
-            dataset, own = _stage(context, dataset)
-            names[dataset.name] = {**names.get(dataset.name, {}), **own}
-        return dataset
+    def stage_if_unseen(dataset: Dataset) -> Dataset:
+        if not unseen.intersection(dataset.files()):
+            return dataset
+        staged = _stage_once(context, dataset)
+        names[dataset.name] = {**names.get(dataset.name, {}), **staged.names}
+        return staged.gathered
 
-    return pack(with_datasets(payload, sent), names)
+    return pack(with_datasets(payload, stage_if_unseen), names)
 
 
 def shares_folder(context: SparkContext, path: str) -> bool:
-    """Whether the executors see the driver's folder that has, or will have, `path`."""
+    """Returns whether the executors see the driver's folder that has, or will have, `path`."""
     if is_local(context):
         return True
-    Storage().publish(marker := temporary_sibling(path), b"")
+    marker = temporary_sibling(path)
+    Storage().publish(marker, b"")
     try:
         return not unseen_files(context, [marker])
     finally:
         os.unlink(marker)
 
 
-def _stage(context: SparkContext, dataset: Dataset) -> tuple[Dataset, dict[str, str]]:
-    """Spark fetches an added file once for each host, and removes it when the application ends."""
+def _stage_once(context: SparkContext, dataset: Dataset) -> _Staged:
+    """Stages a dataset, unless this application has done so and the files have not changed."""
     stamps = [(path, os.path.getmtime(path), os.path.getsize(path)) for path in dataset.files()]
-    mark = hashlib.sha256(pickle.dumps((stamps, dataset))).hexdigest()[:16]
+    fingerprint = hashlib.sha256(pickle.dumps((stamps, dataset))).hexdigest()[:16]
     with _lock:
-        staged = _known.setdefault(context, _Known()).staged
-        if mark not in staged:
-            stem = os.path.join(scratch_folder(context), f"sparkdl-{mark}")
-            gathered, names = dataset.gathered(f"{stem}.images"), {}
-            size = sum(map(os.path.getsize, gathered.files()))
-            log.info(
-                "The executors cannot see %s, so it is sent to each host (%s MB).",
-                dataset.name,
-                f"{size / 1e6:,.0f}",
-            )
-            for index, path in enumerate(dict.fromkeys(gathered.files())):
-                # Spark knows a file by its bare name, and every LMDB's is data.mdb.
-                try:
-                    os.link(os.path.realpath(path), copy := f"{stem}-{index}")
-                except OSError:
-                    shutil.copyfile(path, copy)
-                context.addFile(f"file:{copy}")
-                names[path] = os.path.basename(copy)
-            staged[mark] = gathered, names
-        return staged[mark]
+        staged = _staged.setdefault(context, {})
+        if fingerprint not in staged:
+            stem = os.path.join(scratch_folder(context), f"sparkdl-{fingerprint}")
+            staged[fingerprint] = _stage(context, dataset, stem)
+        return staged[fingerprint]
+
+
+def _stage(context: SparkContext, dataset: Dataset, stem: str) -> _Staged:
+    """Adds the dataset's files to Spark, under local paths that begin with `stem`.
+
+    Spark fetches an added file once for each host, and removes it when the application ends.
+    """
+    gathered = dataset.gathered(f"{stem}.images")
+    size = sum(map(os.path.getsize, gathered.files()))
+    log.info(
+        "The executors cannot see %s, so it is sent to each host (%s MB).",
+        dataset.name,
+        f"{size / 1e6:,.0f}",
+    )
+    names = {}
+    for index, path in enumerate(dict.fromkeys(gathered.files())):
+        # Spark knows a file by its bare name, and every LMDB's is data.mdb, so each gets a new one.
+        renamed = f"{stem}-{index}"
+        try:
+            os.link(os.path.realpath(path), renamed)
+        except OSError:
+            shutil.copyfile(path, renamed)
+        context.addFile(f"file:{renamed}")
+        names[path] = os.path.basename(renamed)
+    return _Staged(gathered, names)
