@@ -39,23 +39,23 @@ class Decoding:
         if isinstance(value, np.ndarray) and value.ndim == 3 and self.keeps(value.shape):
             return value
         # OpenCV takes a while to load, and raw records do not need it.
-        from sparkdl.data.images import decoding as images
+        from sparkdl.data.images import decoding
 
         if isinstance(value, Encoded):
-            image = images.decode_image(value.data, self.channels, self.follow_exif)
+            image = decoding.decode_image(value.data, self.channels, self.follow_exif)
         elif isinstance(value, np.ndarray) and value.ndim == 3:
             image = np.ascontiguousarray(value.transpose(1, 2, 0))
             if self.converts_raw and self.channels:
-                image = images.with_channels(image, self.channels)
+                image = decoding.with_channels(image, self.channels)
         else:
             raise BadRecord("it has no image.")
         if self.resize_to:
-            image = images.resize_image(image, *self.resize_to, self.smooth)
+            image = decoding.resize_image(image, *self.resize_to, self.smooth)
         elif self.resize_shorter:
             image = _middle_of_strip(image)
             shorter = min(image.shape[:2])
             height, width = (self.resize_shorter * size // shorter for size in image.shape[:2])
-            image = images.resize_image(image, height, width, self.smooth)
+            image = decoding.resize_image(image, height, width, self.smooth)
         return image.transpose(2, 0, 1)
 
 

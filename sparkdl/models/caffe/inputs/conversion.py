@@ -75,7 +75,7 @@ class Conversion:
 
     def convert(self, records: Records, index: int) -> tuple[Row, Array]:
         """Returns the converted row, and its pixels."""
-        from sparkdl.data.images import decoding as images
+        from sparkdl.data.images import decoding
 
         name = records.id_of(index)
         label = self._label(records, index)
@@ -84,12 +84,12 @@ class Conversion:
         encoding = self.encoding
         channels, height, width = pixels.shape
         if encoding == "keep" and isinstance(value, Encoded) and not self.decoding.resize_to:
-            if self.keeps_any_file or images.is_plain(value.data, len(pixels)):
+            if self.keeps_any_file or decoding.is_plain(value.data, len(pixels)):
                 return Row(name, label, channels, height, width, True, value.data), pixels
             encoding = "png" if pixels.dtype == np.uint8 and len(pixels) in (1, 3) else "raw"
         if encoding in ("keep", "raw"):
             return _raw_row(name, label, pixels), pixels
-        data = images.encode_image(pixels.transpose(1, 2, 0), encoding)
+        data = decoding.encode_image(pixels.transpose(1, 2, 0), encoding)
         return Row(name, label, channels, height, width, True, data), pixels
 
     def _label(self, records: Records, index: int) -> str:
