@@ -11,7 +11,6 @@ from functools import cache
 from typing import NamedTuple
 
 from sparkdl.errors import SparkdlError, format_count
-from sparkdl.launch.cores import usable_cores as usable_cores
 from sparkdl.logs import warn_once
 
 

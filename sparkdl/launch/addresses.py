@@ -14,6 +14,8 @@ from sparkdl.errors import SparkdlError, format_names
 
 @dataclass(frozen=True)
 class Network:
+    """The settings networkInterface, portRange and timeout."""
+
     #: A name such as "eth0", or a subnet such as "10.1.0.0/16".
     interface: str | None = None
     ports: tuple[int, int] | None = None
@@ -36,7 +38,7 @@ class Network:
         )
 
     def listen(self, address: str) -> socket.socket:
-        """On the first free port of the range."""
+        """Listens on the first free port of the range."""
         first, last = self.ports or (0, 0)
         for port in range(first, last + 1):
             try:
@@ -71,8 +73,10 @@ def reachable_address(towards_driver: str, peers: Iterable[str]) -> str:
 
 
 def interface_of(address: str) -> str | None:
-    wanted = "127.0.0.1" if _is_loopback(address) else address
-    return next((name for name, own in _addresses() if own == wanted), None)
+    """The name of this host's interface that has `address`."""
+    if _is_loopback(address):
+        address = "127.0.0.1"
+    return next((name for name, own in _addresses() if own == address), None)
 
 
 def _addresses() -> list[tuple[str, str]]:

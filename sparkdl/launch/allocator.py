@@ -4,12 +4,13 @@ import ctypes
 import os
 import platform
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
 _HUGE_PAGES = "glibc.malloc.hugetlb=1"
 
 
 def huge_pages_environment() -> dict[str, str]:
-    """For a new process. glibc 2.35 and later then ask for transparent huge pages."""
+    """Variables with which a new process uses transparent huge pages, from glibc 2.35 on."""
     return {} if "GLIBC_TUNABLES" in os.environ or _is_tuned() else {"GLIBC_TUNABLES": _HUGE_PAGES}
 
 

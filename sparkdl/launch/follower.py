@@ -67,7 +67,7 @@ class Follower:
         """Returns True when every rank has finished, and False if the program was stopped."""
         while True:
             self._poll()
-            if self._results.get(0) is False or len(self._results) == self._layout.trainers:
+            if self._is_over():
                 return all(self._results.values())
             if not self._stop_sent and self._client.wants_to_stop():
                 if not self._has_met:
@@ -82,6 +82,19 @@ class Follower:
         for slot in self._slots:
             hang_up(slot)
             slot.close()
+
+    def _is_over(self) -> bool:
+        if len(self._results) == self._layout.trainers or self._results.get(0) is False:
+            return True
+        if not (self._results and self._arrived):
+            return False
+        # The meeting can never take place.
+        if all(self._results.values()):
+            raise SparkdlError(
+                f"rank {min(self._results)} has ended while {self._watchdog.name(self._arrived)} "
+                "waits to meet it. Every rank must come to every meeting."
+            )
+        return True
 
     def _poll(self) -> None:
         listening = [self._listener.socket] if self._admitted < self._layout.tasks else []
@@ -116,7 +129,7 @@ class Follower:
             self._slots[slot] = message.ranks
         self._handle(message)
         if time.monotonic() - began > _BUSY_S:
-            self._watchdog.excuse()
+            self._watchdog.restart_timers()
 
     def _handle(self, message: Message) -> None:
         if isinstance(message, Joined | Heartbeat):
@@ -162,10 +175,5 @@ class Follower:
         elif self._admitted < self._layout.tasks:
             ranks = [rank for ranks in self._slots.values() for rank in ranks]
             self._started.check_start(self._admitted, self._watchdog.name(ranks))
-        elif self._arrived and self._results and not self._stop_sent:
-            raise SparkdlError(
-                f"rank {min(self._results)} has ended while {self._watchdog.name(self._arrived)} "
-                "waits to meet it. Every rank must come to every meeting."
-            )
         elif complaint := self._watchdog.complaint():
             raise RetryableError(complaint)

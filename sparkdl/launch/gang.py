@@ -174,6 +174,7 @@ class Gang(ABC):
             devices=layout.devices,
             virtual_world_size=layout.virtual_world_size,
             network=layout.network,
+            message_limit=layout.message_limit,
             environment=environment,
         )
 

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from typing import Any, Protocol
 
+from sparkdl.errors import SparkdlError
 from sparkdl.launch.addresses import Network
 from sparkdl.launch.protocol import (
     Answer,
@@ -49,17 +50,20 @@ class WorkerSpec:
     network: Network
     shards: str | None
     staged: str
+    #: The most bytes that the driver takes in one field of an event.
+    message_limit: int
 
 
 class Link:
     """A trainer's connection to its slot, and through that to the driver."""
 
-    def __init__(self, slot: Connection, rank: int, network: Network) -> None:
+    def __init__(self, slot: Connection, rank: int, spec: WorkerSpec) -> None:
         self.heartbeat = Heartbeat(rank)
         self.stop_asked = threading.Event()
         self.answers: queue.SimpleQueue[dict[str, Any]] = queue.SimpleQueue()
         self._slot = slot
-        self._interval_s = min(2, network.timeout_s / 5)
+        self._interval_s = min(2, spec.network.timeout_s / 5)
+        self._message_limit = spec.message_limit
         self._may_begin = threading.Event()
         # A thread does the sending, so that a step's report never waits behind a checkpoint.
         self._sender = ThreadPoolExecutor(1, "sparkdl-send")
@@ -67,6 +71,13 @@ class Link:
 
     def send(self, message: Message) -> None:
         frames = encode(message)
+        largest = max(map(len, frames[1:]), default=0)
+        if largest > self._message_limit:
+            # The driver would hang up, which looks like the loss of a machine.
+            raise SparkdlError(
+                f"it has {largest:,} bytes to send, but the driver takes at most "
+                f"{self._message_limit:,} at once."
+            )
         sent = self._sender.submit(forward, self._slot, frames)
         if len(frames) > 1:
             # Waiting for a message that has bytes bounds the memory that such messages hold.

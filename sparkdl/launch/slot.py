@@ -31,6 +31,7 @@ class SlotSpec:
     devices: int
     virtual_world_size: int
     network: Network
+    message_limit: int
     #: Variables for the trainers' processes.
     environment: dict[str, str]
 
@@ -72,6 +73,7 @@ class Slot:
             network=spec.network,
             shards=shards,
             staged=staged,
+            message_limit=spec.message_limit,
         )
         variables = {
             **os.environ,

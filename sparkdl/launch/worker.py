@@ -27,7 +27,7 @@ def main(descriptor: int, rank: int) -> None:
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     slot = Connection(descriptor)
     spec: WorkerSpec = pickle.loads(slot.recv_bytes())
-    link = Link(slot, rank, spec.network)
+    link = Link(slot, rank, spec)
     try:
         program = _load_program(slot, link)
         link.wait_for_shards()

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any
 
 from sparkdl.config import Config, given_settings
 from sparkdl.config.settings import above_zero, choice, positive, text, whole
-from sparkdl.engine.devices import usable_cores
 from sparkdl.errors import SettingError, SparkdlError
+from sparkdl.launch.cores import usable_cores
 from sparkdl.logs import log
 from sparkdl.models.caffe.protection import add_starting_point, paths_read
 from sparkdl.search.candidates import OWN_SETTINGS, Candidate, serialize_definitions

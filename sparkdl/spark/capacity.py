@@ -26,10 +26,9 @@ def wait_for_slots(
     give_up: Callable[[], bool],
 ) -> int:
     """Returns how many tasks to run. Spark itself would wait ten minutes, in silence."""
-    conf, cpus = context.getConf(), task_cpus(context)
     if (
         not is_local(context)
-        and conf.get("spark.dynamicAllocation.enabled", "false").lower() == "true"
+        and context.getConf().get("spark.dynamicAllocation.enabled", "false").lower() == "true"
     ):
         raise SparkdlError(
             "training is a barrier stage, which Spark does not run under dynamic allocation. Start "
@@ -37,10 +36,12 @@ def wait_for_slots(
             f"{_settings_for(context, needed)}."
         )
     began = changed = time.monotonic()
-    most, told = _most_slots(context), None
+    most = _most_slots(context)
+    last_count = None
     while (slots := task_slots(context)) < needed and not give_up():
         now = time.monotonic()
-        changed = changed if slots == told else now
+        if slots != last_count:
+            changed = now
         settled = slots > 0 and now - changed > min(_SETTLING_S, timeout_s)
         # A standalone master hands out all that it has at once, but replaces a lost executor later.
         complete = (most is not None and slots >= most) or (
@@ -56,7 +57,7 @@ def wait_for_slots(
         if complete or now - began > timeout_s:
             waited = "" if complete else f" after {timeout_s:g} s"
             more = (
-                f"--master 'local[{needed * cpus}]'"
+                f"--master 'local[{needed * task_cpus(context)}]'"
                 if is_local(context)
                 else _settings_for(context, needed)
             )
@@ -64,53 +65,55 @@ def wait_for_slots(
                 f"too few task slots for clusterSize {needed}{waited}: need {needed}, have "
                 f"{slots}. Lower clusterSize, set minClusterSize, or start Spark with {more}."
             )
-        if slots != told:
+        if slots != last_count:
             log.info(
                 "Waiting up to %g s for executors: %s of %d.",
                 timeout_s,
                 format_count(slots, "task slot"),
                 needed,
             )
-            told = slots
+            last_count = slots
         time.sleep(0.2)
     return needed
 
 
 def check_resources(context: SparkContext, footprint: Footprint, tasks: int, devices: int) -> None:
+    """Warns if the executors have less memory or fewer cores than the trainers need."""
     if is_local(context):
         return
-    conf, cpus = context.getConf(), task_cpus(context)
-    executor_cores = int(conf.get("spark.executor.cores", "0")) or cpus * task_slots(
-        context
-    ) // _executors(context)
-    together = max(1, min(tasks, executor_cores // cpus))
-    needed_mb = math.ceil(footprint.megabytes * devices * together / 256) * 256
-    heap_mb = _megabytes(context, conf.get("spark.executor.memory", "1g"))
-    factor = float(
-        conf.get(
-            "spark.executor.memoryOverheadFactor",
-            "0.4" if str(context.master).startswith("k8s") else "0.1",
-        )
-    )
-    overhead = conf.get("spark.executor.memoryOverhead", f"{max(384, int(factor * heap_mb))}m")
-    has_mb = sum(
-        _megabytes(context, each)
-        for each in (overhead, conf.get("spark.executor.pyspark.memory", "0"))
-    )
-    if has_mb < needed_mb:
+    cpus = task_cpus(context)
+    all_cores = cpus * task_slots(context)
+    executor_cores = int(context.getConf().get("spark.executor.cores", "0"))
+    executor_cores = executor_cores or all_cores // _executors(context)
+    tasks_per_executor = max(1, min(tasks, executor_cores // cpus))
+    needed_mb = math.ceil(footprint.megabytes * devices * tasks_per_executor / 256) * 256
+    reserved_mb = _megabytes_outside_jvm(context)
+    if reserved_mb < needed_mb:
         warn_once(
             f"an executor's trainers need about {needed_mb:,} MB outside the JVM, and Spark "
-            f"reserves {has_mb:,} MB. YARN and Kubernetes kill an executor for that. Add --conf "
-            f"spark.executor.memoryOverhead={needed_mb}m."
+            f"reserves {reserved_mb:,} MB. YARN and Kubernetes kill an executor for that. Add "
+            f"--conf spark.executor.memoryOverhead={needed_mb}m."
         )
-    shared_out = cpus * task_slots(context) // tasks
-    if cpus < (wanted := max(footprint.cores * devices, min(executor_cores, shared_out))):
+    useful_cores = max(footprint.cores * devices, min(executor_cores, all_cores // tasks))
+    if cpus < useful_cores:
+        settings = f"--conf spark.task.cpus={useful_cores}"
+        if executor_cores < useful_cores:
+            settings += f" --conf spark.executor.cores={useful_cores}"
         warn_once(
             f"each task has {format_count(cpus, 'core')} for {format_count(devices, 'trainer')}, "
-            f"which could use {wanted}. Add --conf spark.task.cpus={wanted}"
-            + f" --conf spark.executor.cores={wanted}" * (executor_cores < wanted)
-            + "."
+            f"which could use {useful_cores}. Add {settings}."
         )
+
+
+def _megabytes_outside_jvm(context: SparkContext) -> int:
+    """What Spark reserves for the other processes of one executor."""
+    conf = context.getConf()
+    heap_mb = _megabytes(context, conf.get("spark.executor.memory", "1g"))
+    default_factor = "0.4" if str(context.master).startswith("k8s") else "0.1"
+    factor = float(conf.get("spark.executor.memoryOverheadFactor", default_factor))
+    overhead = conf.get("spark.executor.memoryOverhead", f"{max(384, int(factor * heap_mb))}m")
+    for_python = conf.get("spark.executor.pyspark.memory", "0")
+    return _megabytes(context, overhead) + _megabytes(context, for_python)
 
 
 def _is_standalone(context: SparkContext) -> bool:
@@ -119,19 +122,17 @@ def _is_standalone(context: SparkContext) -> bool:
 
 def _most_slots(context: SparkContext) -> int | None:
     """What there will be once all executors have registered, where the settings tell."""
-    conf, cpus = context.getConf(), task_cpus(context)
+    conf = context.getConf()
+    cpus = task_cpus(context)
     if is_local(context):
         return 0
     if match := re.fullmatch(r"local-cluster\[\s*(\d+),\s*(\d+),.*", str(context.master)):
         return int(match[1]) * (int(match[2]) // cpus)
     if _is_standalone(context):
         return int(conf.get("spark.cores.max", "0")) // cpus or None
-    executors = _executors(context)
-    return (
-        task_slots(context)
-        if task_slots(context) and executors >= int(conf.get("spark.executor.instances", "2"))
-        else None
-    )
+    if _executors(context) < int(conf.get("spark.executor.instances", "2")):
+        return None
+    return task_slots(context) or None
 
 
 def _settings_for(context: SparkContext, tasks: int) -> str:

@@ -13,9 +13,9 @@ from sparkdl.engine.devices import (
     local_devices,
     place,
     turn_on_host,
-    usable_cores,
 )
 from sparkdl.launch.allocator import keep_freed_memory
+from sparkdl.launch.cores import usable_cores
 from sparkdl.logs import warn_once
 from sparkdl.spark.session import is_local, task_cpus, task_slots
 

@@ -57,7 +57,7 @@ def task_slots(context: SparkContext) -> int:
 
 
 def scratch_folder(context: Any) -> str:
-    """On the driver. Spark removes it when the application ends."""
+    """A folder on the driver, which Spark removes when the application ends."""
     return str(context._temp_dir)
 
 
@@ -82,8 +82,9 @@ def prepare_workers(context: SparkContext) -> None:
 
 
 def write_package(folder: str) -> str:
-    """sparkdl as a zip that Python can import from."""
-    package, path = Path(sparkdl.__file__).parent, os.path.join(folder, _ARCHIVE)
+    """Writes sparkdl as a zip that Python can import from, and returns its path."""
+    package = Path(sparkdl.__file__).parent
+    path = os.path.join(folder, _ARCHIVE)
     with zipfile.ZipFile(path, "w", strict_timestamps=False) as archive:
         for source in sorted(package.rglob("*.py")):
             archive.write(source, source.relative_to(package.parent))

@@ -23,22 +23,25 @@ class Stage(Generic[T]):
     result: T
 
     def __init__(self, context: SparkContext, description: str, action: Callable[[], T]) -> None:
-        self._context, self._tag = context, f"sparkdl-{uuid.uuid4()}"
+        self._context = context
+        self._tag = f"sparkdl-{uuid.uuid4()}"
         self.error: Exception | None = None
         self.ended, self._running = socket.socketpair()
         self._thread = InheritableThread(self._run, args=(description, action), daemon=True)
         self._thread.start()
 
     def has_running_tasks(self) -> bool:
-        tracker, java = self._context.statusTracker(), self._java()
-        jobs = filter(
-            None, map(tracker.getJobInfo, java.sc().statusTracker().getJobIdsForTag(self._tag))
-        )
+        tracker = self._context.statusTracker()
+        job_ids = self._java().sc().statusTracker().getJobIdsForTag(self._tag)
+        jobs = filter(None, map(tracker.getJobInfo, job_ids))
         stages = (tracker.getStageInfo(stage) for job in jobs for stage in job.stageIds)
         return any(stage and stage.numActiveTasks for stage in stages)
 
     def is_crowded_out(self) -> bool:
-        """An executor that is still unpacking its archives is counted, but is given no task."""
+        """Whether other jobs' tasks run while none of this one's does.
+
+        A count of the slots cannot tell: it includes executors that still unpack their archives.
+        """
         executors = self._java().sc().statusTracker().getExecutorInfos()
         return not self.has_running_tasks() and any(each.numRunningTasks() for each in executors)
 
@@ -68,6 +71,7 @@ class Stage(Generic[T]):
 
 
 def run_within(context: SparkContext, timeout_s: float, doing: str, action: Callable[[], T]) -> T:
+    """Runs a Spark job, and gives up if it gets no slot. `doing` is as for `explain`."""
     with closing(Stage(context, doing, action)) as stage:
         for periods in range(1, FETCH_PERIODS + 1):
             if wait([stage.ended], timeout_s):

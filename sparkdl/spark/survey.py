@@ -57,7 +57,7 @@ def _has(name: str) -> bool:
 
 
 def _torch_version() -> str | None:
-    """Without importing it, which would cost every worker seconds and hundreds of megabytes."""
+    """Reads it from a file. An import would cost every worker seconds and hundreds of megabytes."""
     spec = find_spec("torch")
     for name in ("version.py", "__init__.py") if spec and spec.origin else ():
         with suppress(OSError):

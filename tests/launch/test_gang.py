@@ -319,6 +319,18 @@ def test_a_meeting_that_a_rank_has_skipped_is_an_error():
     assert "rank 1 has ended while rank 0 on " in refusal(make_gang().run, client)
 
 
+def test_a_rank_that_stops_instead_of_meeting_stops_the_gang():
+    client = Recorder(lambda worker, attempt: worker.rank == 0 and worker.meet({}))
+    assert make_gang().run(client) is False
+
+
+def test_an_event_above_the_limit_is_an_error_and_not_a_lost_slot():
+    client = Recorder(lambda worker, attempt: worker.send(Saved(1, False, bytes(1001))))
+    gang = LocalGang(replace(make_gang().layout, message_limit=1000))
+    assert "1,001 bytes to send, but the driver takes at most 1,000" in refusal(gang.run, client)
+    assert client.attempts == 1
+
+
 def losing_a_slot(gang):
     def program(worker, attempt):
         worker.meet({"sizes": [worker.size, worker.virtual_world_size]})

@@ -68,20 +68,30 @@ def shards():
     return list(Path("scratch").glob("*/shard"))
 
 
-def test_a_program_runs_once_its_shard_is_whole_and_the_shard_goes_after_the_first_meeting():
+def test_a_program_loads_while_its_shard_is_written_and_the_shard_goes_after_the_first_meeting():
     def program(worker, attempt):
-        with open(os.path.join(worker.shards, "shard")) as shard:
-            worker.meet({})
-            worker.send(Note(f"{shard.read()}, named: {os.path.exists(worker.shards)}"))
+        rows = Path(worker.shards, "shard").read_text()
+        worker.meet({})
+        worker.send(Note(f"{rows}, still there: {os.path.exists(worker.shards)}"))
 
-    def finish_writing():
-        if shards():
-            Path("go on writing").touch()
+    class MarksItsLoading:
+        def __reduce__(self):
+            return os.mkdir, ("loaded",)
 
-    client = Recorder(program)
-    client.wants_to_stop = finish_writing
+    class Client(Recorder):
+        def program(self):
+            call = super().program()
+            call.mark = MarksItsLoading()
+            return call
+
+        def wants_to_stop(self):
+            if Path("loaded").exists():
+                Path("go on writing").touch()
+            return False
+
+    client = Client(program)
     assert ProcessGang().run(client)
-    assert client.notes == ["all rows, named: False"]
+    assert client.notes == ["all rows, still there: False"]
 
 
 @pytest.mark.parametrize("written", [False, True])

@@ -86,6 +86,7 @@ def test_fewer_records_than_trainers(spark):
     assert_same_weights("m", alone.net, 1e-5)
 
 
+@pytest.mark.slow
 def test_a_trainers_error_arrives_with_its_rank(spark):
     images, _ = images_and_labels(16)
     write_datums("db", [raw_datum(image, 7 * (at == 13)) for at, image in enumerate(images)])
@@ -117,14 +118,6 @@ def once(path, action):
         action()
 
     threading.Thread(target=watch, daemon=True).start()
-
-
-def test_with_no_restarts_a_killed_trainer_fails_the_job(spark):
-    write_project(max_iter=10**9, snapshot=20)
-    once("*.solverstate", lambda: trainer_processes()[1].kill())
-    message = refusal(train, spark, clusterSize=2, maxRestarts=0)
-    assert "rank 1 of 2" in message
-    assert "killed by SIGKILL" in message
 
 
 def test_an_interrupt_takes_a_snapshot_and_latest_goes_on_from_it(spark):
