@@ -3,12 +3,14 @@
 from sparkdl.ml.classification import ImageClassifier, ImageClassifierModel
 from sparkdl.ml.estimator import TorchEstimator, TorchModel
 from sparkdl.ml.features import ImageFeaturizer
+from sparkdl.ml.task_model import TaskModel
 from sparkdl.ml.version_1 import register_old_names
 
 __all__ = [
     "ImageClassifier",
     "ImageClassifierModel",
     "ImageFeaturizer",
+    "TaskModel",
     "TorchEstimator",
     "TorchModel",
 ]

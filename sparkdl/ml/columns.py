@@ -27,6 +27,15 @@ def require_fittable(frame: DataFrame) -> None:
         raise SparkdlError("a streaming DataFrame has no end, so it cannot be fitted on.")
 
 
+def has_column(schema: T.StructType, name: str) -> bool:
+    """Whether `require_column` finds it."""
+    try:
+        require_column(schema, name)
+    except SparkdlError:
+        return False
+    return True
+
+
 def image_column(schema: T.StructType, name: str | None) -> str:
     found = require_column(schema, name) if name else default_image_column(schema)
     if found is None:

@@ -1,7 +1,8 @@
-"""A net as a column: the rows' other columns never leave the JVM."""
+"""A model as a column: the rows' other columns never leave the JVM."""
 
+import threading
 import uuid
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -11,15 +12,22 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import torch
-from pyspark.sql import Column, DataFrame
+from pyspark.sql import Column, DataFrame, SparkSession
 from pyspark.sql import functions as F
+from pyspark.sql import types as T
 from pyspark.sql.pandas.functions import pandas_udf
 
+from sparkdl import pickling
+from sparkdl.data.collate import check_collatable
 from sparkdl.data.order import Blocks
 from sparkdl.data.sources.columns import StoreDataset, dataset_of, to_store
+from sparkdl.engine.bundle import TaskBundle
 from sparkdl.engine.devices import DeviceRequest
+from sparkdl.engine.task import BuiltInTask, overrides
 from sparkdl.errors import SparkdlError
 from sparkdl.ml.columns import readable
+from sparkdl.ml.output_types import arrow_output_types, learn_output_types
+from sparkdl.ml.params import Stage
 from sparkdl.ml.wording import naming_params
 from sparkdl.models.caffe.formats import caffe_pb2 as pb
 from sparkdl.models.caffe.formats.solver_files import StatedNet
@@ -31,20 +39,161 @@ from sparkdl.models.caffe.inputs.opening import open_feeds
 from sparkdl.models.caffe.jobs import InferenceJob, NetWithInputs
 from sparkdl.models.caffe.shipping import pack, unpack
 from sparkdl.report.skips import SkipLog
+from sparkdl.spark.arrow_udfs import with_batch_function
+from sparkdl.spark.broadcasts import broadcast_bytes
 from sparkdl.spark.columns import column, record_expressions
 from sparkdl.spark.connect import send_artifact
 from sparkdl.spark.inference import list_column, load_predictor
 from sparkdl.spark.python_workers import task_threads
-from sparkdl.spark.session import is_connect
-from sparkdl.spark.staging import ship
+from sparkdl.spark.selection import select_columns
+from sparkdl.spark.session import is_connect, prepare_workers
+from sparkdl.spark.staging import ship, unseen_files
+from sparkdl.spark.task_function import ERROR_FIELD, SentBundle, TaskFunction, output_field
 from sparkdl.storage.files import Storage
+
+#: For each bundle that is alive: how each session's executors get it.
+_sent_bundles: "WeakKeyDictionary[TaskBundle, dict[SparkSession, SentBundle]]" = WeakKeyDictionary()
+#: A CrossValidator transforms in several threads.
+_sending = threading.Lock()
+
+
+@dataclass(frozen=True)
+class Applied:
+    """A DataFrame with a task's outputs, from which a stage makes its own columns."""
+
+    #: The user's columns, and the struct `result_name`.
+    frame: DataFrame
+    result_name: str
+    #: The names and types of the outputs.
+    outputs: T.StructType
+    #: The name of the column of causes, if bad rows are kept. An empty one leaves it out.
+    error_name: str | None
+
+    def column(self, name: str) -> Column:
+        """An output of the task's predict. It is null in a bad row that is kept."""
+        return F.col(self.result_name)[output_field(self.outputs.names.index(name))]
+
+    def finished(self, outputs: Iterable[tuple[str, Column]]) -> DataFrame:
+        """The user's columns and these. One whose name is empty is left out, as in Spark ML."""
+        columns = [(name, values) for name, values in outputs if name]
+        _refuse_taken_names(self.frame, [name for name, _ in columns], "name the output otherwise")
+        if self.error_name is not None:
+            columns = [(name, self._null_in_bad_rows(values)) for name, values in columns]
+        if self.error_name:
+            columns.append((self.error_name, self._error))
+            _refuse_taken_names(self.frame, [name for name, _ in columns], "set errorCol")
+        return self.frame.withColumns(dict(columns)).drop(self.result_name)
+
+    @property
+    def _error(self) -> Column:
+        return F.col(self.result_name)[ERROR_FIELD]
+
+    def _null_in_bad_rows(self, values: Column) -> Column:
+        # Spark ML reads a vector's size from the metadata, which `when` would drop.
+        metadata = self.frame.select(values).schema[0].metadata
+        return F.when(self._error.isNull(), values).alias("", metadata=metadata)
+
+
+def apply_task(
+    stage: Stage,
+    frame: DataFrame,
+    bundle: TaskBundle,
+    columns: Mapping[str, Column | str],
+    outputs: T.StructType | None = None,
+    absent: Sequence[str] = (),
+) -> Applied:
+    """Run the task's predict over the frame, with the stage's Params.
+
+    `columns` is by the name in the batch. `outputs` has all the outputs of predict. With it,
+    nothing runs until the result is used, and without it the first rows are predicted now.
+    `absent` names input columns of the task that the frame lacks.
+    """
+    session = frame.sparkSession
+    selection = select_columns(frame, columns)
+    is_built_in = isinstance(bundle.task, BuiltInTask)
+    if not (is_built_in or overrides(bundle.task, "collate")):
+        check_collatable(selection.restore.schema)
+    batch_size = stage._get("batchSize")
+    if outputs is None:
+        outputs = learn_output_types(frame, selection, bundle, batch_size, absent)
+    on_bad_record = stage._get("onBadRecord")
+    function = TaskFunction(
+        outputs=arrow_output_types(outputs),
+        bundle=_send(session, bundle),
+        restore=selection.restore,
+        absent=absent,
+        batch_size=batch_size,
+        on_bad_record=on_bad_record,
+        devices=DeviceRequest(
+            accelerator=stage._get("accelerator"),
+            gpu_mode=None,
+            first_gpu=0,
+            precision=stage._get("precision"),
+        ),
+        threads=None if is_connect(session) else task_threads(session.sparkContext),
+    )
+    name = f"sparkdl_{uuid.uuid4().hex}"
+    # Spark runs a deterministic function once for a filter on its result, and again for the rows
+    # that pass. A user's predict may give them other values then: it may sample, or pad.
+    is_deterministic = is_built_in and on_bad_record == "fail"
+    predicted = with_batch_function(
+        frame,
+        name,
+        function,
+        inputs=selection.expressions,
+        result=_result_type(outputs),
+        is_deterministic=is_deterministic,
+    )
+    if on_bad_record == "skip":
+        predicted = predicted.where(F.col(name)[ERROR_FIELD].isNull())
+    error_name = stage._get("errorCol") if on_bad_record == "keep" else None
+    return Applied(predicted, name, outputs, error_name)
+
+
+def _result_type(outputs: T.StructType) -> T.StructType:
+    result = T.StructType()
+    for place, output in enumerate(outputs.toNullable()):
+        result.add(output_field(place), output.dataType)
+    return result.add(ERROR_FIELD, T.StringType())
+
+
+def _send(session: SparkSession, bundle: TaskBundle) -> SentBundle:
+    """Send it once for each session. What is returned must not refer to the bundle."""
+    with _sending:
+        by_session = _sent_bundles.setdefault(bundle, {})
+        if session not in by_session:
+            data = pickling.dumps(bundle, "the task")
+            if is_connect(session):
+                read = send_artifact(session, data)
+            else:
+                prepare_workers(session.sparkContext)
+                # This checks the executors' packages.
+                unseen_files(session.sparkContext, [])
+                read = broadcast_bytes(session.sparkContext, data)
+            by_session[session] = SentBundle(uuid.uuid4().hex, read)
+        return by_session[session]
+
+
+def _refuse_taken_names(frame: DataFrame, names: Sequence[str], remedy: str) -> None:
+    """Spark ignores case, and would replace the user's column in silence."""
+    in_frame = {name.lower() for name in frame.columns}
+    added = set()
+    for name in names:
+        if name.lower() in in_frame:
+            raise SparkdlError(
+                f'the DataFrame has a column "{name}" already. Drop it, or {remedy}.'
+            )
+        if name.lower() in added:
+            raise SparkdlError(f'two new columns would be called "{name}". Rename one of them.')
+        added.add(name.lower())
+
 
 #: For each model: the functions that run it, by their session and their settings.
 _sent: "WeakKeyDictionary[ModelBundle, dict[object, tuple[_Function, int]]]" = WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
-class Applied:
+class AppliedNet:
     """`frame` has the blob as an array<float> of `size`, in the column `name`."""
 
     frame: DataFrame
@@ -57,15 +206,9 @@ class Applied:
 
     def finished(self, outputs: Iterable[tuple[str, Column]]) -> DataFrame:
         """A column whose name is empty is left out, as Spark's own stages do."""
-        named = dict[str, Column]()
-        for name, values in (each for each in outputs if each[0]):
-            if name.lower() in map(str.lower, (*self.frame.columns, *named)):
-                raise SparkdlError(
-                    f'the DataFrame has a column "{name}" already. Drop it, or name the output '
-                    "otherwise."
-                )
-            named[name] = values
-        return self.frame.withColumns(named).drop(self.name)
+        columns = [(name, values) for name, values in outputs if name]
+        _refuse_taken_names(self.frame, [name for name, _ in columns], "name the output otherwise")
+        return self.frame.withColumns(dict(columns)).drop(self.name)
 
 
 def apply_net(
@@ -75,7 +218,7 @@ def apply_net(
     inputs: Mapping[str, str],
     batch_size: int,
     settings: Mapping[str, Any],
-) -> Applied:
+) -> AppliedNet:
     """`inputs` gives the DataFrame's name for columns of the data layer."""
     session, layer = frame.sparkSession, _with_batch(trained, batch_size).net.proto.layer[0]
     source = readable(frame.schema, inputs)
@@ -99,7 +242,7 @@ def apply_net(
         udf = udf.asNondeterministic()
     scored = source.with_copies(frame).withColumn(name, udf(F.struct(*record)))
     scored = scored.drop(*source.copies) if source.copies else scored
-    return Applied(scored.where(column(name).isNotNull()) if skips else scored, name, size)
+    return AppliedNet(scored.where(column(name).isNotNull()) if skips else scored, name, size)
 
 
 def _with_batch(trained: ModelBundle, batch_size: int) -> ModelBundle:

@@ -1,0 +1,223 @@
+"""Runs a task's `predict` over Arrow rows."""
+
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from sparkdl import pickling, user_code
+from sparkdl.engine.accelerator import CPU, Accelerator
+from sparkdl.engine.batches import Batch, make_batch, uses_global_generators
+from sparkdl.engine.bundle import TaskBundle
+from sparkdl.engine.evaluation import Evaluator
+from sparkdl.engine.output_columns import conform, merge_types, to_columns
+from sparkdl.engine.seeds import mix_seed, seeded
+from sparkdl.engine.task import BuiltInTask, overrides
+from sparkdl.errors import SparkdlError, format_names
+
+#: These keep the draws of a batch's collate apart from those of its predict.
+_COLLATE = 0
+_PREDICT = 1
+
+
+@dataclass(frozen=True)
+class Predictions:
+    """The outputs for one batch of rows."""
+
+    rows: pa.RecordBatch
+    #: One row for each of `rows`. All the outputs of a bad row are null.
+    outputs: pa.RecordBatch
+    #: The cause for the place of each bad row. The caller decides what follows.
+    errors: Mapping[int, str]
+
+
+@dataclass(frozen=True)
+class SampledTypes:
+    """What some rows tell about the outputs."""
+
+    #: It is None if no row was good. A type that the values leave open is Arrow's null type.
+    schema: pa.Schema | None
+    #: Why the first bad row is bad, if there is one.
+    first_error: str | None
+
+
+class TaskPredictor:
+    """A task's module on its device. It keeps nothing from one call to the next."""
+
+    def __init__(self, bundle: TaskBundle, accelerator: Accelerator) -> None:
+        """If the task holds its module, that one is changed. So give it a copy of the user's."""
+        self._task = bundle.task
+        self._seed = bundle.seed
+        self._accelerator = accelerator
+        self._evaluator = Evaluator(accelerator)
+        self._method = f"{type(bundle.task).__name__}.predict"
+        self._module = bundle.build()
+        self._module.to(accelerator.device)
+        self._module.eval()
+
+    def predict(
+        self,
+        rows: Iterable[pa.RecordBatch],
+        schema: pa.Schema,
+        batch_size: int,
+        partition: int = 0,
+        absent: Sequence[str] = (),
+    ) -> Iterator[Predictions]:
+        """Predict in batches of `batch_size`, however `rows` is cut. `schema` is of the outputs.
+
+        Random draws depend on `partition` and on the batch's number. `absent` names the task's
+        input columns that the rows lack.
+        """
+        for given, batch, seed in self._batches(rows, batch_size, partition):
+            columns = self._predict_batch(given, batch, seed, absent)
+            if columns is None:
+                nulls = [pa.nulls(len(given), field.type) for field in schema]
+                outputs = pa.record_batch(nulls, names=schema.names)
+            else:
+                outputs = _with_null_rows(conform(columns, schema, self._method), batch)
+            yield Predictions(given, outputs, batch.errors)
+
+    def sample_types(
+        self, rows: pa.RecordBatch, batch_size: int, absent: Sequence[str] = ()
+    ) -> SampledTypes:
+        """The first row is also tried alone, since the last batch of a partition may be so."""
+        schema = None
+        errors: list[str] = []
+        for part in (rows, rows.slice(0, 1)):
+            for given, batch, seed in self._batches([part], batch_size, partition=0):
+                errors += batch.errors.values()
+                columns = self._predict_batch(given, batch, seed, absent)
+                if columns is None:
+                    continue
+                known = columns.schema if schema is None else schema
+                schema = merge_types(known, columns.schema, self._method)
+        return SampledTypes(schema, errors[0] if errors else None)
+
+    def _batches(
+        self, rows: Iterable[pa.RecordBatch], batch_size: int, partition: int
+    ) -> Iterator[tuple[pa.RecordBatch, Batch, int]]:
+        """Each batch's rows, what the collate made of them, and the seed of its predict."""
+
+        def make(number: int, given: pa.RecordBatch) -> tuple[pa.RecordBatch, Batch, int]:
+            batch = self._collate(given, mix_seed(self._seed, partition, number, _COLLATE))
+            return given, batch, mix_seed(self._seed, partition, number, _PREDICT)
+
+        numbered = enumerate(rebatch(rows, batch_size))
+        if not isinstance(self._task, BuiltInTask):
+            yield from (make(number, given) for number, given in numbered)
+            return
+        # The rows are read here, since Spark's stream of them belongs to this thread.
+        with ThreadPoolExecutor(1, "sparkdl-collate") as thread:
+            pending: deque[Future[tuple[pa.RecordBatch, Batch, int]]] = deque()
+            for number, given in numbered:
+                pending.append(thread.submit(make, number, given))
+                if len(pending) > 1:
+                    yield pending.popleft().result()
+            yield from (each.result() for each in pending)
+
+    def _collate(self, rows: pa.RecordBatch, seed: int) -> Batch:
+        if not uses_global_generators(self._task):
+            return make_batch(self._task, rows, training=False, seed=seed)
+        with seeded(seed):
+            return make_batch(self._task, rows, training=False, seed=seed)
+
+    def _predict_batch(
+        self, rows: pa.RecordBatch, batch: Batch, seed: int, absent: Sequence[str]
+    ) -> pa.RecordBatch | None:
+        """The outputs of the good rows, or None if there are none."""
+        if not batch.kept:
+            self._check_collate_has_its_columns(rows, absent)
+            return None
+
+        def forward() -> Any:
+            return self._task.predict(self._module, self._accelerator.upload(batch.values))
+
+        try:
+            with seeded(seed), user_code.running(self._method):
+                result = self._evaluator.run([seed], forward)
+        except SparkdlError as error:
+            if not absent:
+                raise
+            _refuse_absent_column(self._method, error.__cause__, rows, absent)
+            raise SparkdlError(
+                f"{error}\nThe DataFrame lacks these of inputCols: {format_names(absent)}."
+            ) from error.__cause__
+        return to_columns(result, len(batch.kept), self._method)
+
+    def _check_collate_has_its_columns(self, rows: pa.RecordBatch, absent: Sequence[str]) -> None:
+        """Without a column that it reads, a collate fails on all rows. They are not bad rows."""
+        if not (absent and uses_global_generators(self._task)):
+            return
+        try:
+            with seeded(self._seed):
+                self._task.collate(rows.slice(0, 1), False)
+        except Exception as error:
+            _refuse_absent_column(f"{type(self._task).__name__}.collate", error, rows, absent)
+
+
+def copied_predictor(bundle: TaskBundle) -> TaskPredictor:
+    """A predictor on the CPU, for trials that must leave the user's task as it is."""
+    return TaskPredictor(replace(bundle, task=pickling.deep_copy(bundle.task, "the task")), CPU)
+
+
+def check_predict(bundle: TaskBundle, sample: pa.RecordBatch) -> None:
+    """Raise now what `transform` would raise after the training. A task need not have a predict."""
+    if overrides(bundle.task, "predict") and len(sample):
+        copied_predictor(bundle).sample_types(sample, batch_size=len(sample))
+
+
+def rebatch(batches: Iterable[pa.RecordBatch], size: int) -> Iterator[pa.RecordBatch]:
+    """The same rows in batches of `size`. Only the last may be shorter."""
+    parts: list[pa.RecordBatch] = []
+    count = 0
+    for batch in batches:
+        start = 0
+        while start < len(batch):
+            part = batch.slice(start, size - count)
+            parts.append(part)
+            start += len(part)
+            count += len(part)
+            if count == size:
+                yield _joined(parts)
+                parts = []
+                count = 0
+    if parts:
+        yield _joined(parts)
+
+
+def _joined(parts: Sequence[pa.RecordBatch]) -> pa.RecordBatch:
+    """A copy, even of one part: a slice's lists still show all the values of their parent."""
+    columns = zip(*(part.columns for part in parts), strict=True)
+    return pa.record_batch([pa.concat_arrays(each) for each in columns], schema=parts[0].schema)
+
+
+def _with_null_rows(columns: pa.RecordBatch, batch: Batch) -> pa.RecordBatch:
+    """Put a row of nulls at the place of each bad row."""
+    if not batch.errors:
+        return columns
+    places = np.full(len(batch.kept) + len(batch.errors), -1)
+    places[list(batch.kept)] = np.arange(len(batch.kept))
+    return columns.take(pa.array(places, mask=places < 0))
+
+
+def _refuse_absent_column(
+    method: str, error: BaseException | None, rows: pa.RecordBatch, absent: Sequence[str]
+) -> None:
+    """Raise if `error` is what looking up an absent column raises, in a dict or in the rows."""
+    if not isinstance(error, KeyError):
+        return
+    for name in absent:
+        lookups: list[tuple[Any, ...]] = [(name,), (f"{name}_mask",)]
+        try:
+            rows.column(name)
+        except KeyError as from_arrow:
+            lookups.append(from_arrow.args)
+        if error.args in lookups:
+            raise SparkdlError(
+                f'{method} needs the column "{name}" of inputCols, which the DataFrame lacks. Add '
+                f"that column, or let {method} do without it."
+            ) from None

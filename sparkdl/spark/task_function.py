@@ -1,0 +1,113 @@
+"""The function that runs a task's `predict` in Spark's Python workers."""
+
+import pickle
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import chain
+
+import pyarrow as pa
+from pyspark import TaskContext
+
+from sparkdl import user_code
+from sparkdl.engine.accelerator import Accelerator
+from sparkdl.engine.batches import bad_row_error, describe_row
+from sparkdl.engine.devices import DeviceRequest
+from sparkdl.engine.prediction import Predictions, TaskPredictor
+from sparkdl.errors import SparkdlError
+from sparkdl.report.skips import SkipLog
+from sparkdl.spark.python_workers import load_once, task_device
+
+#: The field of the result that says why a row is bad.
+ERROR_FIELD = "error"
+_MOST_BATCH_BYTES = 16 << 20
+
+
+def output_field(place: int) -> str:
+    """The result's name for an output. The user's own names could collide with ERROR_FIELD."""
+    return f"output{place}"
+
+
+@dataclass(frozen=True)
+class SentBundle:
+    """A TaskBundle as the executors can get it."""
+
+    #: It tells a worker whether it has loaded this bundle already.
+    token: str
+    #: In a task, this gives the bundle's pickle.
+    read: Callable[[], bytes]
+
+
+@dataclass(frozen=True)
+class TaskFunction:
+    """From batches of input columns to batches of the outputs and ERROR_FIELD."""
+
+    bundle: SentBundle
+    #: It gives a batch as a collate sees it.
+    restore: Callable[[pa.RecordBatch], pa.RecordBatch]
+    #: Those of the task's input columns that the DataFrame lacks.
+    absent: Sequence[str]
+    outputs: pa.Schema
+    batch_size: int
+    on_bad_record: str
+    devices: DeviceRequest
+    threads: int | None
+
+    def __call__(self, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+        try:
+            yield from self._results(iter(batches))
+        except SparkdlError as error:
+            # Spark shows the whole traceback. The message has the frames that matter to the user.
+            raise error.with_traceback(None) from None
+
+    def _results(self, batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+        first = next(batches, None)
+        if first is None:
+            # An empty partition needs no model.
+            return
+        token = f"{self.bundle.token} {self.devices}"
+        predictor = load_once(token, self._load, self.threads)
+        context = TaskContext.get()
+        predicted = predictor.predict(
+            map(self.restore, chain([first], batches)),
+            schema=self.outputs,
+            batch_size=self.batch_size,
+            partition=context.partitionId() if context else 0,
+            absent=self.absent,
+        )
+        skips = SkipLog()
+        for number, predictions in enumerate(predicted):
+            self._report_bad_rows(predictions, skips, start=number * self.batch_size)
+            yield from _bounded(_result(predictions))
+        skips.summarize()
+
+    def _load(self) -> TaskPredictor:
+        with user_code.running("loading the task on an executor"):
+            bundle = pickle.loads(self.bundle.read())
+        device = task_device(self.devices, warns=False)
+        return TaskPredictor(bundle, Accelerator.of(device, self.devices.precision))
+
+    def _report_bad_rows(self, predictions: Predictions, skips: SkipLog, start: int) -> None:
+        if self.on_bad_record == "keep":
+            return
+        for place, cause in predictions.errors.items():
+            row = describe_row(predictions.rows, place)
+            if self.on_bad_record == "fail":
+                raise bad_row_error(row, cause)
+            skips.add({f"{row}, number {start + place + 1:,} of its partition": cause})
+
+
+def _result(predictions: Predictions) -> pa.RecordBatch:
+    columns = {output_field(place): each for place, each in enumerate(predictions.outputs.columns)}
+    causes = [predictions.errors.get(place) for place in range(len(predictions.rows))]
+    columns[ERROR_FIELD] = pa.array(causes, pa.string())
+    return pa.record_batch(columns)
+
+
+def _bounded(batch: pa.RecordBatch) -> Iterator[pa.RecordBatch]:
+    """The batch in pieces of at most _MOST_BATCH_BYTES, or of one row."""
+    if len(batch) == 1 or batch.nbytes <= _MOST_BATCH_BYTES:
+        yield batch
+        return
+    half = len(batch) // 2
+    yield from _bounded(batch.slice(0, half))
+    yield from _bounded(batch.slice(half))
