@@ -1,4 +1,4 @@
-"""Connects a net's data layers to their records."""
+"""Builds a net for its inputs, and loads their batches onto the net's device."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -19,19 +19,21 @@ from sparkdl.models.caffe.net.net import Blueprint, Net
 
 
 def build_net(fed: NetWithInputs, models: Sequence[Weights], donor: Net | None = None) -> Net:
+    """Layers that the net `donor` has too use its tensors, and the rest load from `models`."""
     return Net(Blueprint(fed.net, fed.input_shapes(), models, donor))
 
 
 def check_fed(net: Net, route: Route, fed: NetWithInputs) -> None:
     """Fail if `route` reads an input that no data layer gives."""
     for name, slot in route.inputs.items():
-        for spec in (feed.spec for feed in fed.feeds if name in feed.spec.lacking):
-            raise SparkdlError(
-                f'{spec.source} has no labels, but this job needs the blob "{name}". Give it a '
-                'column "label" or one that -labelColumn names, a -labelFile, or a subfolder for '
-                "each class with no image outside them. For features without labels, leave out "
-                "-label."
-            )
+        for net_input in fed.feeds:
+            if name in net_input.spec.lacking:
+                raise SparkdlError(
+                    f"{net_input.spec.source} has no labels, but this job needs the blob "
+                    f'"{name}". Give it a column "label" or one that -labelColumn names, a '
+                    "-labelFile, or a subfolder for each class with no image outside them. For "
+                    "features without labels, leave out -label."
+                )
         if name not in fed.input_shapes():
             raise SparkdlError(
                 f'{net.graph.producers[slot].place}: nothing feeds its top "{name}". A job reads '
@@ -40,7 +42,10 @@ def check_fed(net: Net, route: Route, fed: NetWithInputs) -> None:
 
 
 class Draws(NamedTuple):
-    """How a trainer reads. Its batches keep their size when records are skipped."""
+    """The random choices of a trainer's reading.
+
+    A loader that is given them keeps its batches full when it skips bad records.
+    """
 
     seed: int
     shuffle: bool
@@ -48,7 +53,11 @@ class Draws(NamedTuple):
 
 
 class DeviceLoader:
-    """Iterates over the inputs of a net, on its device, and the first feed's batch."""
+    """Iterates over the batches of a net's inputs.
+
+    Each item is the tensors by name, on the device, and the first data layer's Batch, which has the
+    records' ids. A net with no data layer has None for that.
+    """
 
     def __init__(
         self,
@@ -61,31 +70,47 @@ class DeviceLoader:
         draws: Draws | None = None,
         uploads_ahead: bool = False,
     ) -> None:
-        """`positions` gives the batches of each feed, from the feed and its index."""
-        labels, threads = net.label_ranges(route), fed.decode_threads or torch.get_num_threads()
-        self._on_skip, self._streams = on_skip, []
+        """`positions` takes an input's index and the input, and gives each batch's records.
+
+        `on_skip` is told the bad records that a batch has left out.
+        """
+        self._on_skip = on_skip
+        self._prefetchers: list[Prefetcher] = []
         self._transforms: list[Callable[[Batch], dict[str, Tensor]]] = []
-        seed, shuffle, rank = draws or (0, False, 0)
-        for index, feed in enumerate(fed.feeds):
-            # A top that no layer reads is not decoded. Images always are, so that ids are the same.
-            tops = tuple(top for top in feed.spec.tops if top.image or top.name in route.inputs)
-            feed = replace(feed, spec=replace(feed.spec, tops=tops))
+        labels = net.label_ranges(route)
+        threads = fed.decode_threads or torch.get_num_threads()
+        refill = draws is not None
+        if draws is None:
+            draws = Draws(seed=0, shuffle=False, rank=0)
+        for index, given_input in enumerate(fed.feeds):
+            net_input = _without_unread_tops(given_input, route)
             # Trainers with shards read the same positions, but should not crop alike.
-            salt = index if feed.whole is None else index + (rank << 16)
-            source = BatchSource(feed, labels, threads, (seed, salt), shuffle, refill=bool(draws))
-            transform = Transform(feed.spec, device)
-            ahead = Uploader(source, transform, device) if uploads_ahead else None
-            self._transforms.append(ahead.take if ahead else transform)
-            self._streams.append(
-                Prefetcher(ahead or source, positions(index, feed), feed.spec.prefetch)
+            salt = index if net_input.whole is None else index + (draws.rank << 16)
+            source = BatchSource(
+                net_input,
+                labels,
+                threads,
+                seed=(draws.seed, salt),
+                shuffle=draws.shuffle,
+                refill=refill,
             )
+            transform = Transform(net_input.spec, device)
+            batches = positions(index, net_input)
+            depth = net_input.spec.prefetch
+            if uploads_ahead:
+                uploader = Uploader(source, transform, device)
+                self._transforms.append(uploader.take)
+                self._prefetchers.append(Prefetcher(uploader, batches, depth))
+            else:
+                self._transforms.append(transform)
+                self._prefetchers.append(Prefetcher(source, batches, depth))
 
     def __iter__(self) -> "DeviceLoader":
         return self
 
     def __next__(self) -> tuple[dict[str, Tensor], Batch | None]:
         inputs: dict[str, Tensor] = {}
-        batches = [next(stream) for stream in self._streams]
+        batches = [next(prefetcher) for prefetcher in self._prefetchers]
         for transform, batch in zip(self._transforms, batches, strict=True):
             inputs |= transform(batch)
             if batch.skipped:
@@ -93,5 +118,14 @@ class DeviceLoader:
         return inputs, next(iter(batches), None)
 
     def close(self) -> None:
-        for stream in self._streams:
-            stream.close()
+        for prefetcher in self._prefetchers:
+            prefetcher.close()
+
+
+def _without_unread_tops(net_input: NetInput, route: Route) -> NetInput:
+    """A top that no layer reads need not be decoded.
+
+    Images always are, so that the same bad records are skipped whichever blobs are asked for.
+    """
+    tops = tuple(top for top in net_input.spec.tops if top.image or top.name in route.inputs)
+    return replace(net_input, spec=replace(net_input.spec, tops=tops))

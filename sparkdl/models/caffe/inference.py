@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -12,6 +13,7 @@ from sparkdl.arrays import Array
 from sparkdl.data.order import partitions
 from sparkdl.data.records import Dataset
 from sparkdl.engine.accelerator import Accelerator
+from sparkdl.engine.evaluation import Evaluator
 from sparkdl.engine.seeds import own_torch_generator
 from sparkdl.errors import SparkdlError, format_names, format_shape, located
 from sparkdl.launch.protocol import Rows
@@ -24,7 +26,7 @@ from sparkdl.models.caffe.net.graph import Node, Slot
 
 @dataclass
 class Mean:
-    """A weighted mean in the making. Those of several partitions add up."""
+    """A weighted mean, kept as its two sums so that those of several partitions can be added."""
 
     total: Array
     weight: Array
@@ -38,19 +40,23 @@ class Mean:
 
 
 def add_means(first: dict[str, Mean], second: dict[str, Mean]) -> dict[str, Mean]:
+    """Adds the means of each blob. A blob may be in only one of the two."""
     for name in first.keys() & second.keys():
         if first[name].total.shape != second[name].total.shape:
             raise SparkdlError(
                 f'the size of the blob "{name}" changes from batch to batch, so it has no mean. '
                 "End it with a Silence layer."
             )
-    return first | {
-        name: first[name] + mean if name in first else mean for name, mean in second.items()
-    }
+    means = dict(first)
+    for name, mean in second.items():
+        means[name] = first[name] + mean if name in first else mean
+    return means
 
 
 @dataclass(frozen=True)
 class Features:
+    """The values of some blobs for one batch of records."""
+
     ids: list[str]
     #: The records' positions. Skipped ones leave gaps.
     positions: list[int]
@@ -59,161 +65,209 @@ class Features:
 
 
 class Predictor:
-    """Ranges must begin at multiples of the batch size, so that partitions change no result.
+    """Computes features or scores for ranges of a job's records.
 
-    A call may bring a `dataset` to read in place of the job's, as a part of a DataFrame does.
+    A range must begin at a multiple of the batch size, so that partitioning changes no result. A
+    call may bring a `dataset` to read in place of the job's, such as a part of a DataFrame.
     """
 
     def __init__(self, job: InferenceJob, device: torch.device) -> None:
-        self.fed, self._device = job.fed, device
+        self.fed = job.fed
+        self._device = device
+        self._evaluator = Evaluator(Accelerator.of(device, job.devices.precision))
         with own_torch_generator():
-            self.net = net = build_net(job.fed, job.models).to(device)
+            net = build_net(job.fed, job.models).to(device)
+        self.net = net
         self.blobs = net.graph.outputs if job.blobs is None else list(job.blobs)
         with located(net.definition.title):
             self._slots = tuple(map(net.graph.find, self.blobs))
+        # Finding the output of a submodule adds a slot, whose shape is not known yet.
         net.shapes = net.graph.infer_shapes(net.input_shapes)
         # A test runs the whole net. Features run only the layers that they need.
-        self._effects = job.blobs is None
-        self._route = net.route(self._slots, self._effects)
+        self._with_effects = job.blobs is None
+        self._route = net.route(self._slots, self._with_effects)
         check_fed(net, self._route, job.fed)
+        self._check_weights(job)
         self.carries_state = self._route.carries_state
-        if feeds := job.fed.feeds:
-            self.batch_size, self.count = feeds[0].spec.batch_size, len(feeds[0].dataset)
+
+        net_inputs = job.fed.feeds
+        if net_inputs:
+            self.batch_size = net_inputs[0].spec.batch_size
+            self.count = len(net_inputs[0].dataset)
         else:
+            # The net makes its own data, and the first axis of its first blob is the batch.
             self.batch_size = math.prod(net.shapes[0][:1])
             self.count = self.batch_size * job.batches
-        #: What its HDF5Output layers have been given, and the records that it has left out.
-        self.rows: list[Rows] = []
+
+        #: The bad records that have been left out so far.
         self.skipped: dict[str, str] = {}
+        #: The rows that the net's HDF5Output layers have been given so far.
+        self.rows: list[Rows] = []
+        # The net refers to the list and not to `self`, so that no cycle keeps its weights alive.
         rows = self.rows
         net.send_rows_to(lambda path, arrays: rows.append(Rows.of(path, arrays)))
-        used = [step.node.name for step in self._route.steps]
-        if job.models and (fresh := [name for name in net.load_report.fresh if name in used]):
-            raise SparkdlError(
-                f"{' and '.join(model.name for model in job.models)} has no weights for "
-                f"{format_names(fresh)}, so the results would be random. Give the model that was "
-                f"trained with {net.definition.title}."
-            )
-        self._input_axes = {top.name: top.batch_axis for feed in feeds for top in feed.spec.tops}
+
+        self._input_axes = {
+            top.name: top.batch_axis for net_input in net_inputs for top in net_input.spec.tops
+        }
         self._fixed_batch, self._axes = self._find_batch_axes()
-        self._precision = job.devices.precision
         net.weights_are_final = True
 
     def row_size(self, index: int) -> int:
         """How many values one of `blobs` has for each record."""
         slot = self._slots[index]
-        return math.prod(self.net.shapes[slot]) // (
-            1 if self._axes[slot] is None else self.batch_size
-        )
+        size = math.prod(self.net.shapes[slot])
+        return size if self._axes[slot] is None else size // self.batch_size
 
     def partitions(self, count: int) -> list[range]:
+        """Splits the records into `count` ranges, or into one if the net carries a state."""
         return partitions(self.count, 1 if self.carries_state else count, self.batch_size)
 
     def features(self, records: range, dataset: Dataset | None = None) -> Iterator[Features]:
+        """Yields the values of `blobs`, batch by batch."""
         for positions, batch, values in self._run(records, dataset, self._slots):
-            rows = [
-                self._rows(*each, len(positions)) for each in zip(self._slots, values, strict=True)
-            ]
+            arrays = []
+            for slot, value in zip(self._slots, values, strict=True):
+                rows = self._rows(slot, value, len(positions))
+                arrays.append(rows.float().contiguous().cpu().numpy())
             ids = batch.ids if batch else [f"{position:08d}" for position in positions]
-            yield Features(
-                ids, positions, [each.float().contiguous().cpu().numpy() for each in rows]
-            )
+            yield Features(ids, positions, arrays)
 
     def score(self, records: range, dataset: Dataset | None = None) -> dict[str, Mean]:
-        """The means that one batch of all the records would give."""
-        graph, means = self.net.graph, dict[str, Mean]()
-        nodes = [graph.producers[slot] for slot in self._slots]
-        wanted = (*self._slots, *(slot for node in nodes for slot in node.bottoms))
-        for positions, _, tensors in self._run(records, dataset, wanted):
-            values = dict(zip(wanted, tensors, strict=True))
-            parts = [
-                self._mean(slot, node, values, len(positions))
-                for slot, node in zip(self._slots, nodes, strict=True)
-            ]
-            means = add_means(means, dict(zip(self.blobs, parts, strict=True)))
+        """Returns the mean of each of `blobs`, as one batch of all the records would give it."""
+        producers = [self.net.graph.producers[slot] for slot in self._slots]
+        # The weight of a mean depends on its layer's bottoms, such as how many labels are valid.
+        bottoms = [slot for node in producers for slot in node.bottoms]
+        slots = (*self._slots, *bottoms)
+        means: dict[str, Mean] = {}
+        for positions, _, tensors in self._run(records, dataset, slots):
+            values = dict(zip(slots, tensors, strict=True))
+            batch_means = {
+                name: self._mean(slot, node, values, len(positions))
+                for name, slot, node in zip(self.blobs, self._slots, producers, strict=True)
+            }
+            means = add_means(means, batch_means)
         return means
 
+    def _check_weights(self, job: InferenceJob) -> None:
+        """Refuses a model that has no weights for a layer that will run."""
+        used = {step.node.name for step in self._route.steps}
+        fresh = [name for name in self.net.load_report.fresh if name in used]
+        if job.models and fresh:
+            names = " and ".join(model.name for model in job.models)
+            raise SparkdlError(
+                f"{names} has no weights for {format_names(fresh)}, so the results would be "
+                f"random. Give the model that was trained with {self.net.definition.title}."
+            )
+
     def _mean(self, slot: Slot, node: Node, values: dict[Slot, Tensor], count: int) -> Mean:
-        value, bottoms = values[slot], [values[each] for each in node.bottoms]
-        padded = self._fixed_batch and count < self.batch_size and self._axes[slot] is None
-        axes = [self._axis_by_size(tuple(each.shape)) for each in bottoms]
-        if (
-            padded
-            and (node.layer.is_loss or node.layer.proto.type == "Accuracy")
-            and None not in axes
-        ):
-            # Scored again, without the records that only filled the batch.
+        """The mean of one blob over a batch of `count` records. `node` is the blob's layer."""
+        value = values[slot]
+        bottoms = [values[bottom] for bottom in node.bottoms]
+        includes_padding = (
+            self._fixed_batch and count < self.batch_size and self._axes[slot] is None
+        )
+        is_score = node.layer.is_loss or node.layer.proto.type == "Accuracy"
+        axes = [self._axis_by_size(tuple(bottom.shape)) for bottom in bottoms]
+        if includes_padding and is_score and None not in axes:
+            # The layer runs again, without the repeated records that only filled the batch.
             bottoms = [
-                each.narrow(axis or 0, 0, count) for each, axis in zip(bottoms, axes, strict=True)
+                bottom.narrow(axis or 0, 0, count)
+                for bottom, axis in zip(bottoms, axes, strict=True)
             ]
             tops = node.layer(*bottoms)
             value = tops if isinstance(tops, Tensor) else tops[node.tops.index(slot)]
-        weights = dict(zip(node.tops, node.layer.mean_weights(*bottoms) or (), strict=False))
-        weight = weights.get(slot, torch.tensor(count)).cpu().double().flatten()
+        top_weights = node.layer.mean_weights(*bottoms) or ()
+        weight_of_slot = dict(zip(node.tops, top_weights, strict=False))
+        weight = weight_of_slot.get(slot, torch.tensor(count)).cpu().double().flatten()
         mean = self._rows(slot, value, count).cpu().double().mean(0)
-        return Mean(torch.where(weight > 0, mean * weight, 0).numpy(), weight.numpy())
+        # A mean over no values may be NaN, and must add nothing to the total.
+        total = torch.where(weight > 0, mean * weight, 0)
+        return Mean(total.numpy(), weight.numpy())
 
     def _run(
-        self, records: range, dataset: Dataset | None, wanted: tuple[Slot, ...]
+        self, records: range, dataset: Dataset | None, slots: tuple[Slot, ...]
     ) -> Iterator[tuple[list[int], Batch | None, list[Tensor]]]:
-        size, device, fed = self.batch_size, self._device, self.fed
+        """Yields, for each batch, its good records' positions, the Batch and the slots' values."""
+        net_with_inputs = self.fed
         if dataset is not None:
-            fed = replace(fed, feeds=(NetInput(fed.feeds[0].spec, dataset),))
-        spans = [records[at : at + size] for at in range(0, len(records), size)]
-        feeder = DeviceLoader(
-            self.net, self._route, fed, device, lambda *_: spans, self.skipped.update
+            net_input = NetInput(self.fed.feeds[0].spec, dataset)
+            net_with_inputs = replace(self.fed, feeds=(net_input,))
+        size = self.batch_size
+        spans = [records[start : start + size] for start in range(0, len(records), size)]
+        loader = DeviceLoader(
+            self.net,
+            self._route,
+            net_with_inputs,
+            self._device,
+            positions=lambda *_: spans,
+            on_skip=self.skipped.update,
         )
-        with closing(feeder):
-            for span, (inputs, batch) in zip(spans, feeder, strict=False):
-                if not (positions := [span[row] for row in batch.rows] if batch else list(span)):
+        with closing(loader):
+            for span, (inputs, batch) in zip(spans, loader, strict=False):
+                positions = [span[row] for row in batch.rows] if batch else list(span)
+                if not positions:
                     continue
                 if self._fixed_batch and len(positions) < size:
-                    repeated = torch.arange(size, device=device) % len(positions)
-                    inputs = {
-                        name: x.index_select(self._input_axes[name], repeated)
-                        for name, x in inputs.items()
-                    }
-                precision = Accelerator.of(device, self._precision).autocast()
-                with Accelerator.of(device, self._precision).settings(), precision, torch.no_grad():
-                    Accelerator.of(device).seed(span.start)
-                    values = self.net.run(inputs, wanted, self._effects)
+                    inputs = self._padded(inputs, len(positions))
+                forward = partial(self.net.run, inputs, slots, self._with_effects)
+                values = self._evaluator.run(seed=(span.start,), forward=forward)
                 yield positions, batch, values
 
+    def _padded(self, inputs: dict[str, Tensor], count: int) -> dict[str, Tensor]:
+        """Repeats the `count` records of a short batch until the batch is full."""
+        indices = torch.arange(self.batch_size, device=self._device) % count
+        return {name: x.index_select(self._input_axes[name], indices) for name, x in inputs.items()}
+
     def _rows(self, slot: Slot, value: Tensor, count: int) -> Tensor:
-        if (axis := self._axes[slot]) is None:
+        """Returns count x values. A blob with no batch axis is repeated for each record."""
+        axis = self._axes[slot]
+        if axis is None:
             return value.reshape(1, -1).expand(count, -1)
-        if value.shape[axis] != (self.batch_size if self._fixed_batch else count):
+        expected = self.batch_size if self._fixed_batch else count
+        if value.shape[axis] != expected:
             raise self._inseparable(slot, value.shape, count)
         return value.movedim(axis, 0)[:count].reshape(count, -1)
 
     def _axis_by_size(self, shape: Sequence[int]) -> int | None:
-        """Where no second batch size can tell: the first input axis that has the batch's size."""
-        choices = sorted(set(self._input_axes.values())) or [0]
-        return next(
-            (axis for axis in choices if shape[axis : axis + 1] == (self.batch_size,)), None
-        )
+        """Returns the first of the inputs' batch axes on which `shape` has the batch's size.
+
+        This serves for a net that takes only one batch size, so that no second size can show it.
+        """
+        for axis in sorted(set(self._input_axes.values())) or [0]:
+            if axis < len(shape) and shape[axis] == self.batch_size:
+                return axis
+        return None
 
     def _find_batch_axes(self) -> tuple[bool, dict[Slot, int | None]]:
-        """Whether the net takes only whole batches, and the axis of each blob's records."""
-        net, size, other = self.net, self.batch_size, None
+        """Returns whether the net takes only its own batch size, and each blob's batch axis.
+
+        The batch axis is the one that grows when the batch has one more record. It is None for a
+        blob that has none, such as a loss.
+        """
+        shapes = self.net.shapes
+        size = self.batch_size
+        larger_shapes = None
         if self.fed.feeds:
             with suppress(SparkdlError):
-                other = net.check_route(self._route, self.fed.input_shapes(size + 1))
-        if other is None:
-            return True, {slot: self._axis_by_size(net.shapes[slot]) for slot in self._slots}
+                larger_shapes = self.net.check_route(self._route, self.fed.input_shapes(size + 1))
+        if larger_shapes is None:
+            return True, {slot: self._axis_by_size(shapes[slot]) for slot in self._slots}
         axes: dict[Slot, int | None] = {}
         for slot in self._slots:
-            pairs = list(zip(net.shapes[slot], other[slot], strict=True))
-            moved = [axis for axis, (before, after) in enumerate(pairs) if before != after]
-            if [pairs[axis] for axis in moved] not in ([], [(size, size + 1)]):
-                raise self._inseparable(slot, net.shapes[slot], size)
-            axes[slot] = moved[0] if moved else None
+            pairs = list(zip(shapes[slot], larger_shapes[slot], strict=True))
+            changed = [axis for axis, (before, after) in enumerate(pairs) if before != after]
+            if not changed:
+                axes[slot] = None
+            elif len(changed) == 1 and pairs[changed[0]] == (size, size + 1):
+                axes[slot] = changed[0]
+            else:
+                raise self._inseparable(slot, shapes[slot], size)
         return False, axes
 
     def _inseparable(self, slot: Slot, shape: Sequence[int], count: int) -> SparkdlError:
         return SparkdlError(
             f'the blob "{self.net.graph.names[slot]}" is {format_shape(shape)} for {count} '
-            "records, "
-            "so its values cannot be told apart by record. Choose another blob, or end this one "
-            "with a Silence layer."
+            "records, so its values cannot be told apart by record. Choose another blob, or end "
+            "this one with a Silence layer."
         )

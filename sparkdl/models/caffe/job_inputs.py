@@ -1,4 +1,4 @@
-"""Gives a net the records that a Config asks for."""
+"""Opens the records that a Config gives to a net's data layers."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -24,7 +24,7 @@ class Inputs:
     """A Config, and how to open its records."""
 
     conf: Config
-    #: Spark wraps the engine's own opener in one that reads DataFrames too.
+    #: Spark wraps the default opener in one that reads DataFrames too.
     wrap: Callable[[Replacement], Opener] = lambda opener: opener
     classes: Classes = ()
 
@@ -35,18 +35,26 @@ class Inputs:
         classes: Classes = (),
         beside_training: bool = False,
     ) -> NetWithInputs:
-        """`beside_training` says that the same Config gives a training run its records."""
-        conf, net = self.conf, prepare(net, storage_of_config(self.conf))
-        reading = ReadOptions(
-            storage=storage_of_config(conf),
+        """Opens the training data, or else the test data, for each data layer of `net`.
+
+        `classes` apply unless the Config or this object names others. `beside_training` says that
+        the same Config also gives a training run its records.
+        """
+        conf = self.conf
+        storage = storage_of_config(conf)
+        net = prepare(net, storage)
+        if conf.classes:
+            classes = read_classes(storage, conf.classes)
+        elif self.classes:
+            classes = self.classes
+        options = ReadOptions(
+            storage=storage,
             named_in=net.definition.path,
             training=net.state.phase == pb.TRAIN,
             resize=conf.resize,
             attached=net.definition.files.contents,
             skips_bad_records=conf.onBadRecord == "skip",
-            classes=read_classes(storage_of_config(conf), conf.classes)
-            if conf.classes
-            else self.classes or classes,
+            classes=classes,
         )
         trains = beside_training or conf.isTraining
         replacement = Replacement(
@@ -54,13 +62,17 @@ class Inputs:
             label_column=conf.labelColumn,
             may_lack_columns=trains and not training_data,
         )
-        feeds = open_feeds(net.data_layers(), reading, self.wrap(replacement))
-        known = reading.classes or next((each.dataset.classes for each in feeds), ())
-        return NetWithInputs(net, tuple(feeds), conf.transform_thread_per_device, known)
+        net_inputs = tuple(open_feeds(net.data_layers(), options, self.wrap(replacement)))
+        if not classes:
+            classes = net_inputs[0].dataset.classes if net_inputs else ()
+        return NetWithInputs(
+            net, net_inputs, decode_threads=conf.transform_thread_per_device, classes=classes
+        )
 
     def _images(self, net: StatedNet, training_data: bool, trains: bool) -> Origin | None:
         """What `imageRoot` and `labelFile` put in the place of the data layer's source."""
-        conf, layers = self.conf, net.data_layers()
+        conf = self.conf
+        layers = net.data_layers()
         if not (conf.imageRoot or conf.labelFile):
             return None
         if len(layers) != 1:
@@ -68,9 +80,12 @@ class Inputs:
                 f"-imageRoot feeds one data layer, but {net.definition.title} has {len(layers)}."
             )
         if conf.imageRoot and not conf.labelFile:
-            root = storage_of_config(conf).find(conf.imageRoot, "image folder")
-            if split := split_folders(storage_of_config(conf), root):
-                return Origin("images", f"{root}/{split.training if training_data else split.test}")
+            storage = storage_of_config(conf)
+            root = storage.find(conf.imageRoot, "image folder")
+            split = split_folders(storage, root)
+            if split:
+                subfolder = split.training if training_data else split.test
+                return Origin("images", f"{root}/{subfolder}")
         if trains and not training_data:
             if self._has_own_source(net):
                 return None
@@ -81,7 +96,9 @@ class Inputs:
         return Origin("images", conf.imageRoot or "", conf.labelFile)
 
     def _has_own_source(self, net: StatedNet) -> bool:
-        (layer,), storage = net.data_layers(), storage_of_config(self.conf)
+        """Whether the net's one data layer names a source that exists."""
+        (layer,) = net.data_layers()
+        storage = storage_of_config(self.conf)
         try:
             origin = read_origin(layer.proto)
             storage.find(origin.label_file or origin.path, "source", net.definition.path)
@@ -91,7 +108,9 @@ class Inputs:
 
 
 def saved_classes(conf: Config, model: str | None) -> Classes:
-    """The names that training left beside a model."""
-    if model and storage_of_config(conf).exists(classes_beside(model)):
-        return read_classes(storage_of_config(conf), classes_beside(model))
-    return ()
+    """Reads the names of the classes that training wrote beside a model, if it wrote any."""
+    if not model:
+        return ()
+    storage = storage_of_config(conf)
+    path = classes_beside(model)
+    return read_classes(storage, path) if storage.exists(path) else ()

@@ -16,6 +16,7 @@ from sparkdl.models.caffe.formats.definitions import SolverDefinition
 from sparkdl.models.caffe.formats.models import Weights, read_model
 from sparkdl.models.caffe.formats.solver_files import StatedNet
 from sparkdl.models.caffe.formats.states import parse_state
+from sparkdl.models.caffe.inputs.loader import NetInput
 from sparkdl.models.caffe.inputs.read_paths import add_model
 from sparkdl.models.caffe.job_inputs import Inputs, saved_classes
 from sparkdl.models.caffe.jobs import InferenceJob, OutputPaths, Resume, TrainingJob
@@ -31,13 +32,15 @@ from sparkdl.storage.files import Storage, absolute, base_name, display, sibling
 
 
 def validates(conf: Config) -> bool:
+    """Whether the solver asks for tests during training."""
     solver = conf.solverParameter
     return solver.test_interval > 0 and any(solver.test_iter)
 
 
 def plan_training(inputs: Inputs, validation: Inputs | None) -> TrainingJob:
-    """The test nets of `validation` validate the run."""
-    conf, definition = inputs.conf, files_of(inputs.conf).solver()
+    """Plans a training run. The test nets of `validation`, if it is given, validate the run."""
+    conf = inputs.conf
+    definition = files_of(conf).solver()
     solver = pb.SolverParameter()
     solver.CopyFrom(definition.proto)
     check_solver(solver, display(definition.path))
@@ -47,32 +50,20 @@ def plan_training(inputs: Inputs, validation: Inputs | None) -> TrainingJob:
         recovery_interval_s=conf.recoveryInterval,
     )
     resume, models = _starting_point(conf, definition, outputs)
-    starting_weights = [absolute(each.name) for each in models]
-    if resume:
-        # The model of the state is one of this run's own snapshots, even if -weights names it.
-        (resumed,) = starting_weights
-        starting_weights = [
-            path
-            for path in named_weights(conf)
-            if not storage_of_config(conf).contains(path, resumed)
-        ]
-    outputs = replace(outputs, starting_weights=tuple(starting_weights))
-    train = inputs.feed(
-        files_of(conf).train_net(), True, saved_classes(conf, models[0].name if resume else None)
-    )
+    outputs = replace(outputs, starting_weights=_starting_weights(conf, resume, models))
+
+    train_net = files_of(conf).train_net()
+    classes = saved_classes(conf, models[0].name) if resume else ()
+    train = inputs.feed(train_net, training_data=True, classes=classes)
     tests = []
     if validation:
-        files = files_of(validation.conf)
-        nets = files.test_nets() if len(solver.test_iter) > 1 else [files.test_net()]
-        if len(nets) != len(solver.test_iter):
-            raise SparkdlError("the validation source's solver must have as many test_iter.")
-        tests = [
-            validation.feed(net, False, train.classes, validation.conf is conf) for net in nets
-        ]
-    if resume and resume.state.resume:
-        seed = resume.state.resume.seed
-    else:
-        seed = solver.random_seed if solver.random_seed >= 0 else secrets.randbits(63)
+        beside_training = validation.conf is conf
+        for net in _validation_nets(validation.conf, len(solver.test_iter)):
+            test = validation.feed(
+                net, training_data=False, classes=train.classes, beside_training=beside_training
+            )
+            tests.append(test)
+
     job = TrainingJob(
         solver=solver,
         solver_name=display(definition.path),
@@ -80,7 +71,7 @@ def plan_training(inputs: Inputs, validation: Inputs | None) -> TrainingJob:
         tests=tuple(tests),
         models=models,
         resume=resume,
-        seed=seed,
+        seed=_seed(solver, resume),
         shuffle=conf.shuffle,
         sync=plan_sync(conf, train, solver),
         compiles=conf.compile,
@@ -95,43 +86,35 @@ def plan_training(inputs: Inputs, validation: Inputs | None) -> TrainingJob:
 def plan_inference(
     inputs: Inputs, training_data: bool, blobs: Sequence[str] | None, with_model: bool = True
 ) -> InferenceJob:
-    """The test net over the test data, or over the training data."""
-    conf, net = inputs.conf, files_of(inputs.conf).test_net()
+    """Plans a run of the test net, over the test data or over the training data.
+
+    `blobs` are the features to compute. None asks for a test, which gives the net's outputs.
+    """
+    conf = inputs.conf
+    storage = storage_of_config(conf)
+    net = files_of(conf).test_net()
+    if training_data:
+        net = _with_data_of(files_of(conf).train_net(), net)
     path = conf.modelPath or conf.snapshotModelFile
-    net = _with_data_of(files_of(conf).train_net(), net) if training_data else net
-    fed = inputs.feed(net, training_data, saved_classes(conf, path if with_model else None))
+    classes = saved_classes(conf, path) if with_model else ()
+    net_with_inputs = inputs.feed(net, training_data, classes)
     batches = next(iter(conf.solverParameter.test_iter), 0)
-    own_data = any(
-        each.proto.type in ("DummyData", "Python") and not each.proto.bottom
-        for each in net.definition.layers(net.state)
+    if net_with_inputs.feeds:
+        _check_equal_sizes(net_with_inputs.feeds)
+    else:
+        _check_makes_own_data(net, batches)
+    net_inputs = tuple(
+        replace(each, spec=each.spec.for_inference()) for each in net_with_inputs.feeds
     )
-    if not (fed.feeds or own_data):
-        raise SparkdlError(
-            f"{net.definition.title} has no data layer for the TEST phase. Add a Data or a "
-            "MemoryData layer."
-        )
-    if not (fed.feeds or batches):
-        raise SparkdlError(
-            f"{net.definition.title} makes its own data, so the solver must say how many batches "
-            "to take. Set test_iter."
-        )
-    for feed in fed.feeds:
-        first = fed.feeds[0]
-        if (len(feed.dataset), feed.spec.batch_size) != (len(first.dataset), first.spec.batch_size):
-            raise SparkdlError(
-                f"{feed.spec.place}: test and features pair the records of all data layers, so "
-                "each needs the same batch_size and the same number of records."
-            )
-    feeds = tuple(replace(feed, spec=feed.spec.for_inference()) for feed in fed.feeds)
     if with_model and not path:
         raise SettingError("no model is given. Name it with -model (modelPath) or -weights.")
     if blobs is None:
         read = paths_read(conf)
         add_model(read, path)
-        check_layer_outputs(storage_of_config(conf), [fed], read)
+        check_layer_outputs(storage, [net_with_inputs], read)
     return InferenceJob(
-        fed=replace(fed, feeds=feeds),
-        models=_read_models(storage_of_config(conf), [path]) if with_model and path else (),
+        fed=replace(net_with_inputs, feeds=net_inputs),
+        models=_read_models(storage, [path]) if with_model and path else (),
         blobs=None if blobs is None else tuple(blobs),
         batches=batches,
         devices=_device_request(conf),
@@ -139,47 +122,116 @@ def plan_inference(
 
 
 def feature_blobs(conf: Config) -> list[str]:
+    """Returns the blobs that the Config names as features, each once."""
     if not conf.features:
         raise SettingError("no features are named. List their blobs, as in -features ip1,ip2.")
     return list(dict.fromkeys(map(str, conf.features)))
 
 
+def _starting_weights(
+    conf: Config, resume: Resume | None, models: Sequence[Weights]
+) -> tuple[str, ...]:
+    """The files that the run first started from, which no snapshot may replace or prune."""
+    if resume is None:
+        return tuple(absolute(model.name) for model in models)
+    # The model of the state is one of this run's own snapshots, even if -weights names it.
+    (model,) = models
+    resumed = absolute(model.name)
+    storage = storage_of_config(conf)
+    return tuple(path for path in named_weights(conf) if not storage.contains(path, resumed))
+
+
+def _validation_nets(conf: Config, count: int) -> list[StatedNet]:
+    """The test nets of the validation source, for a training solver with `count` test_iter."""
+    files = files_of(conf)
+    nets = files.test_nets() if count > 1 else [files.test_net()]
+    if len(nets) != count:
+        raise SparkdlError("the validation source's solver must have as many test_iter.")
+    return nets
+
+
+def _seed(solver: pb.SolverParameter, resume: Resume | None) -> int:
+    if resume and resume.state.resume:
+        return resume.state.resume.seed
+    return solver.random_seed if solver.random_seed >= 0 else secrets.randbits(63)
+
+
+def _check_equal_sizes(net_inputs: Sequence[NetInput]) -> None:
+    first = net_inputs[0]
+    for other in net_inputs[1:]:
+        has_same_count = len(other.dataset) == len(first.dataset)
+        if not has_same_count or other.spec.batch_size != first.spec.batch_size:
+            raise SparkdlError(
+                f"{other.spec.place}: test and features pair the records of all data layers, so "
+                "each needs the same batch_size and the same number of records."
+            )
+
+
+def _check_makes_own_data(net: StatedNet, batches: int) -> None:
+    """A net with no data layer needs a layer that makes data, and a number of batches to take."""
+    makes_data = any(
+        layer.proto.type in ("DummyData", "Python") and not layer.proto.bottom
+        for layer in net.definition.layers(net.state)
+    )
+    if not makes_data:
+        raise SparkdlError(
+            f"{net.definition.title} has no data layer for the TEST phase. Add a Data or a "
+            "MemoryData layer."
+        )
+    if not batches:
+        raise SparkdlError(
+            f"{net.definition.title} makes its own data, so the solver must say how many batches "
+            "to take. Set test_iter."
+        )
+
+
 def _with_data_of(source: StatedNet, net: StatedNet) -> StatedNet:
-    """`net`, with the data layers of `source` in place of its own."""
+    """Returns a copy of `net`, with the data layers of `source` in place of its own."""
     merged = net.frozen()
     layers = merged.definition.proto.layer
     for placed in reversed(merged.data_layers()):
         del layers[placed.index]
     for placed in reversed(source.data_layers()):
         layers.insert(0, placed.proto)
-        del layers[0].include[:], layers[0].exclude[:]
+        del layers[0].include[:]
+        del layers[0].exclude[:]
     return merged
 
 
 def _device_request(conf: Config) -> DeviceRequest:
     solver = conf.solverParameter
     return DeviceRequest(
-        conf.accelerator, solver.solver_mode == solver.GPU, solver.device_id, conf.precision
+        accelerator=conf.accelerator,
+        gpu_mode=solver.solver_mode == solver.GPU,
+        first_gpu=solver.device_id,
+        precision=conf.precision,
     )
 
 
 def _outputs(conf: Config, solver: SolverDefinition) -> OutputPaths:
-    prefix, default = solver.proto.snapshot_prefix, base_name(solver.path).rsplit(".", 1)[0]
+    """Snapshots go beside -model if that is given, and else where the solver's prefix says."""
+    prefix = solver.proto.snapshot_prefix
     if not prefix or prefix.endswith("/"):
-        prefix += default
+        # As in Caffe, they then take the name of the solver's file.
+        prefix += base_name(solver.path).rsplit(".", 1)[0]
     if not conf.modelPath:
         return OutputPaths(absolute(prefix), None)
     storage_of_config(conf).check_file_path(conf.modelPath)
-    return OutputPaths(sibling(conf.modelPath, prefix.rpartition("/")[2]), absolute(conf.modelPath))
+    prefix_name = prefix.rpartition("/")[2]
+    return OutputPaths(sibling(conf.modelPath, prefix_name), absolute(conf.modelPath))
 
 
 def _starting_point(
     conf: Config, solver: SolverDefinition, outputs: OutputPaths
 ) -> tuple[Resume | None, tuple[Weights, ...]]:
-    storage, weights = storage_of_config(conf), conf.snapshotModelFile
+    """Returns the solver state to resume from, if there is one, and the models to load."""
+    storage = storage_of_config(conf)
+    weights = conf.snapshotModelFile
     if conf.snapshotStateFile == "latest":
-        if found := SnapshotStore(outputs, storage).latest():
-            return found[0], found[1:]
+        latest = SnapshotStore(outputs, storage).latest()
+        if latest:
+            resume, model = latest
+            return resume, (model,)
         log.info(
             "There is no snapshot of %s yet, so training starts afresh.",
             display(outputs.snapshot_prefix),
@@ -189,16 +241,22 @@ def _starting_point(
             return None, _read_models(storage, [weights])
         return None, _read_models(storage, solver.proto.weights, solver.path)
     path = storage.find(str(conf.snapshotStateFile), "solver state")
-    resume = Resume(display(path), parse_state(storage.read(path), display(path)))
-    return resume, (read_model(storage, _model_of(resume, path, weights, storage)),)
+    state = parse_state(storage.read(path), display(path))
+    resume = Resume(display(path), state)
+    model = read_model(storage, _model_of(resume, path, weights, storage))
+    return resume, (model,)
 
 
 def _model_of(resume: Resume, path: str, weights: str | None, storage: Storage) -> str:
-    """Beside the state first: a copied folder must not go back to the original's model."""
+    """Finds the model that belongs with the solver state at `path`.
+
+    It looks beside the state first, so that a copied folder does not use the original's model.
+    """
     named = resume.state.model_path
     if weights and (not named or base_name(weights) == base_name(named)):
         return weights
-    for place in (sibling(path, base_name(named)), named) if named else ():
+    places = [sibling(path, base_name(named)), named] if named else []
+    for place in places:
         if storage.can_reach(place) and storage.exists(place):
             if weights:
                 log.warning("%s resumes with its own model, not with %s.", resume.name, weights)
@@ -215,9 +273,8 @@ def _read_models(
     storage: Storage, entries: Sequence[str], named_in: str | None = None
 ) -> tuple[Weights, ...]:
     """As in Caffe, an entry may list several files, with commas between."""
-    paths = [
-        path.strip()
-        for entry in entries
-        for path in ([entry] if storage.exists(entry) else entry.split(","))
-    ]
+    paths = []
+    for entry in entries:
+        names = [entry] if storage.exists(entry) else entry.split(",")
+        paths += [name.strip() for name in names]
     return tuple(read_model(storage, storage.find(path, "model", named_in)) for path in paths)

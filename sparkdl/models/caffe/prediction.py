@@ -41,9 +41,11 @@ _BATCH_SIZE = 32
 
 @dataclass(frozen=True)
 class PredictRequest:
+    """What the user has asked `sparkdl predict` to do. `net` and `model` are paths."""
+
     net: str
     model: str
-    #: A file, or numbers with commas between. Both replace what a data layer of the net says.
+    #: `mean` is a file, or numbers with commas between. It and `scale` replace the net's own.
     mean: str | None = None
     scale: float | None = None
     blob: str | None = None
@@ -54,17 +56,17 @@ class PredictRequest:
     size: tuple[int, int] | None = None
 
 
-def plan_prediction(question: PredictRequest, storage: Storage, opener: Opener) -> InferenceJob:
-    """The net, with the images of `opener` as its input and its scores as the only blob.
+def plan_prediction(request: PredictRequest, storage: Storage, opener: Opener) -> InferenceJob:
+    """Plans a job with the images of `opener` as the net's input, and its scores as the blob.
 
     It prints how it has understood the images and the net.
     """
-    path = storage.find(question.net, "net")
+    path = storage.find(request.net, "net")
     definition = parse_net(storage.read(path), path)
     stated = prepare(StatedNet(definition, definition.state(pb.TEST)), storage)
-    models = (read_model(storage, question.model),)
+    models = (read_model(storage, request.model),)
     net = Net(Blueprint(stated, {}, models))
-    scores = Scores(question.blob) if question.blob else find_scores(net.graph)
+    scores = Scores(request.blob) if request.blob else find_scores(net.graph)
     with located(definition.title):
         route = net.route((net.graph.find(scores.blob),))
     if len(route.inputs) != 1:
@@ -73,25 +75,29 @@ def plan_prediction(question: PredictRequest, storage: Storage, opener: Opener) 
             "gives only an image. Name the scores with -blob."
         )
     (top,) = route.inputs
-    reading = ReadOptions(storage, path, skips_bad_records=question.skips_bad_records)
-    layer = _data_layer(question, net, top, reading)
-    placed = PlacedLayer(layer, 0, "the input", NetFiles())
-    (feed,) = open_feeds([placed], replace(reading, resize=resizes(layer)), opener)
-    feed = replace(feed, spec=feed.spec.for_inference())
-    _announce(question, net, scores, feed)
+    options = ReadOptions(storage, path, skips_bad_records=request.skips_bad_records)
+    layer = _data_layer(request, net, top, options)
+    placed = PlacedLayer(layer, index=0, place="the input", files=NetFiles())
+    (net_input,) = open_feeds([placed], replace(options, resize=resizes(layer)), opener)
+    net_input = replace(net_input, spec=net_input.spec.for_inference())
+    _log_summary(request, net, scores, net_input)
     blob = scores.blob
-    if added := scores.added_layer():
+    added = scores.added_layer()
+    if added is not None:
         stated.definition.proto.layer.append(added)
         blob = added.top[0]
     # Other tops of the net's own data layer keep their declared shapes, and are never read.
-    fed = NetWithInputs(stated, (feed,), None, question.classes)
-    return InferenceJob(fed, models, (blob,), 0, DeviceRequest(question.accelerator, None, 0))
+    net_with_inputs = NetWithInputs(
+        stated, (net_input,), decode_threads=None, classes=request.classes
+    )
+    devices = DeviceRequest(request.accelerator, gpu_mode=None, first_gpu=0)
+    return InferenceJob(net_with_inputs, models, blobs=(blob,), batches=0, devices=devices)
 
 
 def best_classes(
     scores: Array, count: int, classes: Classes
 ) -> Iterator[tuple[list[int], list[float]]]:
-    """For each row: its best classes, and their scores."""
+    """Yields the `count` best classes and their scores, for each row of records x classes."""
     if classes and len(classes) != scores.shape[1]:
         raise SparkdlError(
             f"there are {format_count(len(classes), 'class name')}, but the net gives "
@@ -106,24 +112,25 @@ def best_classes(
 
 
 def _data_layer(
-    question: PredictRequest, net: Net, top: str, reading: ReadOptions
+    request: PredictRequest, net: Net, top: str, options: ReadOptions
 ) -> pb.LayerParameter:
+    """Returns a MemoryData layer that gives images to the net's input `top`."""
     placed = net.graph.producers[net.graph.inputs[top]].placed
     shape = net.input_shapes.get(top)
-    source = ImageInput(placed, top, shape, reading, fetches_source=True, may_run_singly=True)
+    source = ImageInput(placed, top, shape, options, fetches_source=True, may_run_singly=True)
     transform = source.own_transform()
-    if question.scale is not None:
-        transform.scale = question.scale
-    if question.mean:
+    if request.scale is not None:
+        transform.scale = request.scale
+    if request.mean:
         transform.ClearField("mean_file")
         del transform.mean_value[:]
-        numbers = [as_number(each) for each in question.mean.split(",")]
+        numbers = [as_number(each) for each in request.mean.split(",")]
         if None in numbers:
-            transform.mean_file = reading.storage.find(question.mean, "mean")
+            transform.mean_file = options.storage.find(request.mean, "mean")
         else:
             transform.mean_value.extend(number or 0 for number in numbers)
     try:
-        layer = source.as_memory_data(transform, question.size)
+        layer = source.as_memory_data(transform, request.size)
     except UnknownImageSize as error:
         raise SparkdlError(
             f"{error}\nOnly that data tells the size of the images. Give a deploy net, whose "
@@ -133,7 +140,7 @@ def _data_layer(
     if not (memory.height or layer.transform_param.crop_size):
         # Each image keeps its own size.
         memory.batch_size = 1
-    elif shape and _has_written_shapes(net):
+    elif shape and _may_fix_batch_size(net):
         # Such a net takes only its own batch size, which Predictor fills up.
         memory.batch_size = shape[0]
     else:
@@ -141,7 +148,7 @@ def _data_layer(
     return layer
 
 
-def _has_written_shapes(net: Net) -> bool:
+def _may_fix_batch_size(net: Net) -> bool:
     """Whether a layer other than that of the images may fix the size of a batch."""
     graph = net.graph
     input_layers = {graph.producers[graph.inputs[name]].name for name in net.input_shapes}
@@ -150,20 +157,20 @@ def _has_written_shapes(net: Net) -> bool:
     return any(node.layer.proto.type in ("Reshape", "DummyData") for node in graph.nodes)
 
 
-def _announce(question: PredictRequest, net: Net, scores: Scores, feed: NetInput) -> None:
-    """Prints how the images and the net were understood, and warns of what misleads."""
-    spec = feed.spec
+def _log_summary(request: PredictRequest, net: Net, scores: Scores, net_input: NetInput) -> None:
+    """Prints how the images and the net were understood, and warns of likely mistakes."""
+    spec = net_input.spec
     image = spec.tops[0].image
     assert image is not None
-    route = net.route((net.graph.find(scores.blob),))
-    shape = net.check_route(route, spec.top_shapes())[net.graph.find(scores.blob)]
-    dataset = replace(feed.dataset, classes=question.classes, label_numbers=())
-    more = {"images": describe_steps(image), "scores": describe_scores(net, scores)}
-    log.info("%s", summarize("Classifying", dataset, math.prod(shape[1:]), more))
+    slot = net.graph.find(scores.blob)
+    shape = net.check_route(net.route((slot,)), spec.top_shapes())[slot]
+    dataset = replace(net_input.dataset, classes=request.classes, label_numbers=())
+    details = {"images": describe_steps(image), "scores": describe_scores(net, scores)}
+    log.info("%s", summarize("Classifying", dataset, math.prod(shape[1:]), details))
     warn_unless_classes(net, scores, shape, spec.batch_size)
-    trial_batch_size = spec.batch_size if _has_written_shapes(net) else min(2, spec.batch_size)
+    trial_batch_size = spec.batch_size if _may_fix_batch_size(net) else min(2, spec.batch_size)
     warn_if_batch_matters(net, scores, image, trial_batch_size)
-    if image.mean is None and image.scale == 1 and not image.std and question.scale is None:
+    if image.mean is None and image.scale == 1 and not image.std and request.scale is None:
         log.warning(
             "the pixels go in as 0 to 255. If training had a mean or a scale, give -mean or -scale."
         )

@@ -1,4 +1,4 @@
-"""What a job with a solver reads, and the checks that keep its outputs away from that."""
+"""Lists the files that a job with a solver reads, and refuses outputs that would replace them."""
 
 from collections.abc import Iterable
 from contextlib import suppress
@@ -15,7 +15,7 @@ from sparkdl.storage.protection import ReadPaths, refuse_to_replace
 
 
 def paths_read(conf: Config, with_nets: bool = True) -> ReadPaths:
-    """The solver, its nets, their sources, and the files that the settings name, but no model."""
+    """Lists the solver, its nets, their sources and the settings' other files, but no model."""
     read = ReadPaths()
     files = files_of(conf)
     read.add(files.solver().path, conf.imageRoot, conf.labelFile, conf.classes)
@@ -24,23 +24,30 @@ def paths_read(conf: Config, with_nets: bool = True) -> ReadPaths:
         # Only a job that validates needs the solver's list of test nets to be right.
         with suppress(SparkdlError):
             nets += files.test_nets()
-        for definition in {id(net.definition): net.definition for net in nets}.values():
+        # Several nets often share one definition, which is searched once.
+        definitions = {id(net.definition): net.definition for net in nets}
+        for definition in definitions.values():
             add_net(read, definition, storage_of_config(conf))
     return read
 
 
 def named_weights(conf: Config) -> list[str]:
-    """Each place in which the weights that -weights or the solver name may lie."""
+    """Lists every path at which the weights that -weights or the solver name may be found."""
     solver = files_of(conf).solver()
+    storage = storage_of_config(conf)
     places: list[str] = []
-    for entry in filter(None, (conf.snapshotModelFile, *solver.proto.weights)):
-        for name in filter(None, {entry, *map(str.strip, entry.split(","))}):
-            places.extend(storage_of_config(conf).places(name, solver.path))
+    for entry in (conf.snapshotModelFile, *solver.proto.weights):
+        if not entry:
+            continue
+        # An entry is one file, or several with commas between.
+        names = {entry, *map(str.strip, entry.split(","))}
+        for name in filter(None, names):
+            places.extend(storage.places(name, solver.path))
     return places
 
 
 def add_starting_point(read: ReadPaths, conf: Config) -> None:
-    """The weights and the solver state that the settings or the solver name."""
+    """Adds to `read` the weights and the solver state that the settings or the solver name."""
     for place in named_weights(conf):
         add_model(read, place)
     if conf.snapshotStateFile != "latest":
@@ -48,13 +55,18 @@ def add_starting_point(read: ReadPaths, conf: Config) -> None:
 
 
 def check_training_outputs(conf: Config, job: TrainingJob, validating: Config) -> None:
-    """`validating` is the Config of the validation source, which may be another."""
+    """Refuses a model, a report or a layer's file that would replace what the job reads.
+
+    `validating` is the Config of the validation source, which may differ from `conf`.
+    """
     storage = storage_of_config(conf)
     outputs = job.outputs
     read = paths_read(conf)
     if validating is not conf:
         read.extend(paths_read(validating))
-    read.add(*(model.name for model in job.models), job.resume.name if job.resume else None)
+    read.add(*(model.name for model in job.models))
+    if job.resume:
+        read.add(job.resume.name)
     if outputs.model_path:
         refuse_to_replace(storage, outputs.model_path, read, "-model")
         # In Caffe's own command, -model names the net.
@@ -74,8 +86,10 @@ def check_training_outputs(conf: Config, job: TrainingJob, validating: Config) -
 
 
 def check_layer_outputs(storage: Storage, nets: Iterable[NetWithInputs], read: ReadPaths) -> None:
-    """The files that the nets' HDF5Output layers write."""
-    for fed in nets:
-        for layer in fed.net.definition.layers(fed.net.state):
-            if path := layer.proto.hdf5_output_param.file_name:
+    """Refuses an HDF5Output layer whose file would replace one in `read`."""
+    for net_with_inputs in nets:
+        net = net_with_inputs.net
+        for layer in net.definition.layers(net.state):
+            path = layer.proto.hdf5_output_param.file_name
+            if path:
                 refuse_to_replace(storage, path, read, f'the file_name of "{layer.proto.name}"')

@@ -1,4 +1,4 @@
-"""A job as the bytes that go to the executors, with the user's code that it needs."""
+"""Serializes a job for the executors, with the user's code that it needs."""
 
 import os
 import pickle
@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 
 from sparkdl.data.records import Dataset
 from sparkdl.data.sources.custom import CustomDataset
+from sparkdl.models.caffe.formats import caffe_pb2 as pb
 from sparkdl.models.caffe.jobs import InferenceJob, NetWithInputs, TrainingJob
 from sparkdl.user_code import UserCode
 
@@ -15,61 +16,62 @@ Payload: TypeAlias = TrainingJob | InferenceJob | NetWithInputs | Dataset
 
 
 def with_datasets(payload: Any, change: Callable[[Dataset], Dataset]) -> Any:
+    """Returns a copy of a Payload in which `change` has replaced each dataset."""
     if isinstance(payload, Dataset):
         return change(payload)
     if isinstance(payload, NetWithInputs):
-        return replace(
-            payload,
-            feeds=tuple(replace(each, dataset=change(each.dataset)) for each in payload.feeds),
-        )
+        net_inputs = [replace(each, dataset=change(each.dataset)) for each in payload.feeds]
+        return replace(payload, feeds=tuple(net_inputs))
     if isinstance(payload, InferenceJob):
         return replace(payload, fed=with_datasets(payload.fed, change))
-    train, *tests = (with_datasets(fed, change) for fed in _nets(payload))
-    return replace(payload, train=train, tests=tuple(tests))
+    train = with_datasets(payload.train, change)
+    tests = tuple(with_datasets(test, change) for test in payload.tests)
+    return replace(payload, train=train, tests=tests)
 
 
 def datasets(payload: Payload) -> list[Dataset]:
-    return (
-        [payload]
-        if isinstance(payload, Dataset)
-        else [each.dataset for fed in _nets(payload) for each in fed.feeds]
-    )
+    if isinstance(payload, Dataset):
+        return [payload]
+    return [net_input.dataset for net in _nets(payload) for net_input in net.feeds]
 
 
 def pack(payload: Payload, staged: Mapping[str, Mapping[str, str]]) -> bytes:
-    """Call it after a rehearsal, which imports all the modules that the job's layers use.
+    """Pickles the payload with the user's code.
 
-    `staged` has, by the name of each dataset that Spark has sent, the names of its files there.
+    Call it after the driver has built the job's nets once, which imports all the modules that their
+    layers use. `staged` is keyed by the name of each dataset that Spark has sent, and maps the
+    paths of its files to their names in Spark's folder.
     """
-    layers = [layer for fed in _nets(payload) for layer in fed.net.definition.proto.layer]
+    layers: list[pb.LayerParameter] = []
+    for net_with_inputs in _nets(payload):
+        layers.extend(net_with_inputs.net.definition.proto.layer)
     names = [
-        f"{each.python_param.module}.{each.python_param.layer}"
-        for each in layers
-        if each.type == "Python"
+        f"{layer.python_param.module}.{layer.python_param.layer}"
+        for layer in layers
+        if layer.type == "Python"
     ]
-    names += [each.torch_param.factory for each in layers if each.torch_param.factory]
-    names += [each.name for each in datasets(payload) if isinstance(each, CustomDataset)]
-    return pickle.dumps(
-        (UserCode.gather({layer.type for layer in layers}, names), staged, payload), protocol=5
-    )
+    names += [layer.torch_param.factory for layer in layers if layer.torch_param.factory]
+    names += [dataset.name for dataset in datasets(payload) if isinstance(dataset, CustomDataset)]
+    code = UserCode.gather({layer.type for layer in layers}, names)
+    return pickle.dumps((code, staged, payload), protocol=5)
 
 
 def unpack(data: bytes, staged_folder: str) -> Any:
-    parcel, staged, payload = pickle.loads(data)
-    if parcel.objects:
+    """Installs the user's code, and returns the payload with its files in `staged_folder`."""
+    code, staged, payload = pickle.loads(data)
+    if code.objects:
         from sparkdl.models.caffe.net import pycaffe
 
+        # The user's modules may begin with `import caffe`.
         pycaffe.offer()
-        parcel.install()
+        code.install()
 
-    def found(dataset: Dataset) -> Dataset:
-        places = {
-            path: os.path.join(staged_folder, name)
-            for path, name in staged.get(dataset.name, {}).items()
-        }
+    def relocated(dataset: Dataset) -> Dataset:
+        names = staged.get(dataset.name, {})
+        places = {path: os.path.join(staged_folder, name) for path, name in names.items()}
         return dataset.moved(places) if places else dataset
 
-    return with_datasets(payload, found)
+    return with_datasets(payload, relocated)
 
 
 def _nets(payload: Payload) -> list[NetWithInputs]:
@@ -77,4 +79,6 @@ def _nets(payload: Payload) -> list[NetWithInputs]:
         return [payload.train, *payload.tests]
     if isinstance(payload, Dataset):
         return []
-    return [payload if isinstance(payload, NetWithInputs) else payload.fed]
+    if isinstance(payload, InferenceJob):
+        return [payload.fed]
+    return [payload]

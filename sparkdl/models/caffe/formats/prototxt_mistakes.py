@@ -58,7 +58,8 @@ class _Tokens:
         )
         #: The line of the token that was taken last.
         self.line = 1
-        #: `upcoming` is the token that `take` returns next, or "" at the end of the text.
+        #: The token that `take` returns next, or "" at the end of the text.
+        self.upcoming: str
         self._upcoming_line, self.upcoming = next(self._remaining, (1, ""))
 
     def take(self) -> str:
