@@ -36,13 +36,13 @@ def check_fed(net: Net, route: Route, fed: NetWithInputs) -> None:
                 )
         if name not in fed.input_shapes():
             raise SparkdlError(
-                f'{net.graph.producers[slot].place}: nothing feeds its top "{name}". A job reads '
+                f'{net.graph.producers[slot].place}: nothing gives its top "{name}". A job reads '
                 "its records through a Data or a MemoryData layer: put one in its place."
             )
 
 
 class Draws(NamedTuple):
-    """The random choices of a trainer's reading.
+    """Decides the order in which a trainer reads its records, and how it crops them.
 
     A loader that is given them keeps its batches full when it skips bad records.
     """

@@ -77,7 +77,7 @@ class Inputs:
             return None
         if len(layers) != 1:
             raise SparkdlError(
-                f"-imageRoot feeds one data layer, but {net.definition.title} has {len(layers)}."
+                f"-imageRoot is for one data layer, but {net.definition.title} has {len(layers)}."
             )
         if conf.imageRoot and not conf.labelFile:
             storage = storage_of_config(conf)

@@ -21,7 +21,6 @@ from sparkdl.models.caffe.net.graph import Node, Slot
 
 
 def fuse(nodes: Sequence[Node], kept: set[Slot], final: bool) -> list[Node]:
-    """`final` says that the weights will not change, and that no gradient is wanted."""
     """Returns nodes that give the same values in the slots `kept`, with some layers joined.
 
     `final` says that the weights will not change, and that no gradient is wanted.

@@ -193,7 +193,7 @@ def test_bad_solver(settings, message):
 
 def test_nets_that_cannot_train():
     write_project(input_layer("data", 2, 3, 8, 8) + input_layer("label", 2))
-    assert 'nothing feeds its top "data"' in refusal(make_solver)
+    assert 'nothing gives its top "data"' in refusal(make_solver)
     write_project(body="")
     assert "has no loss" in refusal(make_solver)
     assert "Use CaffeOnSpark for several" in refusal(make_solver, clusterSize=2)
