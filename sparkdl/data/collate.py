@@ -11,7 +11,13 @@ import pyarrow.compute as pc
 import torch
 
 from sparkdl.arrays import Array
-from sparkdl.data.arrow_types import empty_batch, is_text_or_bytes, is_variable_list, is_vector
+from sparkdl.data.arrow_types import (
+    empty_batch,
+    is_text_or_bytes,
+    is_variable_list,
+    is_vector,
+    without_views,
+)
 from sparkdl.errors import BadRecord, SparkdlError
 
 _LARGEST_INT64 = np.iinfo(np.int64).max
@@ -133,7 +139,7 @@ def _flatten(array: pa.Array, column: str, nesting: _Nesting) -> tuple[pa.Array,
     if array.null_count:
         raise BadRecord(f'the column "{column}" has a null. Fill it in, or drop such rows.')
     if isinstance(kind, pa.DictionaryType):
-        return _flatten(array.dictionary_decode(), column, nesting)
+        return _flatten(array.cast(without_views(kind)).dictionary_decode(), column, nesting)
     if isinstance(kind, pa.FixedShapeTensorType):
         return _flatten_tensors(array, column, nesting)
     if isinstance(kind, pa.BaseExtensionType):

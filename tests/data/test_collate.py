@@ -88,6 +88,11 @@ def test_arrays_are_padded_at_every_depth(rows, list_of):
     torch.testing.assert_close(batch, {"x": expected, "x_mask": expected > 0})
 
 
+def test_a_dictionary_of_string_views_is_decoded():
+    words = pa.DictionaryArray.from_arrays([1, 0, 1], pa.array(["a", "b"], pa.string_view()))
+    assert default_collate(pa.record_batch({"x": words})) == {"x": ["b", "a", "b"]}
+
+
 def test_a_mask_ends_at_the_innermost_padded_axis():
     batch = collate(pa.array([[[1, 2]], []], pa.list_(VECTOR)))
     assert batch["x"].tolist() == [[[1, 2]], [[0, 0]]]

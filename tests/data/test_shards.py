@@ -14,12 +14,13 @@ from sparkdl.data.shards import Shard, shard_path, shard_sizes, write_shard
 
 def make_table(count, rows_per_batch=3):
     def part(ids):
+        words = pa.array([f"w{i % 5}" for i in ids], pa.string_view())
         return pa.table(
             {
                 "id": pa.array(ids, pa.int64()),
                 "ragged": pa.array([[i] * (i % 3) or None for i in ids], pa.list_(pa.int32())),
                 "vector": pa.array([[i, -i] for i in ids], VECTOR),
-                "word": pa.array([f"w{i % 5}" for i in ids], pa.string()).dictionary_encode(),
+                "word": pa.DictionaryArray.from_arrays(np.arange(len(ids)), words),
                 "view": pa.array([{"a": str(i)} for i in ids], pa.struct({"a": pa.string_view()})),
             }
         )
