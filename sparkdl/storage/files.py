@@ -288,4 +288,4 @@ def explained_errors(verb: str, path: str) -> Iterator[None]:
         cause = error.strerror or str(error)
         if verb == "write" and not os.path.isdir(os.path.dirname(absolute(path))):
             cause = f"its folder cannot be made ({cause})"
-        raise SparkdlError(f"cannot {verb} {display(path)}: {cause}.") from None
+        raise SparkdlError(f"cannot {verb} {display(path)}: {cause}.") from error

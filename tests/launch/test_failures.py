@@ -1,10 +1,12 @@
 import errno
 import signal
+from pathlib import Path
 
 import pytest
 
 from sparkdl.errors import DiskFull, SettingError, SparkdlError, UnknownSettingError
 from sparkdl.launch.failures import PeerError, RetryableError, as_error, error_report, exit_report
+from sparkdl.storage.files import Storage
 
 
 def caused(error, cause):
@@ -35,3 +37,16 @@ def test_an_errors_type_decides_and_not_its_words(error, kind):
 def test_a_signal_with_no_name_is_reported_by_its_number():
     number = max(signal.Signals) + 1
     assert exit_report(-number, 0).cause == f"its process was killed by signal {number}."
+
+
+def test_a_disks_fault_stays_retryable_when_storage_rewords_it(monkeypatch):
+    def fail(*args, **options):
+        raise OSError(errno.EIO, "Input/output error")
+
+    Path("data").touch()
+    with monkeypatch.context() as patch:
+        patch.setattr("builtins.open", fail)
+        patch.setattr(Path, "open", fail)
+        with pytest.raises(SparkdlError, match="cannot read") as caught:
+            Storage().read("data")
+    assert type(as_error(error_report(caught.value, 0), 1)) is RetryableError

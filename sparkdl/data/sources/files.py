@@ -144,5 +144,5 @@ def _read_file(path: str) -> bytes:
         except FileNotFoundError:
             continue
         except (OSError, ValueError) as error:
-            raise BadRecord(f"cannot read {display(path)}: {error}.") from None
+            raise BadRecord(f"cannot read {display(path)}: {error}.") from error
     raise BadRecord(f"its file, {display(path)}, does not exist. Restore it, or remove its line.")

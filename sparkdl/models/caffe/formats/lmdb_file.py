@@ -68,7 +68,7 @@ def open_database(path: str) -> Database:
             raise SparkdlError(f"the LMDB {name} is empty: its data file has no bytes.")
         database = _open_shared((status.st_dev, status.st_ino), data_file)
     except OSError as error:
-        raise SparkdlError(f"cannot read the LMDB {name}: {error.strerror}.") from None
+        raise SparkdlError(f"cannot read the LMDB {name}: {error.strerror}.") from error
     except (lmdb.InvalidError, lmdb.CorruptedError, lmdb.VersionMismatchError) as error:
         raise SparkdlError(f"{name} is not a readable LMDB ({error}). Check the path.") from None
     except lmdb.Error as error:

@@ -156,4 +156,4 @@ def _opened(path: str) -> Iterator[Any]:
     except (OSError, KeyError) as error:
         raise SparkdlError(
             f"cannot read {display(path)} as HDF5 ({error}). Copy it again."
-        ) from None
+        ) from error
