@@ -2,6 +2,7 @@
 
 import copy
 import io
+import pickle
 import sys
 import threading
 from collections.abc import Callable
@@ -13,6 +14,9 @@ import cloudpickle
 from torch import Tensor, nn
 
 from sparkdl import user_code
+from sparkdl.errors import SparkdlError
+from sparkdl.storage.files import display
+from sparkdl.storage.stages import PYTHON_VERSION, SavedStage
 
 T = TypeVar("T")
 
@@ -52,6 +56,30 @@ def dumps(value: object, what: str) -> bytes:
     with user_code.running(f"pickling {what}"):
         CodePickler(buffer).dump(value)
     return buffer.getvalue()
+
+
+def load_pickle(saved: SavedStage, name: str) -> Any:
+    """Read one of a stage's files that `dumps` wrote. This runs the code in it."""
+    with user_code.running(f"loading {display(saved.folder)}/{name}"):
+        return _Unpickler(saved, name).load()
+
+
+class _Unpickler(pickle.Unpickler):
+    """Refuses the bytecode of another version of Python, which can crash the process."""
+
+    def __init__(self, saved: SavedStage, name: str) -> None:
+        super().__init__(io.BytesIO(saved.read(name)))
+        self._saved = saved
+
+    def find_class(self, module: str, name: str) -> Any:
+        python = self._saved.python
+        is_code = module.startswith("cloudpickle") and name == "_make_function"
+        if is_code and python not in (None, PYTHON_VERSION):
+            raise SparkdlError(
+                f"{display(self._saved.folder)} holds code that Python {python} compiled, which "
+                f"Python {PYTHON_VERSION} cannot run. Load it with Python {python}."
+            )
+        return super().find_class(module, name)
 
 
 def deep_copy(value: T, what: str) -> T:

@@ -5,13 +5,16 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from sparkdl.cli.options import ToolFlags
+from sparkdl.cli.stages import open_fitted_stage, stage_as_net
 from sparkdl.config.settings import Setting, boolean, choice, names, positive, text
 from sparkdl.errors import SettingError, SparkdlError, format_names
 from sparkdl.logs import log
-from sparkdl.storage.files import Storage, absolute, display, local_path
-from sparkdl.storage.stages import SavedStage
+from sparkdl.storage.files import Storage, display, local_path
+from sparkdl.storage.protection import ReadPaths, prepare_output_file
 
 if TYPE_CHECKING:
+    from sparkdl.models.caffe.formats.definitions import NetDefinition
+    from sparkdl.models.caffe.formats.models import Weights
     from sparkdl.models.caffe.net.net import Net
 
 _FORMATS = {".onnx": "onnx", ".pt2": "torch", ".safetensors": "safetensors"}
@@ -44,12 +47,12 @@ class Flags(ToolFlags):
 
 def run(args: Sequence[str]) -> None:
     flags = Flags(args)
-    if not (kind := flags.outputFormat or _FORMATS.get(os.path.splitext(flags.output)[1].lower())):
+    ending = os.path.splitext(flags.output)[1].lower()
+    kind = flags.outputFormat or _FORMATS.get(ending)
+    if not kind:
         raise SettingError(f"end -output in {format_names(_FORMATS)}, or give -outputFormat.")
-    if (
-        all(local_path(path) for path in (flags.net or ".", flags.model, flags.output))
-        and not flags.master
-    ):
+    is_local = all(local_path(path) for path in (flags.net or ".", flags.model, flags.output))
+    if is_local and not flags.master:
         _export(flags, kind, Storage())
         return
     from sparkdl.spark.startup import command_session
@@ -60,79 +63,94 @@ def run(args: Sequence[str]) -> None:
 
 
 def _export(flags: Flags, kind: str, storage: Storage) -> None:
-    from sparkdl.models.caffe.formats.models import Blobs, Weights
-    from sparkdl.models.caffe.formats.weight_files import serialize_safetensors
-    from sparkdl.models.caffe.inputs.read_paths import add_model, add_net
-    from sparkdl.models.caffe.net.exporting import Exported, onnx_bytes, program_bytes
-    from sparkdl.models.caffe.training.snapshots import to_array
-    from sparkdl.storage.protection import ReadPaths, prepare_output_file
+    if storage.is_folder(flags.model):
+        _export_stage(flags, kind, storage)
+    else:
+        _export_prototxt(flags, kind, storage)
 
-    net, outputs = _load(flags, storage)
-    read = ReadPaths()
+
+def _export_stage(flags: Flags, kind: str, storage: Storage) -> None:
+    saved = open_fitted_stage(storage, flags.model, flags.net)
+    net = stage_as_net(saved)
+    data_layer = net.net.proto.layer[0]
+    if data_layer.type == "CoSData":
+        # A saved layer of this type has no batch size.
+        data_layer.cos_data_param.batch_size = 1
+    _export_net(flags, kind, storage, net.net, net.weights, [net.output], ReadPaths(saved.paths()))
+
+
+def _export_prototxt(flags: Flags, kind: str, storage: Storage) -> None:
+    from sparkdl.models.caffe.formats.definitions import parse_net
+    from sparkdl.models.caffe.formats.models import read_model
+
+    if not flags.net:
+        # A path that does not exist may have been meant as a stage, which needs no -net.
+        storage.find(flags.model, "model")
+        raise SettingError("-net is missing. Name the model's prototxt.")
+    path = storage.find(flags.net, "net")
+    definition = parse_net(storage.read(path), path)
+    _export_net(flags, kind, storage, definition, read_model(storage, flags.model), [], ReadPaths())
+
+
+def _export_net(
+    flags: Flags,
+    kind: str,
+    storage: Storage,
+    definition: "NetDefinition",
+    weights: "Weights",
+    outputs: Sequence[str],
+    read: ReadPaths,
+) -> None:
+    """`outputs` are the default blobs, if they are known. `read` is what must not be replaced."""
+    from sparkdl.models.caffe.formats import caffe_pb2 as pb
+    from sparkdl.models.caffe.formats.solver_files import StatedNet
+    from sparkdl.models.caffe.inputs.read_paths import add_model, add_net
+    from sparkdl.models.caffe.net.net import Blueprint, Net, prepare
+
+    stated = prepare(StatedNet(definition, definition.state(pb.TEST)), storage)
+    tops = [top for layer in stated.definition.layers(stated.state) for top in layer.proto.top]
+    shapes = {tops[0]: flags.inputShape} if flags.inputShape and tops else {}
+    net = Net(Blueprint(stated, shapes, [weights]))
     add_model(read, flags.model)
     add_net(read, net.definition, storage)
-    if storage.is_folder(flags.model):
-        read.add(*SavedStage.open(storage, absolute(flags.model)).paths())
     prepare_output_file(storage, flags.output, read, "-output", flags.overwrite)
-    blobs = flags.blobs or outputs
-    # By name, since a submodule's blob comes from a stand-in for its layer.
-    reached = {step.node.name for step in net.route(tuple(map(net.graph.find, blobs))).steps}
-    used = [node for node in net.graph.nodes[: len(net.layers)] if node.name in reached]
-    if fresh := [node.name for node in used if node.name in net.load_report.fresh]:
-        raise SparkdlError(
-            f"{flags.model} has no weights for {format_names(fresh)}. Give the net's own model."
-        )
-    if kind == "safetensors":
-        layers: dict[str, Blobs] = {
-            node.name: {key: to_array(tensor) for key, tensor in node.layer.keyed_blobs().items()}
-            for node in used
-        }
-        data = serialize_safetensors(Weights(flags.model, layers))
-    else:
-        module = Exported(net, blobs)
-        data = onnx_bytes(module) if kind == "onnx" else program_bytes(module)
-    storage.publish(flags.output, data)
+    blobs = flags.blobs or list(outputs) or _own_outputs(net)
+    storage.publish(flags.output, _serialize(net, blobs, kind, flags.model))
     log.info("Wrote %s, for %s.", display(flags.output), format_names(blobs))
 
 
-def _load(flags: Flags, storage: Storage) -> tuple["Net", list[str]]:
-    """The net, and its outputs. Those of a training net are the scores that its losses read."""
-    from sparkdl.models.caffe.formats import caffe_pb2 as pb
-    from sparkdl.models.caffe.formats.definitions import parse_net
-    from sparkdl.models.caffe.formats.models import read_model
-    from sparkdl.models.caffe.formats.solver_files import StatedNet
-    from sparkdl.models.caffe.formats.stages import read_trained
-    from sparkdl.models.caffe.net.net import Blueprint, Net, prepare
-
-    outputs = []
-    if storage.is_folder(flags.model):
-        if storage.is_folder(stages := f"{flags.model}/stages"):
-            raise SparkdlError(
-                f"{flags.model} is a whole pipeline. Name one of the folders in {stages}: "
-                f"{format_names(sorted(storage.names(stages)))}."
-            )
-        if flags.net or not (entry := SavedStage.open(storage, absolute(flags.model)).entry):
-            raise SparkdlError("a saved stage must be a fitted one, and takes no -net.")
-        trained = read_trained(storage, absolute(flags.model), entry)
-        definition, model, outputs = trained.net, trained.weights, [trained.output]
-        if (data := definition.proto.layer[0]).type == "CoSData":  # It leaves its batch open.
-            data.cos_data_param.batch_size = 1
-    elif flags.net:
-        path = storage.find(flags.net, "net")
-        definition, model = parse_net(storage.read(path), path), read_model(storage, flags.model)
-    else:
-        storage.find(flags.model, "model")
-        raise SettingError("-net is missing. Name the model's prototxt.")
-    stated = prepare(StatedNet(definition, definition.state(pb.TEST)), storage)
-    first = next(
-        (top for each in stated.definition.layers(stated.state) for top in each.proto.top), ""
-    )
-    net = Net(Blueprint(stated, {first: flags.inputShape} if flags.inputShape else {}, [model]))
+def _own_outputs(net: "Net") -> list[str]:
+    """The outputs of a training net are the scores that its losses read."""
     graph = net.graph
-    for name in graph.outputs if not outputs else ():
+    outputs = []
+    for name in graph.outputs:
         node = graph.producers[graph.find(name)]
         if node.layer.is_loss or node.layer.proto.type == "Accuracy":
             outputs.append(graph.names[node.bottoms[0]])
         elif name not in graph.inputs:
             outputs.append(name)
-    return net, list(dict.fromkeys(outputs))
+    return list(dict.fromkeys(outputs))
+
+
+def _serialize(net: "Net", blobs: Sequence[str], kind: str, source: str) -> bytes:
+    from sparkdl.models.caffe.formats.models import Blobs, Weights
+    from sparkdl.models.caffe.formats.weight_files import serialize_safetensors
+    from sparkdl.models.caffe.net.exporting import Exported, onnx_bytes, program_bytes
+
+    route = net.route(tuple(map(net.graph.find, blobs)))
+    # Nodes are matched by name, since a submodule's blob comes from a stand-in for its layer.
+    reached = {step.node.name for step in route.steps}
+    used = [node for node in net.graph.nodes[: len(net.layers)] if node.name in reached]
+    if fresh := [node.name for node in used if node.name in net.load_report.fresh]:
+        raise SparkdlError(
+            f"{source} has no weights for {format_names(fresh)}. Give the net's own model."
+        )
+    if kind == "onnx":
+        return onnx_bytes(Exported(net, blobs))
+    if kind == "torch":
+        return program_bytes(Exported(net, blobs))
+    layers: dict[str, Blobs] = {
+        node.name: {key: blob.detach().numpy() for key, blob in node.layer.keyed_blobs().items()}
+        for node in used
+    }
+    return serialize_safetensors(Weights(source, layers))

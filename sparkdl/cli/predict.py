@@ -11,12 +11,14 @@ from contextlib import closing
 from typing import TYPE_CHECKING, NamedTuple
 
 from sparkdl.cli.options import ToolFlags
+from sparkdl.cli.stages import open_fitted_stage, stage_as_net
 from sparkdl.config import Config
 from sparkdl.config.settings import Setting, boolean, choice, image_size, number, positive, text
 from sparkdl.errors import SettingError, SparkdlError, format_count
 from sparkdl.logs import log
 from sparkdl.storage.files import Storage, display, local_path
 from sparkdl.storage.protection import ReadPaths, prepare_output_file
+from sparkdl.storage.stages import SavedStage
 
 if TYPE_CHECKING:
     from sparkdl.data.sources.origin import Origin
@@ -37,10 +39,10 @@ class Flags(ToolFlags):
     Gives each image's best classes and their scores. Images are prepared as the net's own input is.
     """
 
-    required = ("net", "model", "input")
+    required = ("model", "input")
     # fmt: off
-    net = Setting("net", text, "", "The prototxt of a deploy net, or of a training net.", "FILE")
-    model = Setting("model", text, "", "The .caffemodel.", "FILE")
+    net = Setting("net", text, "", "The deploy or training net. A saved stage needs none.", "FILE")
+    model = Setting("model", text, "", "The .caffemodel, or a saved ImageClassifierModel.", "PATH")
     input = Setting(
         "input", text, "", "An image, a folder, a list of images, an LMDB or parquet.", "PATH")
     output = Setting[str | None]("output", text, None, "Without it, a table is printed.", "PATH")
@@ -79,6 +81,9 @@ def run(args: Sequence[str]) -> None:
     from sparkdl.models.caffe.inputs.opening import detect_origin
 
     flags = Flags(args)
+    local_model = local_path(flags.model)
+    if not flags.net and local_model and not os.path.isdir(local_model):
+        raise SettingError("-net is missing. Name the model's prototxt.")
     if flags.outputFormat and not flags.output:
         raise SettingError("-outputFormat needs an -output.")
     if (flags.output or "").lower().endswith((".xlsx", ".xls", ".ods")):
@@ -107,7 +112,10 @@ def _plan(flags: Flags, storage: Storage, opener: "Opener") -> "InferenceJob":
     from sparkdl.data.labels import Classes, classes_beside, read_classes
     from sparkdl.models.caffe.prediction import PredictRequest, plan_prediction
 
-    classes: Classes = ()
+    stage = None
+    if storage.is_folder(flags.model):
+        stage = stage_as_net(_open_classifier(flags, storage))
+    classes: Classes = stage.classes if stage else ()
     classes_path = flags.classes or classes_beside(flags.model)
     if flags.classes or storage.exists(classes_path):
         classes = read_classes(storage, classes_path)
@@ -121,8 +129,18 @@ def _plan(flags: Flags, storage: Storage, opener: "Opener") -> "InferenceJob":
         accelerator=flags.accelerator,
         skips_bad_records=flags.onBadRecord == "skip",
         size=flags.resize,
+        stage=stage,
     )
     return plan_prediction(request, storage, opener)
+
+
+def _open_classifier(flags: Flags, storage: Storage) -> SavedStage:
+    saved = open_fitted_stage(storage, flags.model, flags.net)
+    if saved.class_name != "ImageClassifierModel":
+        raise SparkdlError(
+            f"{flags.model} holds a {saved.class_name}, but predict takes an ImageClassifierModel."
+        )
+    return saved
 
 
 def _predict_locally(flags: Flags, storage: Storage, origin: "Origin") -> Iterator[Prediction]:
@@ -204,6 +222,9 @@ def _paths_read(flags: Flags, storage: Storage, origin: "Origin") -> ReadPaths:
     read = ReadPaths(flags.files)
     add_model(read, storage.find(flags.model, "model"))
     add_source(read, origin, storage)
+    if storage.is_folder(flags.model):
+        read.add(*_open_classifier(flags, storage).paths())
+        return read
     net_path = storage.find(flags.net, "net")
     add_net(read, parse_net(storage.read(net_path), net_path), storage)
     return read

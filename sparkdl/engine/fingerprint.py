@@ -224,6 +224,9 @@ def _object_parts(value: Any) -> Iterable[object]:
         return ["inert", type(value)]
     if _is_output_stream(value):
         return ["output"]
+    # One of sparkdl's own classes may say which of its parts can change a fit.
+    if hasattr(type(value), "_fingerprint_parts"):
+        return ["chosen parts", type(value), value._fingerprint_parts()]
     if isinstance(value, Tensor):
         return _tensor_parts(value)
     if isinstance(value, np.ndarray):

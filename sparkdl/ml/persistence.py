@@ -1,9 +1,7 @@
 """Saving and loading stages as Spark ML does, with our own files beside its metadata."""
 
-import io
 import json
 import os
-import pickle
 from pathlib import PurePath
 from typing import Any
 
@@ -16,7 +14,7 @@ from pyspark.ml.util import (
     MLWriter,
 )
 
-from sparkdl import pickling, user_code
+from sparkdl import pickling
 from sparkdl.errors import SparkdlError
 from sparkdl.ml.params import Stage
 from sparkdl.models.caffe.formats.stages import ModelBundle, read_trained
@@ -29,7 +27,6 @@ from sparkdl.storage.stages import (
     MANIFEST,
     METADATA,
     PICKLED_PARAMS,
-    PYTHON_VERSION,
     SavedStage,
     write_stage,
 )
@@ -78,30 +75,6 @@ class Persistent(Stage, MLReadable[Any], MLWritable):
 
     def _loaded(self) -> None:
         """Called once its Params and its net are back."""
-
-
-def load_pickle(saved: SavedStage, name: str) -> Any:
-    """Read one of a stage's files that `pickling.dumps` wrote. This runs the code in it."""
-    with user_code.running(f"loading {display(saved.folder)}/{name}"):
-        return _Unpickler(saved, name).load()
-
-
-class _Unpickler(pickle.Unpickler):
-    """Refuses the bytecode of another version of Python, which can crash the process."""
-
-    def __init__(self, saved: SavedStage, name: str) -> None:
-        super().__init__(io.BytesIO(saved.read(name)))
-        self._saved = saved
-
-    def find_class(self, module: str, name: str) -> Any:
-        python = self._saved.python
-        is_code = module.startswith("cloudpickle") and name == "_make_function"
-        if is_code and python not in (None, PYTHON_VERSION):
-            raise SparkdlError(
-                f"{display(self._saved.folder)} holds code that Python {python} compiled, which "
-                f"Python {PYTHON_VERSION} cannot run. Load it with Python {python}."
-            )
-        return super().find_class(module, name)
 
 
 class _Writer(MLWriter):
@@ -165,7 +138,7 @@ class _Reader(MLReader[Any]):
         stage._resetUid(saved.metadata["uid"])
         DefaultParamsReader.getAndSetParams(stage, saved.metadata)
         if saved.pickled_params:
-            stage._set(**load_pickle(saved, PICKLED_PARAMS))
+            stage._set(**pickling.load_pickle(saved, PICKLED_PARAMS))
         stage._load_state(saved)
         stage._load_records(saved)
         return stage

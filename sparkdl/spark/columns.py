@@ -7,12 +7,13 @@ from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
+from sparkdl.data.sources.columns import IMAGE_FIELDS
 from sparkdl.errors import SparkdlError, suggest_or_list
 from sparkdl.models.caffe.formats import caffe_pb2 as pb
 from sparkdl.models.caffe.formats.declared import record_columns
 
 _IMAGE_NAMES = ("data", "content", "image")
-_ID_NAMES = ("id", "SampleID", "path")
+ID_NAMES = ("id", "SampleID", "path")
 #: These layers name their own columns, and need all of them. Others read an image and a label.
 _NAMED_COLUMN_LAYERS = ("CoSData", "HDF5Data")
 
@@ -102,6 +103,20 @@ def record_expressions(
         *(each.alias(str(index)) for index, each in enumerate(selected)),
         *(each.alias(f"kept{index}") for index, each in enumerate(kept)),
     ]
+
+
+def image_expression(schema: T.StructType, images: Field) -> Column:
+    """Returns a struct of data, channels, height, width and encoded, with 0 for an unknown size.
+
+    Bytes are image files, unless the frame has all those columns, as `convert` writes them.
+    """
+    if set(IMAGE_FIELDS).issubset(schema.names):
+        selector = _Selector(schema, ColumnNames())
+    else:
+        # A column such as "height" is then the user's own, and says nothing about the image.
+        is_binary = isinstance(images.dataType, T.BinaryType)
+        selector = _Selector(T.StructType(), ColumnNames(encoded=is_binary))
+    return selector.image(images, pb.LayerParameter(), 0)
 
 
 def numbers(source: Field) -> Column:
@@ -197,7 +212,7 @@ class _Selector:
         if name == "data":
             found = default_image_column(self.schema)
         else:
-            usual_names = _ID_NAMES if name == "id" else [name]
+            usual_names = ID_NAMES if name == "id" else [name]
             found = next(filter(None, (_look_up(self.schema, each) for each in usual_names)), None)
         if found is None and required:
             return require_column(self.schema, name)

@@ -1,7 +1,7 @@
 """Evaluates a DataFrame once for a fit. Its rows, split, counts and order all come from that."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from functools import partial
 
 import numpy as np
@@ -25,9 +25,17 @@ VALIDATION = "validation"
 
 
 def evaluate_once(
-    frame: DataFrame, columns: Mapping[str, Column | str], validation_column: str | None, seed: int
+    frame: DataFrame,
+    columns: Mapping[str, Column | str],
+    validation_column: str | None,
+    seed: int,
+    incidental: Collection[str] = (),
 ) -> "EvaluatedFrame":
-    """`columns` are those of `select_columns`. A null in `validation_column` counts as false."""
+    """`columns` are those of `select_columns`. A null in `validation_column` counts as false.
+
+    `incidental` has the keys of columns that only messages use, such as an id. Their values decide
+    neither the order nor the digest.
+    """
     if frame.isStreaming:
         raise SparkdlError("a streaming DataFrame has no end, so it cannot be fitted on.")
     if not columns:
@@ -35,7 +43,8 @@ def evaluate_once(
     selection = select_columns(frame, columns)
     rows = frame.select(*selection.expressions, _validates(frame, validation_column))
     names = rows.columns[:-1]
-    stored = StoredRows(with_hash(rows, names), "the DataFrame", partial(_orders, seed=seed))
+    hashed = [name for name, key in zip(names, columns, strict=True) if key not in incidental]
+    stored = StoredRows(with_hash(rows, hashed), "the DataFrame", partial(_orders, seed=seed))
     try:
         _check_sides(stored.summary, validation_column)
     except SparkdlError:

@@ -23,6 +23,7 @@ from sparkdl.models.caffe.formats import caffe_pb2 as pb
 from sparkdl.models.caffe.formats.definitions import NetFiles, PlacedLayer, parse_net
 from sparkdl.models.caffe.formats.models import read_model
 from sparkdl.models.caffe.formats.solver_files import StatedNet
+from sparkdl.models.caffe.formats.stages import ModelBundle
 from sparkdl.models.caffe.inputs.describing import ReadOptions
 from sparkdl.models.caffe.inputs.image_input import (
     ImageInput,
@@ -34,7 +35,7 @@ from sparkdl.models.caffe.inputs.loader import NetInput
 from sparkdl.models.caffe.inputs.opening import Opener, open_feeds
 from sparkdl.models.caffe.jobs import InferenceJob, NetWithInputs
 from sparkdl.models.caffe.net.net import Blueprint, Net, prepare
-from sparkdl.storage.files import Storage
+from sparkdl.storage.files import Storage, absolute
 
 _BATCH_SIZE = 32
 
@@ -54,6 +55,8 @@ class PredictRequest:
     skips_bad_records: bool = False
     #: The height and the width of images before the crop, if not the net's own.
     size: tuple[int, int] | None = None
+    #: The net and the weights of a saved stage. `model` is then its folder, and `net` is unused.
+    stage: ModelBundle | None = None
 
 
 def plan_prediction(request: PredictRequest, storage: Storage, opener: Opener) -> InferenceJob:
@@ -61,12 +64,18 @@ def plan_prediction(request: PredictRequest, storage: Storage, opener: Opener) -
 
     It prints how it has understood the images and the net.
     """
-    path = storage.find(request.net, "net")
-    definition = parse_net(storage.read(path), path)
+    if request.stage:
+        # A stage's mean image lies beside its prototxt.
+        path = f"{absolute(request.model)}/net.prototxt"
+        definition = request.stage.net
+    else:
+        path = storage.find(request.net, "net")
+        definition = parse_net(storage.read(path), path)
     stated = prepare(StatedNet(definition, definition.state(pb.TEST)), storage)
-    models = (read_model(storage, request.model),)
+    models = (request.stage.weights if request.stage else read_model(storage, request.model),)
     net = Net(Blueprint(stated, {}, models))
-    scores = Scores(request.blob) if request.blob else find_scores(net.graph)
+    blob = request.blob or (request.stage and request.stage.output)
+    scores = Scores(blob) if blob else find_scores(net.graph)
     with located(definition.title):
         route = net.route((net.graph.find(scores.blob),))
     if len(route.inputs) != 1:

@@ -231,8 +231,8 @@ def _size_before_crop(
     if requested:
         raise SparkdlError(
             f"the net takes {format_shape(net_size)}, and that cannot be cropped from images of "
-            f"{format_shape(requested)}. Resize them to the net's size or, if that is a square, to a "
-            "larger one."
+            f"{format_shape(requested)}. Resize them to the net's size or, if that is a square, "
+            "to a larger one."
         )
     # The mean or the stored images do not fit the net. The data layer's own checks say which.
     return stored

@@ -1,0 +1,1 @@
+"""Image models as tasks: torch modules, models from a hub, and Caffe nets."""

@@ -1,0 +1,48 @@
+"""A model from a hub, as a recipe for its architecture and its weights. It needs no download."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from torch import Tensor, nn
+
+from sparkdl import hubs, user_code
+from sparkdl.engine.checkpoint.weights import load_weights, serialize_weights
+from sparkdl.errors import SparkdlError
+from sparkdl.models.vision.module_backbone import ModuleBackbone, first_tensor
+
+#: The function that makes an architecture of each library.
+FACTORIES = {"transformers": hubs.transformers_model, "timm": hubs.timm_model}
+#: This output is a sequence, whose first token stands for the image.
+TOKENS = "last_hidden_state"
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class HubBackbone(ModuleBackbone):
+    #: A key of FACTORIES, and that function's keywords as JSON values.
+    library: str
+    arguments: Mapping[str, Any]
+    #: The key of the output, for a module that returns several.
+    output: str | None
+    #: As `serialize_weights` gives them.
+    weights: bytes = field(repr=False)
+
+    def build(self, batch_size: int) -> nn.Module:
+        factory: Any = FACTORIES[self.library]
+        with user_code.running(f"building the model with {self.library}"):
+            module: nn.Module = factory(**self.arguments).float()
+        load_weights(module, self.weights)
+        return module
+
+    def with_weights_of(self, module: nn.Module) -> "HubBackbone":
+        return replace(self, weights=serialize_weights(module))
+
+    def output_of(self, result: Any) -> Tensor:
+        if self.output is None:
+            return first_tensor(result)
+        if self.output not in result:
+            raise SparkdlError(
+                f'the model gives no "{self.output}". Name one of its submodules in layer.'
+            )
+        output: Tensor = result[self.output]
+        return output[:, :1] if self.output == TOKENS else output

@@ -1,0 +1,98 @@
+"""The user's own torch module as an image model."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from sparkdl import pickling, user_code
+from sparkdl.errors import SparkdlError
+from sparkdl.models.vision.factories import make_module
+from sparkdl.models.vision.module_backbone import ModuleBackbone, first_tensor, trying_images
+from sparkdl.models.vision.preprocessing import Preprocessing
+
+_DEFAULT_SIZE = (224, 224)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class OwnBackbone(ModuleBackbone):
+    #: A private copy, on the CPU. Only copies of it are run.
+    module: nn.Module = field(repr=False)
+
+    def build(self, batch_size: int) -> nn.Module:
+        return pickling.deep_copy(self.module, "the model")
+
+    def with_weights_of(self, module: nn.Module) -> "OwnBackbone":
+        return replace(self, module=module.eval())
+
+
+def load_own_module(
+    model: Any, classes: int | None, size: tuple[int, int] | None, mean: Sequence[float] | None
+) -> OwnBackbone:
+    """`model` is a module or a factory. With `classes`, it gives that many scores."""
+    module = make_module(model, classes).float().eval()
+    size = size or _DEFAULT_SIZE
+    trial = _find_channels(module, size, _likely_channels(module, mean))
+    if classes and trial.width != classes:
+        _replace_head(module, trial, classes)
+    preprocessing = Preprocessing(
+        channels=trial.channels,
+        size=size,
+        interpolation="bilinear",
+        rgb=trial.channels == 3,
+        std=(255.0,),
+    )
+    head = (trial.head,) if trial.head else ()
+    return OwnBackbone(preprocessing=preprocessing, head=head, module=module)
+
+
+class _Trial(NamedTuple):
+    channels: int
+    #: The values that the module gives for an image.
+    width: int
+    #: The name of the Linear or Conv2d that runs last, if there is one.
+    head: str | None
+
+
+def _likely_channels(module: nn.Module, mean: Sequence[float] | None) -> int:
+    for part in module.modules():
+        if isinstance(part, nn.Conv2d):
+            return 1 if part.in_channels == 1 else 3
+    return 1 if mean and len(mean) == 1 else 3
+
+
+def _find_channels(module: nn.Module, size: tuple[int, int], likely: int) -> _Trial:
+    try:
+        return _try(module, likely, size)
+    except SparkdlError:
+        # Without a convolution, only a trial tells whether a module takes grey or colour.
+        with suppress(SparkdlError):
+            return _try(module, 1 if likely == 3 else 3, size)
+        raise
+
+
+def _try(module: nn.Module, channels: int, size: tuple[int, int]) -> _Trial:
+    names = {part: name for name, part in module.named_modules()}
+    called: list[str] = []
+    shape = (channels, *size)
+    with ExitStack() as hooks:
+        for part in names:
+            if isinstance(part, nn.Linear | nn.Conv2d):
+                hook = part.register_forward_hook(lambda ran, *_: called.append(names[ran]))
+                hooks.enter_context(hook)
+        with torch.no_grad(), trying_images(shape), user_code.running(type(module).__name__):
+            result = module(torch.zeros(2, *shape))
+    return _Trial(channels, first_tensor(result)[0].numel(), called[-1] if called else None)
+
+
+def _replace_head(module: nn.Module, trial: _Trial, classes: int) -> None:
+    old = module.get_submodule(trial.head) if trial.head else None
+    if not (trial.head and isinstance(old, nn.Linear) and old.out_features == trial.width):
+        raise SparkdlError(
+            f"the model gives {trial.width:,} values for an image, but the labels have "
+            f"{classes:,} classes. End it with a Linear layer, which is then replaced."
+        )
+    module.set_submodule(trial.head, nn.Linear(old.in_features, classes, bias=old.bias is not None))

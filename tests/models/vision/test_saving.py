@@ -1,0 +1,110 @@
+"""Saved image stages of both versions, and their export."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from safetensors.numpy import load_file
+from torch import nn
+
+from sparkdl import Net
+from sparkdl.cli.main import main
+from sparkdl.models.vision.preprocessing import Preprocessing
+from sparkdl.models.vision.saving import ImageModel
+from sparkdl.storage.files import Storage
+from sparkdl.storage.stages import METADATA, SavedStage, write_stage
+from tests.models.vision.images import PHOTOS, load, outputs
+from tests.support import FIXTURES, png
+
+VERSION_1 = FIXTURES / "version_1_images"
+VERSION_2 = FIXTURES / "version_2_images"
+#: What the release that wrote version 1 gave for the first two photos.
+EXPECTED = json.loads((VERSION_1 / "expected.json").read_text())
+
+
+def opened(folder):
+    return SavedStage.open(Storage(), str(Path(folder).absolute()))
+
+
+def save(model, folder):
+    files, entry = model.to_files()
+    files[METADATA] = json.dumps({"class": "sparkdl.ml.ImageClassifierModel"}).encode()
+    write_stage(Storage(), str(Path(folder).absolute()), files, entry, pickled_params=[])
+
+
+def check(model, name):
+    layer = "1" if name == "layer_features" else None
+    found = outputs(model.backbone, PHOTOS[:2], layer)
+    np.testing.assert_allclose(found, EXPECTED[name], rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("name", EXPECTED)
+def test_version_1_gives_its_results_and_is_saved_and_exported_again(name):
+    model = ImageModel.load(opened(VERSION_1 / name))
+    check(model, name)
+    assert isinstance(model.backbone.build(1), Net) == (name == "prototxt")
+    save(model, "again")
+    again = ImageModel.load(opened("again"))
+    check(again, name)
+    if "features" not in name:
+        assert (again.class_count, again.classes) == (3, ("a", "b", "c"))
+    for path in Path("again").glob("*"):
+        assert path.is_dir() or b"sparkdl." not in path.read_bytes()
+
+    for folder, output in ((VERSION_1 / name, "old.safetensors"), ("again", "new.safetensors")):
+        assert main(["export", "-model", str(folder), "-output", output]) == 0
+    np.testing.assert_equal(load_file("new.safetensors"), load_file("old.safetensors"))
+
+
+@pytest.mark.parametrize("name", ["module", "hub", "prototxt"])
+def test_version_2_gives_its_results(name):
+    saved = opened(VERSION_2 / name)
+    assert saved.version == 2
+    check(ImageModel.load(saved), name)
+
+
+@pytest.mark.parametrize(("name", "blobs"), [("hub_features", []), ("layer_features", ["model/1"])])
+def test_an_exported_program_gives_the_stages_values(name, blobs):
+    model = ImageModel.load(opened(VERSION_1 / name))
+    save(model, "stage")
+    flags = ["-blobs", *blobs] if blobs else []
+    assert main(["export", "-model", "stage", "-output", "n.pt2", *flags]) == 0
+    images = outputs(model.backbone, PHOTOS[:2], "data").reshape(2, 3, 8, 8)
+    found = torch.export.load("n.pt2").module()(torch.from_numpy(images)).detach().flatten(1)
+    np.testing.assert_allclose(found, EXPECTED[name], rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("folder", [VERSION_1, VERSION_2])
+@pytest.mark.parametrize("name", ["module", "hub", "prototxt"])
+def test_predict_gives_a_stages_scores(folder, name):
+    Path("photo.png").write_bytes(png(PHOTOS[0]))
+    flags = ["-model", str(folder / name), "-input", "photo.png", "-output", "classes.csv"]
+    assert main(["predict", *flags]) == 0
+    _, *cells = Path("classes.csv").read_text().splitlines()[1].split(",")
+    found = dict(zip(cells[::2], map(float, cells[1::2]), strict=True))
+    assert found == pytest.approx(dict(zip("abc", EXPECTED[name][0], strict=True)), abs=1e-4)
+
+
+def test_a_modules_weights_are_saved_once_and_stay_tied():
+    class Tied(nn.Sequential):
+        def __init__(self):
+            super().__init__(nn.Flatten(), nn.Linear(192, 192), nn.Linear(192, 192))
+            self[2].weight = self[1].weight
+
+    backbone = load(Tied(), size=(8, 8))
+    save(ImageModel(backbone), "stage")
+    size = sum(path.stat().st_size for path in Path("stage").glob("*.*"))
+    assert size < 1.2 * 4 * 192 * 192
+    again = ImageModel.load(opened("stage")).backbone
+    np.testing.assert_array_equal(outputs(again), outputs(backbone))
+    module = again.build(1)
+    assert module[2].weight is module[1].weight
+
+
+def test_preprocessing_comes_back_from_json():
+    mean = PHOTOS[0] / np.float32(3)
+    given = Preprocessing(channels=3, size=(20, 30), crop=8, rgb=True, mean_image=mean, scale=0.5)
+    found = Preprocessing.from_json(json.loads(json.dumps(given.to_json())))
+    np.testing.assert_equal(vars(found), vars(given))
