@@ -43,11 +43,12 @@ from sparkdl.spark.arrow_udfs import with_batch_function
 from sparkdl.spark.broadcasts import broadcast_bytes
 from sparkdl.spark.columns import column, record_expressions
 from sparkdl.spark.connect import send_artifact
+from sparkdl.spark.executors import unseen_files
 from sparkdl.spark.inference import list_column, load_predictor
 from sparkdl.spark.python_workers import task_threads
 from sparkdl.spark.selection import select_columns
 from sparkdl.spark.session import is_connect, prepare_workers
-from sparkdl.spark.staging import ship, unseen_files
+from sparkdl.spark.staging import ship
 from sparkdl.spark.task_function import ERROR_FIELD, SentBundle, TaskFunction, output_field
 from sparkdl.storage.files import Storage
 
