@@ -33,9 +33,9 @@ from sparkdl.models.caffe.formats import caffe_pb2 as pb
 from sparkdl.models.caffe.formats.solver_files import StatedNet
 from sparkdl.models.caffe.formats.stages import ModelBundle
 from sparkdl.models.caffe.inference import Predictor
-from sparkdl.models.caffe.inputs.describing import ReadOptions
 from sparkdl.models.caffe.inputs.image_input import resizes
-from sparkdl.models.caffe.inputs.opening import open_feeds
+from sparkdl.models.caffe.inputs.opening import open_inputs
+from sparkdl.models.caffe.inputs.options import ReadOptions
 from sparkdl.models.caffe.jobs import InferenceJob, NetWithInputs
 from sparkdl.models.caffe.shipping import pack, unpack
 from sparkdl.report.skips import SkipLog
@@ -266,7 +266,7 @@ def _plan(trained: ModelBundle, blob: str, settings: Mapping[str, Any]) -> Infer
     # The data layer declares every shape, so no row is needed to describe it.
     columns = {f"{at}.numbers": np.zeros(0) for at in range(len(trained.net.proto.layer[0].top))}
     empty = _Unseen(name="the DataFrame", blocks=Blocks(0, 1, 1), photos=True, store=columns)
-    (feed,) = open_feeds(net.data_layers(), reading, lambda *_: empty)
+    (feed,) = open_inputs(net.data_layers(), reading, lambda *_: empty)
     fed = NetWithInputs(
         net,
         (replace(feed, spec=feed.spec.for_inference()),),

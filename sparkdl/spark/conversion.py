@@ -25,8 +25,9 @@ from sparkdl.models.caffe.formats.definitions import NetFiles, PlacedLayer
 from sparkdl.models.caffe.formats.lmdb_file import write_database
 from sparkdl.models.caffe.formats.sequence_keys import Key, serialize_key
 from sparkdl.models.caffe.inputs.conversion import Conversion, Row
-from sparkdl.models.caffe.inputs.describing import ReadOptions, label_top
+from sparkdl.models.caffe.inputs.describing import label_top
 from sparkdl.models.caffe.inputs.opening import CLASSES_FILE, Replacement
+from sparkdl.models.caffe.inputs.options import ReadOptions
 from sparkdl.report.progress import RecordCounter
 from sparkdl.report.skips import SkipLog
 from sparkdl.spark.failures import explained

@@ -23,13 +23,13 @@ from sparkdl.logs import warn_once
 from sparkdl.models.caffe.formats import caffe_pb2 as pb
 from sparkdl.models.caffe.formats.definitions import PlacedLayer
 from sparkdl.models.caffe.formats.sequence_keys import Key, parse_key
-from sparkdl.models.caffe.inputs.describing import ReadOptions
 from sparkdl.models.caffe.inputs.opening import (
     Opener,
     Replacement,
     open_dataset,
     with_saved_classes,
 )
+from sparkdl.models.caffe.inputs.options import ReadOptions
 from sparkdl.spark.columns import ColumnNames, column, describe_columns, select_records
 from sparkdl.spark.executors import unseen_files
 from sparkdl.spark.failures import explained

@@ -13,8 +13,8 @@ from sparkdl.logs import warn_once
 from sparkdl.models.caffe.formats import caffe_pb2 as pb
 from sparkdl.models.caffe.formats.data_layers import read_origin
 from sparkdl.models.caffe.formats.solver_files import StatedNet
-from sparkdl.models.caffe.inputs.describing import ReadOptions
-from sparkdl.models.caffe.inputs.opening import Opener, Replacement, open_feeds
+from sparkdl.models.caffe.inputs.opening import Opener, Replacement, open_inputs
+from sparkdl.models.caffe.inputs.options import ReadOptions
 from sparkdl.models.caffe.jobs import NetWithInputs
 from sparkdl.models.caffe.net.net import prepare
 
@@ -62,7 +62,7 @@ class Inputs:
             label_column=conf.labelColumn,
             may_lack_columns=trains and not training_data,
         )
-        net_inputs = tuple(open_feeds(net.data_layers(), options, self.wrap(replacement)))
+        net_inputs = tuple(open_inputs(net.data_layers(), options, self.wrap(replacement)))
         if not classes:
             classes = net_inputs[0].dataset.classes if net_inputs else ()
         return NetWithInputs(

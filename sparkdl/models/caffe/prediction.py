@@ -24,7 +24,6 @@ from sparkdl.models.caffe.formats.definitions import NetFiles, PlacedLayer, pars
 from sparkdl.models.caffe.formats.models import read_model
 from sparkdl.models.caffe.formats.solver_files import StatedNet
 from sparkdl.models.caffe.formats.stages import ModelBundle
-from sparkdl.models.caffe.inputs.describing import ReadOptions
 from sparkdl.models.caffe.inputs.image_input import (
     ImageInput,
     UnknownImageSize,
@@ -32,7 +31,8 @@ from sparkdl.models.caffe.inputs.image_input import (
     resizes,
 )
 from sparkdl.models.caffe.inputs.loader import NetInput
-from sparkdl.models.caffe.inputs.opening import Opener, open_feeds
+from sparkdl.models.caffe.inputs.opening import Opener, open_inputs
+from sparkdl.models.caffe.inputs.options import ReadOptions
 from sparkdl.models.caffe.jobs import InferenceJob, NetWithInputs
 from sparkdl.models.caffe.net.net import Blueprint, Net, prepare
 from sparkdl.storage.files import Storage, absolute
@@ -87,7 +87,7 @@ def plan_prediction(request: PredictRequest, storage: Storage, opener: Opener) -
     options = ReadOptions(storage, path, skips_bad_records=request.skips_bad_records)
     layer = _data_layer(request, net, top, options)
     placed = PlacedLayer(layer, index=0, place="the input", files=NetFiles())
-    (net_input,) = open_feeds([placed], replace(options, resize=resizes(layer)), opener)
+    (net_input,) = open_inputs([placed], replace(options, resize=resizes(layer)), opener)
     net_input = replace(net_input, spec=net_input.spec.for_inference())
     _log_summary(request, net, scores, net_input)
     blob = scores.blob

@@ -28,8 +28,6 @@ from sparkdl.models.caffe.inputs.describing_images import ImageColumn
 from sparkdl.models.caffe.inputs.options import ReadOptions
 from sparkdl.models.caffe.inputs.specs import DataSpec, TopSpec
 
-__all__ = ["ReadOptions", "describe", "label_top"]
-
 
 def describe(layer: PlacedLayer, dataset: Dataset, options: ReadOptions) -> DataSpec:
     """Checks all that can be checked before the first batch."""

@@ -15,7 +15,7 @@ from sparkdl.models.caffe.formats import caffe_pb2 as pb
 from sparkdl.models.caffe.formats.data_layers import DATA_LAYER_TYPES
 from sparkdl.models.caffe.formats.definitions import PlacedLayer
 from sparkdl.models.caffe.inputs.means import read_mean
-from sparkdl.models.caffe.inputs.opening import Replacement, open_feeds
+from sparkdl.models.caffe.inputs.opening import Replacement, open_inputs
 from sparkdl.models.caffe.inputs.options import ReadOptions
 from sparkdl.storage.files import Storage
 
@@ -147,7 +147,7 @@ class ImageInput:
         options = replace(self.options, resize=False)
         if not may_fetch:
             options = replace(options, storage=Storage())
-        (source,) = open_feeds([self.layer], options, Replacement())
+        (source,) = open_inputs([self.layer], options, Replacement())
         (top,) = (each for each in source.spec.tops if each.name == self.top)
         if top.image is None:
             if len(top.shape) != 3:

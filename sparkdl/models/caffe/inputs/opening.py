@@ -62,7 +62,7 @@ class Replacement:
         return open_dataset(origin, layer.proto, options)
 
 
-def open_feeds(
+def open_inputs(
     layers: Sequence[PlacedLayer], options: ReadOptions, opener: Opener
 ) -> list[NetInput]:
     """Sources of equal length get the same blocks, so that a shuffle keeps their records paired."""

@@ -18,8 +18,8 @@ from sparkdl.models.caffe.formats.definitions import NetDefinition, parse_net
 from sparkdl.models.caffe.formats.models import Weights, read_model
 from sparkdl.models.caffe.formats.solver_files import StatedNet
 from sparkdl.models.caffe.formats.upgrade import outdated_fields
-from sparkdl.models.caffe.inputs.describing import ReadOptions
-from sparkdl.models.caffe.inputs.opening import Replacement, open_feeds
+from sparkdl.models.caffe.inputs.opening import Replacement, open_inputs
+from sparkdl.models.caffe.inputs.options import ReadOptions
 from sparkdl.models.caffe.layers import unread_options
 from sparkdl.models.caffe.layers.inputs import Input
 from sparkdl.models.caffe.layers.outputs import HDF5Output, RowSink
@@ -297,7 +297,7 @@ def _shapes_of_data(node: Node, name: str, definition: NetDefinition) -> dict[st
         raise SparkdlError(f'{node.place}: the input "{name}" has no shape. {fix}')
     try:
         options = ReadOptions(Storage(), definition.path)
-        (net_input,) = open_feeds([node.placed], options, Replacement())
+        (net_input,) = open_inputs([node.placed], options, Replacement())
     except SparkdlError as error:
         raise SparkdlError(f"{error}\nOr build the net without its data. {fix}") from None
     return net_input.spec.top_shapes()

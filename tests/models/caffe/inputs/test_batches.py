@@ -36,18 +36,18 @@ IMAGES, LABELS = images_and_labels(6, (3, 8, 8))
 PLAIN = data_layer(transform="")
 
 
-def open_feed(layer, **settings):
+def open_input(layer, **settings):
     write_project(layer, records=0)
     conf = Config(protoFile="solver.prototxt", **settings)
-    return Inputs(conf).feed(files_of(conf).train_net(), True).feeds[0]
+    return Inputs(conf).net_input(files_of(conf).train_net(), True).feeds[0]
 
 
 def read(layer=PLAIN, positions=None, threads=1, **settings):
     """The data and the labels at these positions, or of all the records."""
-    feed = open_feed(layer, **settings)
-    with closing(BatchSource(feed, {}, threads)) as source:
-        batch = source.batch(positions or range(len(feed.dataset)))
-    return [top.numpy() for top in Transform(feed.spec, torch.device("cpu"))(batch).values()]
+    net_input = open_input(layer, **settings)
+    with closing(BatchSource(net_input, {}, threads)) as source:
+        batch = source.batch(positions or range(len(net_input.dataset)))
+    return [top.numpy() for top in Transform(net_input.spec, torch.device("cpu"))(batch).values()]
 
 
 @pytest.mark.parametrize("threads", [1, 3])
@@ -147,23 +147,23 @@ def test_a_bad_record_is_named(record, message):
 def test_bad_data_layer(layer, message):
     write_lmdb("db")
     write_blob("mean", np.zeros((1, 3, 4, 4)))
-    assert refusal(open_feed, layer).startswith('net.prototxt, line 1, layer "data": ')
-    assert message in refusal(open_feed, layer)
+    assert refusal(open_input, layer).startswith('net.prototxt, line 1, layer "data": ')
+    assert message in refusal(open_input, layer)
 
 
 @pytest.mark.skipif(lmdb.__version__.startswith("1."), reason="lmdb 1 opens a database twice")
 def test_a_busy_database():
     write_lmdb("db")
     with lmdb.open("db"):
-        assert "Call close() on yours" in refusal(open_feed, PLAIN)
+        assert "Call close() on yours" in refusal(open_input, PLAIN)
 
 
 def test_empty_and_truncated_databases():
     write_datums("empty", [])
-    assert "the LMDB empty is empty" in refusal(open_feed, data_layer("empty"))
+    assert "the LMDB empty is empty" in refusal(open_input, data_layer("empty"))
     write_lmdb("db", 200)
     os.truncate("db/data.mdb", Path("db/data.mdb").stat().st_size // 2)
-    assert "is truncated" in refusal(open_feed, PLAIN)
+    assert "is truncated" in refusal(open_input, PLAIN)
 
 
 def test_threads_open_a_database_while_others_let_go_of_it():
@@ -182,7 +182,7 @@ def test_prefetch_is_bounded_and_ends_its_threads(loader_threads):
     write_lmdb("db")
     asked = []
     positions = (asked.append(at) or range(at, at + 2) for at in range(0, 100, 2))
-    with closing(Prefetcher(BatchSource(open_feed(PLAIN), {}, 2), positions, depth=3)) as batches:
+    with closing(Prefetcher(BatchSource(open_input(PLAIN), {}, 2), positions, depth=3)) as batches:
         assert next(batches).ids == ["00000000", "00000001"]
         assert len(asked) == 4
     assert loader_threads() == 0

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from sparkdl.models.caffe.formats import caffe_pb2 as pb
-from tests.models.caffe.inputs.test_batches import open_feed, read
+from tests.models.caffe.inputs.test_batches import open_input, read
 from tests.support import (
     data_layer,
     encoded_datum,
@@ -56,7 +56,7 @@ def test_settings_that_caffe_passes_over(layer, warning, capsys):
 def test_another_layers_block_does_not_change_the_order():
     write_datums("db", [raw_datum(IMAGE)])
     block = "image_data_param { shuffle: false rand_skip: 5 }"
-    spec = open_feed(data_layer(extra=block)).spec
+    spec = open_input(data_layer(extra=block)).spec
     assert (spec.shuffle, spec.rand_skip) == (None, 0)
 
 

@@ -8,7 +8,7 @@ import pytest
 
 from sparkdl.data.images.label_lists import parse_label_list
 from sparkdl.data.splits import find_split
-from tests.models.caffe.inputs.test_batches import open_feed, read
+from tests.models.caffe.inputs.test_batches import open_input, read
 from tests.models.caffe.inputs.test_sources import IMAGES, write_folders
 from tests.support import data_layer, make_solver, png, refusal, write_images, write_project
 
@@ -26,7 +26,7 @@ def labels_of(text, files=FILES, root="pics/", **settings):
     Path("list").write_bytes(text if isinstance(text, bytes) else text.encode())
     pixels, labels = read(layer(root), **settings)
     np.testing.assert_array_equal(pixels, IMAGES[: len(files)])
-    classes = open_feed(layer(root), **settings).dataset.classes
+    classes = open_input(layer(root), **settings).dataset.classes
     return [classes[int(label)] if classes else label for label in labels.tolist()]
 
 
@@ -130,7 +130,7 @@ def test_a_caption_may_span_lines():
 def test_masks_are_not_class_names(capsys):
     write_images("pics", IMAGES[:3], FILES)
     Path("list").write_text("a.png a_mask.png\nb.png b_mask.png\n")
-    assert open_feed(layer()).spec.lacking == ("label",)
+    assert open_input(layer()).spec.lacking == ("label",)
     assert "column 2 names images" in capsys.readouterr().err
 
 
@@ -234,7 +234,7 @@ def test_a_list_of_paths_alone_takes_its_classes_from_their_folders(capsys):
     for text in ("stew/12\nstew/13", "train/1.jpg\ntest/2.jpg"):
         write_images("pics", IMAGES[:2], ["train/1.jpg", "test/2.jpg"])
         Path("list").write_text(text)
-        assert open_feed(layer()).spec.lacking == ("label",)
+        assert open_input(layer()).spec.lacking == ("label",)
 
 
 @pytest.mark.parametrize(
@@ -264,7 +264,7 @@ def test_split_folders_are_not_classes(training, test, capsys):
 
 def test_classes_may_have_such_words_in_their_names(capsys):
     write_images("photos", IMAGES[:3], ["bullet_train/a.png", "test_tube/a.png", "train/a.png"])
-    assert len(open_feed(data_layer(), imageRoot="photos").dataset.classes) == 3
+    assert len(open_input(data_layer(), imageRoot="photos").dataset.classes) == 3
     assert "Warning" not in capsys.readouterr().err
 
 
@@ -278,7 +278,7 @@ def test_classes_may_have_such_words_in_their_names(capsys):
 def test_classes_that_lie_deeper_are_announced(folders, said, capsys):
     for folder in folders:
         write_folders(f"photos/{folder}")
-    open_feed(data_layer(), imageRoot="photos")
+    open_input(data_layer(), imageRoot="photos")
     assert said in capsys.readouterr().err
 
 

@@ -13,7 +13,7 @@ from sparkdl import Config
 from sparkdl.models.caffe.inference import Predictor
 from sparkdl.models.caffe.job_inputs import Inputs
 from sparkdl.models.caffe.planning import plan_inference
-from tests.models.caffe.inputs.test_batches import open_feed, read
+from tests.models.caffe.inputs.test_batches import open_input, read
 from tests.support import (
     BODY,
     assert_same_weights,
@@ -120,7 +120,7 @@ def test_subfolders_are_classes_and_litter_is_passed_over():
     for name in (".DS_Store", "cat/Thumbs.db", "cat/._00.jpg", "README", "dog/notes.txt"):
         Path("photos", name).write_text("x")
     os.symlink("..", "photos/cat/loop")
-    assert open_feed(data_layer(), imageRoot="photos").dataset.classes == ("cat", "dog", "emu")
+    assert open_input(data_layer(), imageRoot="photos").dataset.classes == ("cat", "dog", "emu")
     assert read(imageRoot="photos")[1].tolist() == sorted(LABELS)
 
 
@@ -207,18 +207,18 @@ def test_a_net_of_fixed_batch_scores_each_record_once():
 def test_mistakes_in_a_source(layer, expected):
     write_list()
     Path("mine.py").write_text(READER)
-    assert expected in refusal(open_feed, layer)
+    assert expected in refusal(open_input, layer)
 
 
 def test_mistakes_in_hdf5_files():
     layer = hdf5_layer()
-    assert 'Did you mean "label"?' in refusal(open_feed, layer.replace('"label"', '"labels"'))
+    assert 'Did you mean "label"?' in refusal(open_input, layer.replace('"label"', '"labels"'))
     with h5py.File("a.h5", "a") as file:
         del file["label"]
         file["label"] = [1]
-    assert '"label" in a.h5 is 1, but should be 20' in refusal(open_feed, layer)
+    assert '"label" in a.h5 is 1, but should be 20' in refusal(open_input, layer)
     Path("a.h5").write_text("junk")
-    assert "cannot read a.h5 as HDF5" in refusal(open_feed, layer)
+    assert "cannot read a.h5 as HDF5" in refusal(open_input, layer)
 
 
 def test_a_source_that_numbers_its_classes_otherwise_is_matched_by_name():
