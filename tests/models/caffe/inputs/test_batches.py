@@ -39,7 +39,7 @@ PLAIN = data_layer(transform="")
 def open_input(layer, **settings):
     write_project(layer, records=0)
     conf = Config(protoFile="solver.prototxt", **settings)
-    return Inputs(conf).net_input(files_of(conf).train_net(), True).feeds[0]
+    return Inputs(conf).feed(files_of(conf).train_net(), True).feeds[0]
 
 
 def read(layer=PLAIN, positions=None, threads=1, **settings):
