@@ -3,7 +3,7 @@
 From Spark 4.1 this is `arrow_udf`. Spark 4.0 has only `pandas_udf`, and pandas rounds whole
 numbers beside a null through floats, and takes NaN for null. So there, values travel in one of two
 forms. In the plain form, whole numbers and timestamps are text. In the exact form floats are too,
-which is slow, so it is used only where there is a NaN.
+which is slow, so it is used only where there is a NaN, or a null in an array of floats.
 """
 
 import operator
@@ -43,7 +43,7 @@ def with_batch_function(
         return frame.withColumn(name, _marked(udf, is_deterministic)(row))
     row_type = frame.select(*inputs).schema
     plain = _encoded(row, row_type, exact=False)
-    exact = F.when(_has_nan(row, row_type), _encoded(row, row_type, exact=True))
+    exact = F.when(_row_needs_exact(row, row_type), _encoded(row, row_type, exact=True))
     # A struct that is not an argument itself reaches pandas as dicts, and keeps its nulls.
     argument = F.struct(plain.alias("plain"), exact.alias("exact"))
     udf = _pandas_udf(function, row_type, result)
@@ -83,11 +83,11 @@ def _from_pandas(row_type: T.StructType, forms: pd.DataFrame) -> pa.RecordBatch:
         return _parsed(pa.array(values, text_type, from_pandas=True), row_type)
 
     rows = decoded(forms["plain"], exact=False)
-    has_nan = forms["exact"].notna().to_numpy()
-    if has_nan.any():
+    is_exact = forms["exact"].notna().to_numpy()
+    if is_exact.any():
         both = pa.concat_arrays([rows, decoded(forms["exact"], exact=True)])
         places = np.arange(len(rows))
-        rows = both.take(np.where(has_nan, places + len(rows), places))
+        rows = both.take(np.where(is_exact, places + len(rows), places))
     return pa.RecordBatch.from_struct_array(rows)
 
 
@@ -112,7 +112,7 @@ def _parsed(array: pa.Array, kind: T.DataType) -> pa.Array:
 
 def _to_pandas(result: T.StructType, batch: pa.RecordBatch) -> pd.DataFrame:
     rows = batch.to_struct_array()
-    exact = _contains_nan(rows)
+    exact = _batch_needs_exact(rows)
     values = rows.cast(to_arrow_type(_text_type(result, exact))).to_pandas()
     unused = pd.Series([None] * len(rows), dtype=object)
     if exact:
@@ -157,23 +157,30 @@ def _encoded(values: Column, kind: T.DataType, exact: bool) -> Column:
     return values.cast("string")
 
 
-def _has_nan(values: Column, kind: T.DataType) -> Column:
+def _row_needs_exact(values: Column, kind: T.DataType) -> Column:
     if _text_type(kind, exact=True) == _text_type(kind, exact=False):
         # The type has no floats.
         return F.lit(False)
+    if isinstance(kind, T.ArrayType) and isinstance(kind.elementType, _FLOATS):
+        return F.exists(values, lambda each: each.isNull() | F.isnan(each))
     if isinstance(kind, T.ArrayType):
-        return F.exists(values, lambda each: _has_nan(each, kind.elementType))
+        return F.exists(values, lambda each: _row_needs_exact(each, kind.elementType))
     if isinstance(kind, T.MapType):
-        in_keys = _has_nan(F.map_keys(values), T.ArrayType(kind.keyType))
-        return in_keys | _has_nan(F.map_values(values), T.ArrayType(kind.valueType))
+        in_keys = _row_needs_exact(F.map_keys(values), T.ArrayType(kind.keyType))
+        return in_keys | _row_needs_exact(F.map_values(values), T.ArrayType(kind.valueType))
     if isinstance(kind, T.StructType):
-        return reduce(operator.or_, (_has_nan(values[each.name], each.dataType) for each in kind))
+        return reduce(
+            operator.or_, (_row_needs_exact(values[each.name], each.dataType) for each in kind)
+        )
     return F.isnan(values)
 
 
-def _contains_nan(array: pa.Array) -> bool:
+def _batch_needs_exact(array: pa.Array) -> bool:
     if pa.types.is_list(array.type):
-        return _contains_nan(array.flatten())
+        items = array.flatten()
+        return (pa.types.is_floating(items.type) and items.null_count > 0) or _batch_needs_exact(
+            items
+        )
     if pa.types.is_struct(array.type):
-        return any(map(_contains_nan, array.flatten()))
+        return any(map(_batch_needs_exact, array.flatten()))
     return pa.types.is_floating(array.type) and bool(pc.any(pc.is_nan(array)).as_py())

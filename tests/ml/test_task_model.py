@@ -8,6 +8,7 @@ import time
 from datetime import datetime, timezone
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 from pyspark.errors import PythonException
@@ -157,6 +158,21 @@ def test_a_worker_loads_the_model_once_and_sees_only_the_input_columns(spark):
     assert len(loads) == len({load.split()[0] for load in loads}) < 12
 
 
+def test_wide_outputs_do_not_pile_up_in_a_worker(spark):
+    def wide(batch):
+        count = len(batch["id"])
+        return {
+            "wide": torch.ones(count, 25_088),
+            "rss": [psutil.Process().memory_info().rss] * count,
+        }
+
+    scored = TaskModel(task=Calling(wide), inputCols=["id"]).transform(spark.range(0, 4000, 1, 1))
+    floats, growth = scored.agg(F.sum(F.size("wide")), F.max("rss") - F.min("rss")).first()
+    assert floats == 4000 * 25_088
+    output_bytes = 4 * floats
+    assert growth < output_bytes / 4
+
+
 def test_types_come_from_the_first_good_rows_or_from_the_schema(spark, numbers):
     late = spark.range(0, 40, 1, 1).select(F.when(F.col("id") > 30, 1.0).alias("x"))
     model = TaskModel(task=Linear(), inputCols=["x"], onBadRecord="skip")
@@ -250,6 +266,14 @@ def test_a_dataframe_outlives_its_model_and_then_nothing_is_left(spark, numbers)
     while sent.exists() and time.monotonic() < deadline:
         collect_garbage()
     assert not sent.exists()
+
+
+def test_an_executor_imports_neither_spark_ml_nor_caffe():
+    program = (
+        "import sys, sparkdl.spark.task_function, sparkdl.spark.arrow_udfs; "
+        "assert not {'pyspark.ml', 'sparkdl.models.caffe'} & set(sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", program], check=True)
 
 
 @pytest.mark.slow
