@@ -136,7 +136,7 @@ class TaskModel(HasTask, Fitted, Model):
                 if types is not None:
                     self._recorded = (self._task(), types)
                     return
-        except SparkdlError as error:
+        except Exception as error:
             log.warning("the model is trained, but its transform may fail: %s", error)
 
     def _recorded_outputs(self) -> StructType | None:

@@ -63,7 +63,7 @@ def _arrow_udf(function: BatchFunction, result: T.StructType) -> Any:
         for batch in function(map(pa.RecordBatch.from_struct_array, structs)):
             yield batch.to_struct_array()
 
-    return F.arrow_udf(predict, result)
+    return F.arrow_udf(predict, result)  # type: ignore[attr-defined]
 
 
 def _pandas_udf(function: BatchFunction, row_type: T.StructType, result: T.StructType) -> Any:
