@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from sparkdl.config import Config
     from sparkdl.engine.task import Task
+    from sparkdl.engine.trainer import Trainer
     from sparkdl.errors import SparkdlError
     from sparkdl.models.caffe.layers.modules import register_layer
     from sparkdl.models.caffe.net.drawing import show_network
@@ -29,6 +30,7 @@ __all__ = [
     "SparkdlError",
     "Task",
     "TrainTrialSpec",
+    "Trainer",
     "register_layer",
     "show_df",
     "show_network",
@@ -46,6 +48,7 @@ _HOMES = {
     "Solver": "sparkdl.models.caffe.solver",
     "SparkdlError": "sparkdl.errors",
     "Task": "sparkdl.engine.task",
+    "Trainer": "sparkdl.engine.trainer",
     "register_layer": "sparkdl.models.caffe.layers.modules",
     "show_df": "sparkdl.spark.display",
     "show_network": "sparkdl.models.caffe.net.drawing",

@@ -167,6 +167,13 @@ def names(value: object) -> list[str]:
     return [name for name in stripped if name]
 
 
+def column_names(value: object) -> list[str]:
+    """Those in a list are taken as they are, since a column's name may begin with a space."""
+    if isinstance(value, Iterable) and not isinstance(value, str):
+        return [text(each) for each in value]
+    return names(value)
+
+
 def choice(*names: str) -> Callable[[object], str]:
     """Returns a converter that takes any of `names`, in upper or lower case."""
     return one_of({name.lower(): name for name in names})

@@ -7,7 +7,7 @@ from typing import Any
 from sparkdl.config.settings import above_zero, choice, names, number, positive, text, whole
 from sparkdl.errors import SettingError
 
-#: Sees each new row of the history, on the driver. If it returns True, the training stops.
+#: Sees each epoch's row of the history, on the driver. If it returns True, the training stops.
 Callback = Callable[[dict[str, Any]], object]
 
 
@@ -76,7 +76,7 @@ class TrainingOptions:
         positive, None, "Stop after this many epochs with no better score, and keep the best."
     )
     callbacks: Sequence[Callback] = _option(
-        _functions, [], "Functions that see each row of the history. True stops the training."
+        _functions, [], "Functions that see each epoch's scores. True stops the training."
     )
     seed: int = _option(_seed, 0, "Fixes fresh weights, the order and every draw.")
     checkpointDir: str | None = _option(

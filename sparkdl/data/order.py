@@ -64,7 +64,7 @@ class Order:
         size = blocks.records_per_block
         epoch, offset = divmod(position, blocks.count)
         if epoch != self._epoch:
-            starts = _permutation(blocks.block_count, seed, epoch, 0) * size
+            starts = permutation(blocks.block_count, seed, epoch, 0) * size
             self._windows = np.array_split(starts, -(-len(starts) // blocks.blocks_per_window))
             sizes = [np.minimum(size, blocks.count - each).sum() for each in self._windows]
             self._epoch = epoch
@@ -72,7 +72,7 @@ class Order:
         window = int(np.searchsorted(self._ends, offset, side="right"))
         records = (self._windows[window][:, None] + np.arange(size)).ravel()
         records = records[records < blocks.count]
-        self._records = records[_permutation(len(records), seed, epoch, window + 1)]
+        self._records = records[permutation(len(records), seed, epoch, window + 1)]
         self._start = epoch * blocks.count + int(self._ends[window]) - len(records)
 
 
@@ -89,5 +89,5 @@ def random_bits(count: int, *seed: int) -> Array:
     return bits
 
 
-def _permutation(count: int, *seed: int) -> Array:
+def permutation(count: int, *seed: int) -> Array:
     return np.argsort(random_bits(count, 0, *seed), kind="stable")

@@ -10,6 +10,9 @@ from torch.utils._pytree import tree_map
 
 from sparkdl.engine.seeds import mix_seed
 
+#: CUDA's codes for a busy or unavailable device, an uncorrectable ECC error and a launch failure.
+_CUDA_HARDWARE_FAULTS = (46, 214, 719)
+
 
 class Accelerator:
     """One device, with the precision that it computes in. This class is the CPU."""
@@ -55,6 +58,10 @@ class Accelerator:
         """`batch` is any nest of tensors and other values. Its tensors go to the device."""
         return batch
 
+    def is_hardware_fault(self, error: BaseException) -> bool:
+        """Whether the error comes from the device itself, so that a restart may get past it."""
+        return False
+
 
 class CudaAccelerator(Accelerator):
     is_asynchronous = True
@@ -91,6 +98,10 @@ class CudaAccelerator(Accelerator):
 
     def upload(self, batch: Any) -> Any:
         return tree_map(self._upload_value, batch)
+
+    def is_hardware_fault(self, error: BaseException) -> bool:
+        code = getattr(error, "error_code", None)
+        return isinstance(error, torch.AcceleratorError) and code in _CUDA_HARDWARE_FAULTS
 
     def _upload_value(self, value: Any) -> Any:
         if isinstance(value, Tensor):

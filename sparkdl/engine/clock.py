@@ -8,15 +8,19 @@ from sparkdl.report.timing import PHASES
 class Clock:
     """On a GPU these are the host's times, which show where it waits."""
 
-    def __init__(self, setup_s: float = 0) -> None:
-        self.seconds = dict.fromkeys(PHASES, 0.0) | {"setup": setup_s}
+    def __init__(self) -> None:
+        self.seconds = dict.fromkeys(PHASES, 0.0)
         self.restart()
+
+    def end_setup(self, began: float) -> None:
+        """`began` is the `time.monotonic()` at which the trainer's set-up began."""
+        self.seconds["setup"] = time.monotonic() - began
 
     def restart(self) -> None:
         self._last = time.perf_counter()
 
     def lap(self, phase: str) -> None:
-        """The time since the last lap was spent on `phase`."""
+        """Count the time since the last lap towards `phase`."""
         now = time.perf_counter()
         self.seconds[phase] += now - self._last
         self._last = now

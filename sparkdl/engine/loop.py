@@ -1,200 +1,123 @@
 """The training loop of one rank."""
 
 import os
-import time
-from collections.abc import Callable, Mapping
-from functools import partial
+from collections.abc import Callable
 
 import torch
 
-from sparkdl.arrays import Array
-from sparkdl.engine.accelerator import Accelerator
-from sparkdl.engine.clock import Clock
+from sparkdl.engine.checkpoint.base import Checkpointer
 from sparkdl.engine.meter import Meter
 from sparkdl.engine.strategies.base import Strategy
-from sparkdl.engine.strategies.parameter_server import Served
-from sparkdl.engine.strategies.synchronous import LocalSteps, Lockstep
-from sparkdl.engine.world import World
+from sparkdl.engine.timetable import Timetable
 from sparkdl.launch.allocator import keep_freed_memory
-from sparkdl.launch.protocol import Event, Rows
-from sparkdl.models.caffe.formats import caffe_pb2 as pb
-from sparkdl.models.caffe.jobs import TrainingJob
-from sparkdl.models.caffe.training.loader import TrainLoader
-from sparkdl.models.caffe.training.snapshots import SnapshotWriter
-from sparkdl.models.caffe.training.state import TrainingState
-from sparkdl.models.caffe.training.step import TrainStep
-from sparkdl.report.events import Note, Skipped, TrainerSummary
-
-Emit = Callable[[Event], object]
+from sparkdl.launch.protocol import Emit
+from sparkdl.report.events import TrainerSummary
 
 
 class TrainLoop:
-    """Every rank must make the same calls in the same order. Only rank 0 reports and saves."""
+    """Every rank makes the same calls in the same order. Only rank 0 reports and saves."""
 
     def __init__(
         self,
-        virtual_ranks: Mapping[int, TrainingJob],
-        parts: TrainingState,
-        world: World,
+        strategy: Strategy,
+        validate: Callable[[int], bool],
+        checkpointer: Checkpointer,
+        timetable: Timetable,
         emit: Emit,
-        began: float,
     ) -> None:
-        """`lanes` has the job for each of `world.lanes`. They differ only in their shards.
-
-        `began` is the `time.monotonic` at which the trainer's set-up began.
-        """
-        self._virtual_ranks, self._parts, self._world = virtual_ranks, parts, world
-        self._job = job = virtual_ranks[world.rank]
-        self._emit = emit if world.rank == 0 else lambda event: None
-        self.iteration = parts.first_iteration
-        self._meter = Meter(
-            job.solver,
-            parts.batch_size * job.solver.iter_size * world.virtual_world_size,
-            self.iteration,
-        )
-        self._validated = self._snapshotted = -1
-        for net in (parts.net, *(validator.net for validator in parts.validators)):
-            net.write = partial(_emit_note, self._emit)
-            net.send_rows_to(partial(_emit_rows, emit))
-        self._on_skip, self._emit_own = partial(_emit_skips, emit, set()), emit
-        self._stream = TrainLoader(virtual_ranks, parts, world, self._on_skip)
-        self._saver = SnapshotWriter(job, parts.net, parts.updater, emit)
+        """`validate` takes the iteration, and returns True if the training should end there."""
+        self._strategy = strategy
+        self._step = strategy.step
+        self._world = strategy.world
+        self._validate = validate
+        self._checkpointer = checkpointer
+        self._timetable = timetable
+        self._emit = emit
+        self._meter = Meter(timetable, strategy.step)
+        #: The iterations completed.
+        self.iteration = timetable.first_iteration
+        self._last_validated = -1
+        self._last_saved = -1
         keep_freed_memory()
-        # Hosts with different processors can draw different numbers from one seed.
-        world.share(parts.net.parameters())
-        self._clock = Clock(time.monotonic() - began)
-        self._stepper = TrainStep(
-            virtual_ranks, parts, world, self._stream, self._clock, self._meter.interval
-        )
-        self._strategy = _strategy(self._stepper, self.iteration)
 
-    def step(self, iterations: int, stop_asked: Callable[[], bool] | None = None) -> bool:
-        """Returns False if `stop_asked` ended it. With that, it takes snapshots by time too."""
-        end, stopped = self.iteration + iterations, False
-        self._clock.restart()
+    def train(self, stop_asked: Callable[[], bool]) -> bool:
+        """Train to the end. Returns False if `stop_asked` ended it sooner, with a checkpoint."""
+        finished = self.run_until(self._timetable.max_iteration, stop_asked)
+        self._step.stop_reading()
+        if finished and self._timetable.checkpoints_at_end and self._last_saved != self.iteration:
+            self.save()
+        self._checkpointer.wait()
+        return finished
+
+    def run_until(self, end: int, stop_asked: Callable[[], bool] | None = None) -> bool:
+        """With `stop_asked`, it also saves whenever the recovery interval has passed."""
+        stopped = False
+        self._step.clock.restart()
         try:
-            with (
-                Accelerator.of(self._world.device, self._job.devices.precision).settings(),
-                torch.enable_grad(),
-            ):
-                self._parts.net.train(self._job.train.net.state.phase == pb.TRAIN)
+            with self._world.accelerator.settings(), torch.enable_grad():
                 while self.iteration < end and not stopped:
-                    self._validate_if_due()
-                    stopped = self._run_to_pause(end, stop_asked if self._world.rank == 0 else None)
+                    if self.validate_if_due():
+                        break
+                    self._step.begin()
+                    pause = self._timetable.next_pause(self.iteration, end)
+                    while self.iteration < pause and not stopped:
+                        stopped = self._advance(pause, end, stop_asked)
         except BaseException:
             # An interrupted iteration has taken batches that it must read again.
-            self._stream.close()
-            self._stepper.rewind(self.iteration)
+            self._step.stop_reading()
+            self._step.position = self.iteration
             raise
         finally:
-            self._saver.wait()
-        self._account()
+            self._checkpointer.wait()
+        self._emit(self._summary())
         return not stopped
 
-    def solve(self, stop_asked: Callable[[], bool]) -> bool:
-        """Train to `max_iter`, and save. Returns False if it stopped, with a snapshot, before."""
-        solver = self._job.solver
-        finished = self.step(solver.max_iter - self.iteration, stop_asked)
-        self._stream.close()
-        if not finished:
+    def validate_if_due(self) -> bool:
+        """Returns True if the training should end."""
+        is_new = self._last_validated != self.iteration
+        if not (is_new and self._timetable.validates_at(self.iteration)):
             return False
-        if self._world.rank == 0:
-            if solver.snapshot_after_train and self._snapshotted != self.iteration:
-                self._snapshot()
-            self._saver.save_model(self.iteration)
-        with Accelerator.of(self._world.device, self._job.devices.precision).settings():
-            self._validate_if_due()
-        return True
+        ends = self._validate(self.iteration)
+        self._last_validated = self.iteration
+        return ends
 
-    def snapshot(self) -> str:
-        """Returns the state's path, once it is written."""
-        path = self._snapshot()
-        self._saver.wait()
-        return path
-
-    def _snapshot(self, temporary: bool = False) -> str:
-        if self._world.rank:
-            return ""
+    def save(self, temporary: bool = False) -> None:
+        """Begin to write a checkpoint. A temporary one is only for recovery."""
         if not temporary:
-            self._snapshotted = self.iteration
-        read = self._stream.records_read(self.iteration)
-        history, current_step = self._strategy.solver_state()
-        return self._saver.snapshot(self.iteration, current_step, read, temporary, history)
+            self._last_saved = self.iteration
+        if self._world.rank == 0:
+            self._checkpointer.save(self.iteration, self._strategy.optimizer_state(), temporary)
 
-    def _run_to_pause(self, end: int, stop_asked: Callable[[], bool] | None) -> bool:
-        """As far as the next validation, snapshot or `end`. Returns whether it was stopped."""
-        solver = self._job.solver
-        intervals = (solver.snapshot, solver.test_interval if self._parts.validators else 0)
-        pause = min([end, *((self.iteration // each + 1) * each for each in intervals if each)])
-        while self.iteration < pause:
-            self._clock.lap("other")
-            self._meter.begin_step()
-            self.iteration, loss, rate = self._strategy.advance(self.iteration, pause)
-            paused = self.iteration == pause
-            stopping = bool(stop_asked and self.iteration < end and stop_asked())
-            saving = stopping or (paused and _is_multiple(self.iteration, solver.snapshot))
-            # A server's iteration may stand still, and a lasting snapshot may have its name.
-            moved = self.iteration > max(self._snapshotted, self._parts.first_iteration)
-            overdue = bool(stop_asked) and moved and self._saver.is_overdue
-            if progress := self._meter.end_step(
-                self.iteration, loss, rate, paused or saving or overdue
-            ):
-                self._emit(progress)
-            self._clock.lap("updates")
-            if saving or overdue:
-                self._snapshot(temporary=not saving)
-            if stopping:
-                return True
-        return False
+    def _advance(self, pause: int, end: int, stop_asked: Callable[[], bool] | None) -> bool:
+        """Take one step, and then report and save as is due. Returns True if it must stop."""
+        self._step.clock.lap("other")
+        self._meter.begin_step()
+        self.iteration, loss, rate = self._strategy.advance(self.iteration, pause)
 
-    def _account(self) -> None:
-        world, batches = self._world, self._stepper.batches
-        # Its own shards, or its part of a source that all read in place.
-        feeds = [feed for job in self._virtual_ranks.values() for feed in job.train.feeds[:1]]
-        records = sum(
-            len(each.dataset) / (1 if each.whole else world.virtual_world_size) for each in feeds
+        paused = self.iteration == pause
+        is_watched = stop_asked is not None and self._world.rank == 0
+        stopping = is_watched and self.iteration < end and bool(stop_asked and stop_asked())
+        saving = stopping or (paused and self._timetable.checkpoints_at(self.iteration))
+        overdue = is_watched and self._has_unsaved_work() and self._checkpointer.is_overdue
+        progress = self._meter.end_step(self.iteration, loss, rate, paused or saving or overdue)
+        if progress and self._world.rank == 0:
+            self._emit(progress)
+        self._step.clock.lap("updates")
+        if saving or overdue:
+            self.save(temporary=not saving)
+        return stopping
+
+    def _has_unsaved_work(self) -> bool:
+        """Under a parameter server, a step may leave the iteration where it was."""
+        return self.iteration > max(self._last_saved, self._timetable.first_iteration)
+
+    def _summary(self) -> TrainerSummary:
+        return TrainerSummary(
+            rank=self._world.rank,
+            host=os.uname().nodename,
+            batches=self._step.batches,
+            epochs=self._step.epochs,
+            bytes_sent=self._world.traffic.sent,
+            dropped_pushes=self._strategy.dropped_pushes,
+            seconds=dict(self._step.clock.seconds),
         )
-        epochs = batches * self._parts.batch_size / records if records else 0
-        host, seconds = os.uname().nodename, dict(self._clock.seconds)
-        sent, dropped = world.traffic.sent, self._strategy.dropped
-        self._emit_own(TrainerSummary(world.rank, host, batches, epochs, sent, dropped, seconds))
-
-    def _validation_is_due(self) -> bool:
-        solver = self._job.solver
-        return (
-            _is_multiple(self.iteration, solver.test_interval)
-            and (self.iteration > 0 or solver.test_initialization)
-            and self._validated != self.iteration
-        )
-
-    def _validate_if_due(self) -> None:
-        if self._validation_is_due():
-            for validator in self._parts.validators:
-                self._emit(
-                    validator.run(self.iteration, self._virtual_ranks, self._world, self._on_skip)
-                )
-            self._validated = self.iteration
-
-
-def _emit_note(emit: Emit, text: str) -> None:
-    emit(Note(text))
-
-
-def _emit_rows(emit: Emit, path: str, rows: Mapping[str, Array]) -> None:
-    emit(Rows.of(path, rows))
-
-
-def _emit_skips(emit: Emit, seen: set[str], causes: Mapping[str, str]) -> None:
-    if new := {place: cause for place, cause in causes.items() if place not in seen}:
-        seen.update(new)
-        emit(Skipped(new))
-
-
-def _strategy(stepper: TrainStep, iteration: int) -> Strategy:
-    if stepper.job.sync.update_type != "BSP":
-        return Served(stepper, iteration)
-    return LocalSteps(stepper) if stepper.job.sync.steps_locally else Lockstep(stepper)
-
-
-def _is_multiple(iteration: int, interval: int) -> bool:
-    return interval > 0 and iteration % interval == 0

@@ -7,68 +7,75 @@ from collections import deque
 import torch
 from torch import Tensor
 
+from sparkdl.engine.step import TrainStep
+from sparkdl.engine.timetable import Timetable
 from sparkdl.errors import SparkdlError
-from sparkdl.models.caffe.formats import caffe_pb2 as pb
 from sparkdl.report.events import Progress
 
+#: Between two reports, a progress bar is updated this often.
 _TICK_S = 0.25
 
 
 class Meter:
     """A GPU's losses reach the host only when there is something to report."""
 
-    def __init__(
-        self, solver: pb.SolverParameter, images_per_iteration: int, iteration: int
-    ) -> None:
-        self._iteration = iteration
-        self._solver, self._images = solver, images_per_iteration
-        self.interval = solver.display or max(1, solver.max_iter // 100)
+    def __init__(self, timetable: Timetable, step: TrainStep) -> None:
+        self._timetable = timetable
+        self._step = step
+        self._iteration = timetable.first_iteration
         self._unread: list[Tensor] = []
-        self._recent: deque[float] = deque(maxlen=solver.average_loss)
-        # Since the last milestone: iterations, and the time that they took.
-        self._steps, self._seconds = 0, 0.0
-        self._began = self._ticked = time.perf_counter()
+        self._recent: deque[float] = deque(maxlen=timetable.averaged_losses)
+        # These two count from the last milestone.
+        self._iterations = 0
+        self._seconds = 0.0
+        self._step_began = time.perf_counter()
+        self._last_reported = self._step_began
 
     def begin_step(self) -> None:
-        self._began = time.perf_counter()
+        self._step_began = time.perf_counter()
 
     def end_step(self, iteration: int, loss: Tensor, rate: float, pausing: bool) -> Progress | None:
-        """`pausing` says that a validation, a snapshot or the caller comes next."""
+        """`pausing` says that a validation, a checkpoint or the caller comes next."""
         self._unread.append(loss)
-        # With a parameter server, one step of this trainer's may span any number of iterations.
-        before, self._iteration = self._iteration, iteration
-        milestone = (
-            iteration // self.interval > before // self.interval
-            or iteration == self._solver.max_iter
-        )
-        due = milestone or self._began - self._ticked > _TICK_S
-        if due or pausing or loss.device.type == "cpu":
-            self._read_losses(iteration)
+        before = self._iteration
+        self._iteration = iteration
+        is_milestone = self._timetable.reports_between(before, iteration)
+        is_due = is_milestone or self._step_began - self._last_reported > _TICK_S
+        if is_due or pausing or not self._step.world.accelerator.is_asynchronous:
+            self._read_losses()
         now = time.perf_counter()
-        self._steps += iteration - before
-        self._seconds += now - self._began
-        if not due:
+        self._iterations += iteration - before
+        self._seconds += now - self._step_began
+        if not is_due:
             return None
-        speed = self._steps * self._images / self._seconds
-        self._ticked = now
-        if milestone:
-            self._steps, self._seconds = 0, 0.0
-        return Progress(iteration, sum(self._recent) / len(self._recent), rate, speed, milestone)
+        speed = self._iterations * self._timetable.records_per_iteration / self._seconds
+        self._last_reported = now
+        if is_milestone:
+            self._iterations = 0
+            self._seconds = 0.0
+        return Progress(
+            iteration=iteration,
+            loss=sum(self._recent) / len(self._recent),
+            rate=rate,
+            images_per_s=speed,
+            milestone=is_milestone,
+            epoch=self._timetable.epoch_at(iteration),
+            logged=self._step.take_logged() if is_milestone else {},
+        )
 
-    def _read_losses(self, iteration: int) -> None:
-        losses, self._unread = torch.stack(self._unread).tolist(), []
-        for at, loss in enumerate(losses, iteration - len(losses) + 1):
-            check_loss(loss, at)
+    def _read_losses(self) -> None:
+        losses = torch.stack(self._unread).tolist()
+        self._unread = []
+        for iteration, loss in enumerate(losses, self._iteration - len(losses) + 1):
+            check_loss(loss, iteration, self._step.divergence_advice)
         self._recent.extend(losses)
 
 
-def check_loss(loss: float, iteration: int) -> None:
+def check_loss(loss: float, iteration: int, advice: str) -> None:
     if not math.isfinite(loss):
-        raise diverged(f"the loss became {'NaN' if math.isnan(loss) else 'infinite'}", iteration)
+        value = "NaN" if math.isnan(loss) else "infinite"
+        raise diverged(f"the loss became {value}", iteration, advice)
 
 
-def diverged(what: str, iteration: int) -> SparkdlError:
-    return SparkdlError(
-        f"{what} at iteration {iteration}, so training stopped. Earlier models and snapshots are "
-        "untouched. Lower base_lr, set clip_gradients, or check the data's scale and values."
-    )
+def diverged(what: str, iteration: int, advice: str) -> SparkdlError:
+    return SparkdlError(f"{what} at iteration {iteration}, so training stopped. {advice}")

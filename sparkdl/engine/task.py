@@ -10,6 +10,13 @@ from sparkdl.data.collate import default_collate
 from sparkdl.engine.freezing import freeze
 from sparkdl.errors import SparkdlError
 
+_METHODS = {
+    "model": "model(self), which returns a torch module",
+    "loss": "loss(self, model, batch), which returns the batch's mean loss",
+    "predict": "predict(self, model, batch), which returns a dict of output columns",
+    "evaluate": "evaluate(self, model, batch, metrics), which updates its metrics",
+}
+
 
 class Task:
     """A model, with its loss and its predictions. Subclass it, and override what you need.
@@ -30,15 +37,15 @@ class Task:
 
     def model(self) -> nn.Module:
         """Make the module. This runs on the driver and on each trainer, with the same seed."""
-        raise self._lacks("model(self)", "returns a torch module")
+        raise _lacks(self, "model")
 
     def loss(self, model: Any, batch: Any) -> Tensor | Mapping[str, Any]:
         """The mean loss of the batch's rows, or a dict of that as "loss" and more to log."""
-        raise self._lacks("loss(self, model, batch)", "returns the batch's mean loss")
+        raise _lacks(self, "loss")
 
     def predict(self, model: Any, batch: Any) -> Mapping[str, Any]:
         """For each output column, a tensor or a list with one entry for each row."""
-        raise self._lacks("predict(self, model, batch)", "returns a dict of output columns")
+        raise _lacks(self, "predict")
 
     def collate(self, rows: pa.RecordBatch, training: bool) -> Any:
         """Turn rows into a batch, which is any nest of tensors and other values."""
@@ -57,11 +64,6 @@ class Task:
 
     def evaluate(self, model: Any, batch: Any, metrics: Mapping[str, Any]) -> None:
         """Update the metrics from one validation batch."""
-        if metrics:
-            raise self._lacks("evaluate(self, model, batch, metrics)", "updates its metrics")
-
-    def _lacks(self, method: str, purpose: str) -> SparkdlError:
-        return SparkdlError(f"{type(self).__name__} needs a method {method}, which {purpose}.")
 
 
 class BuiltInTask(Task):
@@ -91,6 +93,22 @@ class BuiltInTask(Task):
 def overrides(task: Task, method: str) -> bool:
     """Whether the task has its own version of one of Task's methods."""
     return getattr(getattr(task, method), "__func__", None) is not getattr(Task, method)
+
+
+def require_method(task: Task, method: str) -> None:
+    if not overrides(task, method):
+        raise _lacks(task, method)
+
+
+def freeze_layers(task: Task, model: nn.Module, patterns: Sequence[str]) -> list[nn.Module]:
+    """Apply frozenLayers. Returns the submodules that stay in evaluation mode."""
+    return (
+        task.freeze(model, patterns) if isinstance(task, BuiltInTask) else freeze(model, patterns)
+    )
+
+
+def _lacks(task: Task, method: str) -> SparkdlError:
+    return SparkdlError(f"{type(task).__name__} needs a method {_METHODS[method]}.")
 
 
 def require_task(value: object) -> Task:

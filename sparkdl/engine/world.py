@@ -1,65 +1,96 @@
 """A trainer's place among the others, and the collective operations between them."""
 
-import os
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import timedelta
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from sparkdl.launch.addresses import Network, interface_of
+from sparkdl.engine.accelerator import Accelerator
 from sparkdl.launch.failures import PeerError
 from sparkdl.launch.protocol import Heartbeat
 
-#: The driver keeps the time, since it can tell a slow trainer from a lost one, and name it.
-PATIENCE = timedelta(days=14)
+T = TypeVar("T")
+
+#: torch must never time out. The driver keeps the time, since it can tell a slow trainer from a
+#: lost one, and name it.
+COLLECTIVE_TIMEOUT = timedelta(days=14)
+#: Tensors below this size are broadcast together.
+_SMALL_BYTES = 1 << 16
 
 
 @dataclass
 class Traffic:
-    #: In bytes.
+    #: The bytes of gradients and weights that this trainer has sent. They are computed from the
+    #: sizes of the tensors, and not measured on the network.
     sent: int = 0
 
 
 @dataclass(frozen=True)
 class World:
-    """Every rank must call `sum` and `share` in the same order."""
+    """Every rank must call the collective methods in the same order."""
 
-    device: torch.device
+    accelerator: Accelerator
     rank: int = 0
     size: int = 1
-    #: The trainers that the job asked for. If fewer are left, they share out those ones' batches.
+    #: The trainers that the job asked for. If fewer are left, each does the work of several.
     virtual_world_size: int = 1
     heartbeat: Heartbeat = field(default_factory=Heartbeat)
     traffic: Traffic = field(default_factory=Traffic)
 
     @property
+    def device(self) -> torch.device:
+        return self.accelerator.device
+
+    @property
     def virtual_ranks(self) -> range:
-        """The planned trainers whose work this one does."""
+        """The ranks of the planned world whose work this trainer does."""
         return range(self.rank, self.virtual_world_size, self.size)
 
     def sum(self, tensor: Tensor) -> None:
+        """Replace `tensor` with its sum over all ranks."""
         if self.size > 1:
             with self.waiting():
                 dist.all_reduce(tensor)
-            self.count_ring(tensor.nbytes)
+            self.count_all_reduce(tensor.nbytes)
 
-    def count_ring(self, size: int) -> None:
-        """Counts what a ring sends from each trainer to sum `size` bytes."""
+    def count_all_reduce(self, size: int) -> None:
+        """Count what a ring sends from each trainer in order to sum `size` bytes."""
         self.traffic.sent += 2 * size * (self.size - 1) // self.size
 
     def share(self, tensors: Iterable[Tensor]) -> None:
         """Give every rank the values of rank 0."""
-        for tensor in tensors if self.size > 1 else ():
+        if self.size == 1:
+            return
+        small: dict[object, list[Tensor]] = defaultdict(list)
+        for tensor in (each.detach() for each in tensors):
+            if tensor.nbytes < _SMALL_BYTES or not tensor.is_contiguous():
+                small[tensor.dtype, tensor.device].append(tensor)
+            else:
+                self._broadcast(tensor)
+        for group in small.values():
+            joined = torch.cat([each.reshape(-1) for each in group])
+            self._broadcast(joined)
+            parts = joined.split([each.numel() for each in group])
+            for tensor, part in zip(group, parts, strict=True):
+                tensor.copy_(part.view(tensor.shape))
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's `value`, in rank order. It is pickled, so its tensors belong on the CPU."""
+        values: list[Any] = [value] * self.size
+        if self.size > 1:
             with self.waiting():
-                dist.broadcast(tensor.detach(), 0)
+                dist.all_gather_object(values, value)
+        return values
 
     @contextmanager
     def waiting(self) -> Iterator[None]:
-        """Time spent in here is some other trainer's doing."""
+        """Inside, this trainer waits for the others, so a delay or an error is their doing."""
         self.heartbeat.waiting = True
         try:
             yield
@@ -69,31 +100,7 @@ class World:
             self.heartbeat.tick()
             self.heartbeat.waiting = False
 
-
-def open_rendezvous(address: str, network: Network) -> dist.TCPStore:
-    """Rank 0's store. On its own, torch would listen on every interface."""
-    server = network.listen(address)
-    port, timeout = server.getsockname()[1], PATIENCE
-    return dist.TCPStore(
-        address, port, None, True, timeout, wait_for_workers=False, master_listen_fd=server.detach()
-    )
-
-
-def join(
-    world: World,
-    backend: str,
-    address: str,
-    store: dist.TCPStore | tuple[str, int],
-    network: Network,
-) -> None:
-    """Join the process group, over the interface that has `address`."""
-    if name := interface_of(address):
-        for variable, value in (("GLOO_SOCKET_IFNAME", name), ("NCCL_SOCKET_IFNAME", f"={name}")):
-            if network.interface or variable not in os.environ:
-                os.environ[variable] = value
-    with world.waiting():
-        if isinstance(store, tuple):
-            store = dist.TCPStore(store[0], store[1], timeout=PATIENCE)
-        dist.init_process_group(
-            backend, store=store, rank=world.rank, world_size=world.size, timeout=PATIENCE
-        )
+    def _broadcast(self, tensor: Tensor) -> None:
+        with self.waiting():
+            # As bytes, since the back ends lack some of torch's types.
+            dist.broadcast(tensor.view(-1).view(torch.uint8), 0)

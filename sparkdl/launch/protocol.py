@@ -2,7 +2,7 @@
 
 import io
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, fields
 from multiprocessing.connection import Connection
@@ -66,13 +66,14 @@ class Stop:
 
 @dataclass(frozen=True)
 class Saved:
-    """A snapshot or, with no `state`, the final model."""
+    """A checkpoint or, with no `state`, the final model."""
 
     iteration: int
-    as_hdf5: bool
+    #: That of `model`: "protobuf", "hdf5" or "safetensors".
+    format: str
     model: bytes
     state: bytes | None = None
-    #: It is only for recovery, and the next snapshot replaces it.
+    #: It is only for recovery, and the next checkpoint replaces it.
     temporary: bool = False
 
 
@@ -116,6 +117,7 @@ class Failed:
 
 #: What a program may send to its client. An event is a dataclass of JSON values and of bytes.
 Event: TypeAlias = Progress | Validation | Note | Skipped | TrainerSummary | Saved | Rows
+Emit: TypeAlias = Callable[[Event], object]
 Message: TypeAlias = Event | Joined | Begin | Arrived | Answer | Heartbeat | Stop | Done | Failed
 _KINDS = {kind.__name__: kind for kind in get_args(Message)}
 _MAX_PAYLOADS = max(len(fields(kind)) for kind in _KINDS.values())

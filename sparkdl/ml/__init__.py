@@ -3,6 +3,7 @@
 from sparkdl.ml.classification import ImageClassifier, ImageClassifierModel
 from sparkdl.ml.estimator import TorchEstimator, TorchModel
 from sparkdl.ml.features import ImageFeaturizer
+from sparkdl.ml.task_estimator import TaskEstimator
 from sparkdl.ml.task_model import TaskModel
 from sparkdl.ml.version_1 import register_old_names
 
@@ -10,6 +11,7 @@ __all__ = [
     "ImageClassifier",
     "ImageClassifierModel",
     "ImageFeaturizer",
+    "TaskEstimator",
     "TaskModel",
     "TorchEstimator",
     "TorchModel",

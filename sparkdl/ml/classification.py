@@ -16,8 +16,8 @@ from sparkdl.data.labels import Classes, sorted_classes
 from sparkdl.errors import SettingError, SparkdlError
 from sparkdl.ml.backbones import image_net
 from sparkdl.ml.columns import present_values, require_fittable, require_frame
-from sparkdl.ml.fitting import LOSS, fit
 from sparkdl.ml.images import HasImageModel, ReadsImages
+from sparkdl.ml.net_fitting import LOSS, fit
 from sparkdl.ml.params import Stage, Supervised, param
 from sparkdl.ml.persistence import Persistent
 from sparkdl.ml.udf import apply_net

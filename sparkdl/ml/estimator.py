@@ -35,7 +35,6 @@ from sparkdl.ml.columns import (
     require_frame,
     value_shape,
 )
-from sparkdl.ml.fitting import LOSS, fit
 from sparkdl.ml.modules import (
     MODULE,
     first_tensor,
@@ -44,6 +43,7 @@ from sparkdl.ml.modules import (
     module_net,
     weights_of,
 )
+from sparkdl.ml.net_fitting import LOSS, fit
 from sparkdl.ml.params import Supervised, anything, param
 from sparkdl.ml.persistence import Persistent
 from sparkdl.ml.udf import apply_net

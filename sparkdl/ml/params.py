@@ -105,7 +105,7 @@ def _add_accessors(cls: type, name: str) -> None:
 class Training(Stage):
     """The Params of every estimator."""
 
-    _settings = (*RUNNING, *TRAINING)
+    _settings: tuple[str, ...] = (*RUNNING, *TRAINING)
     _options = tuple(OPTIONS)
 
     def _training_options(self) -> TrainingOptions:

@@ -1,7 +1,6 @@
 """TaskModel, which adds a task's predictions to a DataFrame."""
 
 import hashlib
-from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from pyspark.errors import PySparkException
@@ -10,9 +9,9 @@ from pyspark.sql import DataFrame
 from pyspark.sql.types import StructType
 
 from sparkdl import pickling
-from sparkdl.config.settings import names, text
+from sparkdl.config.settings import column_names
 from sparkdl.engine.bundle import TaskBundle
-from sparkdl.engine.prediction import check_predict, copied_predictor
+from sparkdl.engine.prediction import copied_predictor
 from sparkdl.engine.task import Task, overrides, require_task
 from sparkdl.errors import SettingError, SparkdlError, first_line, format_names
 from sparkdl.logs import log
@@ -28,15 +27,6 @@ if TYPE_CHECKING:
     from sparkdl.ml.fitting import Fit
     from sparkdl.spark.evaluated import EvaluatedFrame
 
-__all__ = ["HasTask", "TaskModel", "check_predict"]
-
-
-def column_names(value: object) -> list[str]:
-    """Those in a list are taken as they are, since a column's name may begin with a space."""
-    if isinstance(value, Iterable) and not isinstance(value, str):
-        return [text(each) for each in value]
-    return names(value)
-
 
 def _schema(value: object) -> str | StructType:
     """DDL is parsed later, since that needs a session. A dict is a StructType as it was saved."""
@@ -50,7 +40,7 @@ def _schema(value: object) -> str | StructType:
 class HasTask(Applies, Persistent):
     """The Params that TaskModel shares with the estimator that fits it."""
 
-    _options = ("seed",)
+    _options: tuple[str, ...] = ("seed",)
 
     task = param("task", "An instance of a subclass of sparkdl.Task.", require_task)
     inputCols = param("inputCols", "The columns that the task's batches hold.", column_names)

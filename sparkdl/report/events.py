@@ -1,6 +1,6 @@
 """What a training run reports, as plain values that can cross to the driver as JSON."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
@@ -21,6 +21,13 @@ class Plan:
     virtual_world_size: int = 1
     #: How they exchange, unless it is the default.
     sync: str = ""
+    #: Set for a task, which trains in epochs of rows and never repeats one to fill a batch.
+    iterations_per_epoch: int | None = None
+
+    @property
+    def global_batch(self) -> int:
+        trainers = max(self.virtual_world_size, len(self.devices))
+        return self.batch_size * self.iter_size * trainers
 
 
 @dataclass(frozen=True)
@@ -30,8 +37,11 @@ class Progress:
     loss: float
     rate: float
     images_per_s: float
-    #: True at the solver's `display` interval and at the end, and False for a tick in between.
+    #: True for a report that the history keeps, and False for a progress bar's tick in between.
     milestone: bool
+    #: For a task: the epochs completed, and the means of the further values that its loss gives.
+    epoch: float | None = None
+    logged: dict[str, float] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -42,6 +52,8 @@ class Validation:
     scores: dict[str, list[float]]
     #: The weighted sum of its losses, if the solver sets `test_compute_loss`.
     loss: float | None
+    #: For a task, the epochs completed.
+    epoch: float | None = None
 
 
 @dataclass(frozen=True)

@@ -13,12 +13,19 @@ class History(Sequence[dict[str, Any]]):
     """One dict for each iteration at which the run reported or validated, in order.
 
     Its keys are `iteration`, `loss`, `rate`, `imagesPerSecond` and `validation`, which is
-    {blob: [mean, ...]} for the first test net. What was not measured there is None.
+    {name: [value, ...]}. What was not measured there is None. A task's rows also have `epoch`, and
+    `logged`, which has the further values that its loss gives.
     """
 
     def __init__(self) -> None:
         self._rows: list[dict[str, Any]] = []
         self._trainers: dict[int, dict[str, Any]] = {}
+        self._best_iteration: int | None = None
+
+    @property
+    def best(self) -> dict[str, Any] | None:
+        """Under `monitor` or `patience`, the row of the epoch whose weights were kept."""
+        return next((row for row in self._rows if row["iteration"] == self._best_iteration), None)
 
     @property
     def trainers(self) -> list[dict[str, Any]]:
@@ -37,13 +44,17 @@ class History(Sequence[dict[str, Any]]):
 
     def to_json(self) -> dict[str, Any]:
         """Values for Python's json module, which keeps NaN and the infinities."""
-        return copy.deepcopy({"rows": self._rows, "trainers": list(self._trainers.values())})
+        trainers = list(self._trainers.values())
+        return copy.deepcopy(
+            {"rows": self._rows, "trainers": trainers, "best": self._best_iteration}
+        )
 
     @classmethod
     def from_json(cls, values: Mapping[str, Any]) -> "History":
         history = cls()
         history._rows = list(values["rows"])
         history._trainers = {row["rank"]: row for row in values["trainers"]}
+        history._best_iteration = values.get("best")
         return history
 
     def __len__(self) -> int:
@@ -58,7 +69,7 @@ class History(Sequence[dict[str, Any]]):
     def __repr__(self) -> str:
         return "History([" + "".join(f"\n  {row!r}," for row in self._rows) + "])"
 
-    def _account(self, event: TrainerSummary) -> None:
+    def _add_summary(self, event: TrainerSummary) -> None:
         self._trainers[event.rank] = {
             "rank": event.rank,
             "host": event.host,
@@ -69,6 +80,9 @@ class History(Sequence[dict[str, Any]]):
             "seconds": event.seconds,
         }
 
+    def _mark_best(self, iteration: int) -> None:
+        self._best_iteration = iteration
+
     def _rewind(self, iteration: int) -> None:
         self._trainers.clear()
         self._rows = [row for row in self._rows if row["iteration"] <= iteration]
@@ -78,7 +92,12 @@ class History(Sequence[dict[str, Any]]):
             blank = dict.fromkeys(("loss", "rate", "imagesPerSecond", "validation"))
             self._rows.append({"iteration": event.iteration, **blank})
         row = self._rows[-1]
+        if event.epoch is not None:
+            row["epoch"] = event.epoch
+            row.setdefault("logged", {})
         if isinstance(event, Progress):
+            if event.logged:
+                row["logged"] = event.logged
             row.update(loss=event.loss, rate=event.rate, imagesPerSecond=event.images_per_s)
         else:
             # Blobs of further test nets are told apart as Caffe's log does it: "#1/accuracy".

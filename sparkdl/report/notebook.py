@@ -29,7 +29,9 @@ class NotebookBar:
     """Has as much of tqdm's interface as progress uses."""
 
     def __init__(self, total: int, initial: int) -> None:
-        self.n, self._total, self._output = initial, total, LiveOutput()
+        self.n = initial
+        self._total = total
+        self._output = LiveOutput()
         self.set_description_str("")
 
     def update(self, count: int) -> None:

@@ -8,7 +8,10 @@ from typing import Any
 from sparkdl.extras import require_extra
 from sparkdl.report.pages import Markup
 
-TRAINING, VALIDATION = "#2563c9", "#d9730d"
+TRAINING = "#2563c9"
+VALIDATION = "#d9730d"
+
+Points = list[tuple[int, float]]
 
 
 def new_figure(panels: int, feature: str) -> tuple[Any, list[Any]]:
@@ -39,46 +42,52 @@ def as_image(figure: Any) -> Markup:
 
 
 def plot_history(rows: Sequence[Mapping[str, Any]]) -> Any:
-    """Panels for the loss, each validation score that is one number, the rate and the speed."""
-    panels: dict[str, dict[str, list[tuple[int, float]]]] = {"loss": {}}
-    for row in rows:
-        for name, values in (row["validation"] or {}).items():
-            if len(values) == 1:
-                panels.setdefault(name, {}).setdefault("validation", []).append(
-                    (row["iteration"], values[0])
-                )
-    for key, title in (
-        ("loss", "loss"),
-        ("rate", "learning rate"),
-        ("imagesPerSecond", "images a second"),
-    ):
-        points = [(row["iteration"], row[key]) for row in rows if row[key] is not None]
-        panels.setdefault(title, {})["training"] = points
-    figure, axes = new_figure(len(panels), "Plotting")
-    for each, (title, lines) in zip(axes, panels.items(), strict=True):
+    """Panels for the loss, each other value that is one number, the rate and the speed."""
+    speed_title = "rows a second" if any("epoch" in row for row in rows) else "images a second"
+    panels = _panels(rows, speed_title)
+    figure, all_axes = new_figure(len(panels), "Plotting")
+    for axes, (title, lines) in zip(all_axes, panels.items(), strict=True):
         for name, points in sorted(lines.items()):
-            colour, marker = (
-                (VALIDATION, "o")
-                if name == "validation"
-                else (TRAINING, "o" if len(points) < 3 else "")
-            )
-            each.plot(
+            is_validation = name == "validation"
+            axes.plot(
                 [x for x, _ in points],
                 [y for _, y in points],
-                color=colour,
-                marker=marker,
+                color=VALIDATION if is_validation else TRAINING,
+                marker="o" if is_validation or len(points) < 3 else "",
                 markersize=4,
                 label=name,
             )
-        each.set_title(
-            title if "training" in lines else f"validation {title}", loc="left", parse_math=False
-        )
-        if each is not axes[0]:
-            each.sharex(axes[0])
-        each.set_xlabel("iteration")
-        each.locator_params("x", integer=True)
-        if title == "images a second":
-            each.set_ylim(bottom=0)
+        shown_title = title if "training" in lines else f"validation {title}"
+        axes.set_title(shown_title, loc="left", parse_math=False)
+        if axes is not all_axes[0]:
+            axes.sharex(all_axes[0])
+        axes.set_xlabel("iteration")
+        axes.locator_params("x", integer=True)
+        if title == speed_title:
+            axes.set_ylim(bottom=0)
         if len(lines) > 1:
-            each.legend(frameon=False)
+            axes.legend(frameon=False)
     return figure
+
+
+def _panels(rows: Sequence[Mapping[str, Any]], speed_title: str) -> dict[str, dict[str, Points]]:
+    """By each panel's title, its lines "training" and "validation"."""
+    panels: dict[str, dict[str, Points]] = {"loss": {}}
+
+    def add(title: str, line: str, iteration: int, value: float) -> None:
+        panels.setdefault(title, {}).setdefault(line, []).append((iteration, value))
+
+    for row in rows:
+        for name, values in (row["validation"] or {}).items():
+            if len(values) == 1:
+                add(name, "validation", row["iteration"], values[0])
+        for name, value in row.get("logged", {}).items():
+            add(name, "training", row["iteration"], value)
+    for key, title in {
+        "loss": "loss",
+        "rate": "learning rate",
+        "imagesPerSecond": speed_title,
+    }.items():
+        points = [(row["iteration"], row[key]) for row in rows if row[key] is not None]
+        panels.setdefault(title, {})["training"] = points
+    return panels

@@ -20,27 +20,37 @@ from sparkdl.report.timing import advice, describe_split
 
 #: Without a terminal, the longest that a run goes without printing a line.
 _SILENCE_S = 30
+#: A score with more values than this is cut short.
+_MOST_VALUES = 10
 
 
 class Reporter:
-    """Keeps the history always, and prints from `begin` to the end of its `with` block."""
+    """Keeps the history always, and prints progress between `begin` and `end`."""
 
-    def __init__(self) -> None:
-        self.history, self.skips = History(), SkipLog()
+    def __init__(self, history: History | None = None) -> None:
+        """`history` is that of an earlier run from which this one goes on."""
+        self.history = History() if history is None else history
+        self.skips = SkipLog()
+        #: The plan, as it was printed.
+        self.summary = ""
         self._plan: Plan | None = None
         self._bar: Any = None
-        self._began = self._printed = 0.0
-        self._iteration, self.summary = 0, ""
+        self._began = 0.0
+        self._last_printed = 0.0
+        self._iteration = 0
         #: The time and the iteration of the first report since the trainers last started.
-        self._first: tuple[float, int] | None = None
+        self._first_report: tuple[float, int] | None = None
 
     def begin(self, plan: Plan, notes: Sequence[str] = ()) -> None:
-        self._plan, self._iteration, self._first = plan, plan.first_iteration, None
+        self._plan = plan
+        self._iteration = plan.first_iteration
+        self._first_report = None
+        self._began = time.monotonic()
+        self._last_printed = self._began
         self.summary = describe_plan(plan)
-        self._began = self._printed = time.monotonic()
         for line in (self.summary, *notes):
             log.info("%s", line)
-        if 0 < plan.records < plan.batch_size * plan.iter_size * plan.virtual_world_size:
+        if 0 < plan.records < plan.global_batch and not plan.iterations_per_epoch:
             log.warning(
                 "there are fewer records than the global batch, so each batch repeats some."
             )
@@ -48,65 +58,56 @@ class Reporter:
 
     def report(self, event: Progress | Validation | Note | Skipped | TrainerSummary) -> None:
         if isinstance(event, TrainerSummary):
-            self.history._account(event)
-            return
-        if isinstance(event, Skipped):
+            self.history._add_summary(event)
+        elif isinstance(event, Skipped):
             self.skips.add(event.records)
-            return
-        if isinstance(event, Note):
+        elif isinstance(event, Note):
             log.info("%s", event.text)
-            return
-        if isinstance(event, Validation) or event.milestone:
-            self.history._add(event)
-        if self._plan is None:
-            return
-        self._iteration = event.iteration
-        if isinstance(event, Validation):
-            which = f" #{event.net}" if event.net else ""
-            total = "" if event.loss is None else f", weighted loss {event.loss:.4g}"
-            scores = format_scores(event.scores)
-            log.info("Validation%s at iteration %d: %s%s", which, event.iteration, scores, total)
         else:
-            self._show(event, self._plan)
+            if isinstance(event, Validation) or event.milestone:
+                self.history._add(event)
+            if self._plan:
+                self._iteration = event.iteration
+                self._show(event, self._plan)
 
     def rewind(self, iteration: int) -> None:
         """The trainers start again from there."""
         self.history._rewind(iteration)
-        self._first = None
+        self._first_report = None
 
-    def __enter__(self) -> "Reporter":
-        return self
-
-    def __exit__(self, error_type: object, *_: object) -> None:
+    def end(self, succeeded: bool) -> None:
         if self._bar is not None:
             self._bar.close()
-        if self._plan and error_type is None:
+        if self._plan and succeeded:
             done = format_count(self._iteration - self._plan.first_iteration, "iteration")
             log.info("Trained %s in %s.", done, format_duration(time.monotonic() - self._began))
             if trainers := self.history.trainers:
-                log.info("%s", " ".join(filter(None, (describe_split(trainers), advice(trainers)))))
+                hint = advice(trainers, is_task=bool(self._plan.iterations_per_epoch))
+                log.info("%s", " ".join(filter(None, (describe_split(trainers), hint))))
             self.skips.summarize()
-        self._plan = self._bar = None
+        self._plan = None
+        self._bar = None
 
-    def _show(self, event: Progress, plan: Plan) -> None:
+    def _show(self, event: Progress | Validation, plan: Plan) -> None:
+        if isinstance(event, Validation):
+            log.info("%s", _describe_validation(event))
+            return
         now = time.monotonic()
-        since, start = self._first = self._first or (now, event.iteration)
-        if event.iteration > start:
-            each_s = (now - since) / (event.iteration - start)
+        self._first_report = self._first_report or (now, event.iteration)
+        first_time, first_iteration = self._first_report
+        if event.iteration > first_iteration:
+            iteration_s = (now - first_time) / (event.iteration - first_iteration)
         else:
-            each_s = (
-                plan.batch_size
-                * plan.iter_size
-                * plan.virtual_world_size
-                / (event.images_per_s or 1)
-            )
-        left = format_duration(each_s * (plan.max_iteration - event.iteration))
-        figures = f"loss {event.loss:.4g}, {event.images_per_s:,.0f} images/s, {left} left"
+            iteration_s = plan.global_batch / (event.images_per_s or 1)
+        left = format_duration(iteration_s * (plan.max_iteration - event.iteration))
+        unit = "rows" if plan.iterations_per_epoch else "images"
+        logged = "".join(f", {name} {value:.4g}" for name, value in event.logged.items())
+        figures = f"loss {event.loss:.4g}{logged}, {event.images_per_s:,.0f} {unit}/s, {left} left"
         if self._bar is not None:
             self._bar.n = event.iteration
             self._bar.set_description_str(figures)
-        elif event.milestone or now - self._printed > _SILENCE_S:
-            self._printed = now
+        elif event.milestone or now - self._last_printed > _SILENCE_S:
+            self._last_printed = now
             total = plan.max_iteration
             log.info("Iteration %d/%d: rate %.4g, %s", event.iteration, total, event.rate, figures)
 
@@ -115,8 +116,11 @@ class RecordCounter:
     """The progress of a job that passes once over some records."""
 
     def __init__(self, doing: str, total: int) -> None:
-        self._doing, self._total, self.done = doing, total, 0
-        self._bar, self._printed = open_bar(total), time.monotonic()
+        self._doing = doing
+        self._total = total
+        self.done = 0
+        self._bar = open_bar(total)
+        self._printed = time.monotonic()
 
     def add(self, count: int) -> None:
         self.done += count
@@ -153,32 +157,55 @@ def open_bar(total: int, initial: int = 0) -> Any:
 
 
 def describe_plan(plan: Plan) -> str:
-    trainers = max(plan.virtual_world_size, len(plan.devices))
     kinds = Counter("CPU trainer" if device == "cpu" else "GPU trainer" for device in plan.devices)
     devices = " and ".join(format_count(count, kind) for kind, count in kinds.items())
-    global_batch = plan.batch_size * plan.iter_size * trainers
-    passes = f" x iter_size {plan.iter_size}" if plan.iter_size > 1 else ""
+    own_batch = str(plan.batch_size)
+    if plan.iter_size > 1:
+        setting = "accumulate" if plan.iterations_per_epoch else "iter_size"
+        own_batch += f" x {setting} {plan.iter_size}"
+    lines = [
+        f"Training {plan.net_name}",
+        f"  devices:      {devices}, {format_count(plan.threads, 'thread')} each",
+        f"  global batch: {plan.global_batch:,} ({own_batch} on each trainer)",
+        f"  length:       {_describe_length(plan)}",
+    ]
+    if plan.sync:
+        lines.append(f"  exchange:     {plan.sync}")
+    return "\n".join(lines)
+
+
+def _describe_length(plan: Plan) -> str:
     iterations = max(0, plan.max_iteration - plan.first_iteration)
     length = format_count(iterations, "iteration")
     if plan.first_iteration:
         length += f" from iteration {plan.first_iteration:,}"
-    if plan.records:
-        epochs = iterations * global_batch / plan.records
-        length += f", {epochs:,.{1 if epochs > 1 else 3}f} epochs"
-        length += f" of {format_count(plan.records, 'record')}"
-    return (
-        f"Training {plan.net_name}\n"
-        f"  devices:      {devices}, {format_count(plan.threads, 'thread')} each\n"
-        f"  global batch: {global_batch:,} ({plan.batch_size}{passes} on each trainer)\n"
-        f"  length:       {length}"
-    ) + f"\n  exchange:     {plan.sync}" * bool(plan.sync)
+    if plan.iterations_per_epoch:
+        epochs = iterations / plan.iterations_per_epoch
+        unit = "epoch" if epochs == 1 else "epochs"
+        length += f", {round(epochs, 3):,g} {unit} of {format_count(plan.records, 'row')}"
+    elif plan.records:
+        epochs = iterations * plan.global_batch / plan.records
+        digits = 1 if epochs > 1 else 3
+        length += f", {epochs:,.{digits}f} epochs of {format_count(plan.records, 'record')}"
+    return length
+
+
+def _describe_validation(event: Validation) -> str:
+    which = f" #{event.net}" if event.net else ""
+    epoch = "" if event.epoch is None else f" (epoch {round(event.epoch, 3):g})"
+    total = "" if event.loss is None else f", weighted loss {event.loss:.4g}"
+    scores = format_scores(event.scores)
+    return f"Validation{which} at iteration {event.iteration}{epoch}: {scores}{total}"
 
 
 def format_scores(scores: Mapping[str, Sequence[float]]) -> str:
-    return ", ".join(
-        f"{name} {' '.join(f'{value:.4g}' for value in values[:10])}{' ...' * (len(values) > 10)}"
-        for name, values in scores.items()
-    )
+    parts = []
+    for name, values in scores.items():
+        shown = [f"{value:.4g}" for value in values[:_MOST_VALUES]]
+        if len(values) > _MOST_VALUES:
+            shown.append("...")
+        parts.append(" ".join([name, *shown]))
+    return ", ".join(parts)
 
 
 def format_duration(seconds: float) -> str:

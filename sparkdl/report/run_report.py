@@ -13,7 +13,8 @@ from sparkdl.report.progress import format_scores
 from sparkdl.report.timing import PHASES, advice
 
 MOST_MISTAKES = 24
-_MOST_CLASSES, _MOST_CHARACTERS = 25, 28
+_MOST_CLASSES = 25
+_MOST_CHARACTERS = 28
 _COLOURS = dict(
     zip(PHASES, ("#9aa3b2", "#d9730d", "#2563c9", "#2f9e6b", "#a64bc4", "#c9ced8"), strict=True)
 )
@@ -63,10 +64,12 @@ def render_report(
     classes: Sequence[str],
 ) -> bytes:
     summary = plan
-    # After early stopping, the model is that of an earlier one.
-    if last := next((row for row in reversed(history) if row["validation"]), None):
-        scores = format_scores(last["validation"])
-        summary += f"\n  validation:   {scores}, at iteration {last['iteration']:,}"
+    validated = [row for row in history if row["validation"]]
+    if row := history.best or (validated[-1] if validated else None):
+        scores = format_scores(row["validation"])
+        summary += f"\n  validation:   {scores}, at iteration {row['iteration']:,}"
+    if history.best:
+        summary += ", whose model was kept"
     parts = [
         f"<h1>{escape(title)}</h1><pre>{escape(summary)}</pre>",
         "<h2>Curves</h2>",
@@ -111,15 +114,19 @@ def _time_split(history: History) -> str:
         for phase, colour in _COLOURS.items()
     )
     listed = table(["Trainer", "Host", "Batches", "Time", ""], rows)
-    return f"{listed}<p>{keys}</p><p>{escape(advice(history.trainers) or '')}</p>"
+    hint = advice(history.trainers, is_task=any("epoch" in row for row in history))
+    return f"{listed}<p>{keys}</p><p>{escape(hint or '')}</p>"
 
 
 def _confusion(counts: Counter[tuple[int, int]], classes: Sequence[str]) -> str:
-    totals, troubles = Counter[int](), Counter[int]()
+    totals: Counter[int] = Counter()
+    # For each class, the mistakes in which it is the label or the guess.
+    troubles: Counter[int] = Counter()
     for (label, guess), count in counts.items():
         totals[label] += count
-        troubles.update({label: count * (label != guess)})
-        troubles.update({guess: count * (label != guess)})
+        mistakes = 0 if label == guess else count
+        troubles[label] += mistakes
+        troubles[guess] += mistakes
     shown = sorted(number for number, _ in troubles.most_common(_MOST_CLASSES))
     right = sum(counts[number, number] for number in totals) / totals.total()
     note = (
@@ -138,7 +145,7 @@ def _confusion(counts: Counter[tuple[int, int]], classes: Sequence[str]) -> str:
         for guess in shown:
             share = (counts[label, guess] / max(1, totals[label])) ** 0.5
             colour = "37, 99, 201" if label == guess else "217, 115, 13"
-            ink = "; color: #fff" * (share > 0.7)
+            ink = "; color: #fff" if share > 0.7 else ""
             cells.append(
                 f'<td style="background: rgba({colour}, '
                 f'{max(share, 0.03):.2f}){ink}">{counts[label, guess] or ""}</td>'

@@ -21,5 +21,5 @@ class SkipLog:
 
     def summarize(self) -> None:
         if count := len(self.records):
-            more = f", of which the first {_MOST_SHOWN} are above" * (count > _MOST_SHOWN)
+            more = f", of which the first {_MOST_SHOWN} are above" if count > _MOST_SHOWN else ""
             log.warning("skipped %s%s.", format_count(count, "bad record"), more)

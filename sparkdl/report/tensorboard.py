@@ -18,7 +18,9 @@ class Board:
     def __init__(self, folder: str, storage: Storage) -> None:
         require_extra("tensorboard", "tensorboard", "logDir")
         storage.check_writable(f"{folder}/events")
-        self._folder, self._storage, self._uploaded = folder, storage, time.monotonic()
+        self._folder = folder
+        self._storage = storage
+        self._uploaded = time.monotonic()
         self._writer: Any = None
         self._scratch: tempfile.TemporaryDirectory[str] | None = None
 
@@ -35,15 +37,15 @@ class Board:
                 "train/loss": event.loss,
                 "train/rate": event.rate,
                 "train/imagesPerSecond": event.images_per_s,
+                **{f"train/{name}": value for name, value in event.logged.items()},
             }
         else:
             return
         if self._writer is None:
             self._scratch = None if local_path(self._folder) else tempfile.TemporaryDirectory()
             place = self._scratch.name if self._scratch else local_path(self._folder)
-            self._writer = require_extra("tensorboard.summary", "tensorboard", "logDir").Writer(
-                place
-            )
+            summary = require_extra("tensorboard.summary", "tensorboard", "logDir")
+            self._writer = summary.Writer(place)
         for tag, value in scalars.items():
             self._writer.add_scalar(tag, value, event.iteration)
         self._writer.flush()

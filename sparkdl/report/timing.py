@@ -35,25 +35,27 @@ def straggler(trainers: Trainers) -> Mapping[str, Any] | None:
     return None
 
 
-def advice(trainers: Trainers) -> str | None:
+def advice(trainers: Trainers, is_task: bool = False) -> str | None:
     if max(sum(each["seconds"][phase] for phase in PHASES[1:5]) for each in trainers) < _LEAST_S:
         return None
     split = shares(trainers)
     if slow := straggler(trainers):
         return (
             f"Rank {slow['rank']} on {slow['host']} is a straggler: it takes "
-            f"{_seconds_a_batch(slow) * 1000:,.0f} ms for a batch. Under -updateType SBP or ASP, "
+            f"{_seconds_a_batch(slow) * 1000:,.0f} ms for a batch. Under updateType SBP or ASP, "
             "the others do not wait for it."
         )
     if split["data"] > 0.3:
-        return (
-            "Reading holds training back. Give the trainers more cores, or store smaller images "
-            "with `sparkdl convert -resize`."
+        remedy = (
+            "prepare the rows beforehand, so that making a batch takes less work"
+            if is_task
+            else "store smaller images with `sparkdl convert -resize`"
         )
+        return f"Reading holds training back. Give the trainers more cores, or {remedy}."
     if split["communication"] > 0.4:
         return (
-            "The network holds training back. Exchange less often (-syncFrequency NBATCHES, and "
-            "higher -nbatches), or fewer bytes (-compression)."
+            "The network holds training back. Exchange less often (syncFrequency NBATCHES, and a "
+            "higher nbatches), or fewer bytes (compression)."
         )
     if split["compute"] > 0.9:
         return "Computing is the limit, so more trainers, cores or GPUs would help."

@@ -26,10 +26,10 @@ from sparkdl.search.folder import SearchFolder
 from sparkdl.search.limits import Limits
 from sparkdl.search.scheduling import Cancelled, PreparedTrial, Pruned
 from sparkdl.search.space import Space
+from sparkdl.spark.coordinator import SolverCoordinator
 from sparkdl.spark.frames import Frames
 from sparkdl.spark.inference import Inference
 from sparkdl.spark.sources import Source
-from sparkdl.spark.supervision import Supervisor
 from sparkdl.storage.files import display
 
 _CHECKS_FOR_PRUNING = 4
@@ -177,9 +177,9 @@ class SparkTrials:
     def _train(self, conf: Config, observe: Callable[[Event], object]) -> None:
         cores = max(1, int(self.cores * conf.clusterSize))
         with closing(Frames(self.session, counted=True)) as frames:
-            supervisor = Supervisor(conf, self._plan(conf, frames), frames, cores)
-            supervisor.observer = observe
-            supervisor.run()
+            coordinator = SolverCoordinator(conf, self._plan(conf, frames), frames, cores)
+            coordinator.observer = observe
+            coordinator.train()
 
     def _test(self, conf: Config) -> float:
         frames = Frames(self.session, counted=False)

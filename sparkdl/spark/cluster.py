@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from pyspark.sql import DataFrame, SparkSession
 
+from sparkdl.engine.devices import DeviceRequest
 from sparkdl.launch.footprint import Footprint
 from sparkdl.launch.gang import Gang, Layout
 from sparkdl.spark.gang import SparkGang
@@ -15,6 +16,10 @@ class Cluster(ABC):
     @staticmethod
     def of(session: SparkSession) -> "Cluster":
         return ClassicCluster(session)
+
+    @abstractmethod
+    def will_use_gpus(self, request: DeviceRequest) -> bool:
+        """As far as can be told before the trainers have started."""
 
     @abstractmethod
     def gang(
@@ -32,6 +37,10 @@ class ClassicCluster(Cluster):
 
     def __init__(self, session: SparkSession) -> None:
         self._context = context_of(session)
+
+    def will_use_gpus(self, request: DeviceRequest) -> bool:
+        has_gpus = self._context.getConf().contains("spark.executor.resource.gpu.amount")
+        return request.accelerator == "cuda" or (request.wants_gpu and has_gpus)
 
     def gang(
         self, layout: Layout, footprint: Footprint, rows: Callable[[int], DataFrame] | None

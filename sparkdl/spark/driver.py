@@ -13,11 +13,11 @@ from sparkdl.models.caffe.planning import feature_blobs, plan_inference, plan_tr
 from sparkdl.report.events import Validation
 from sparkdl.report.history import History
 from sparkdl.report.skips import SkipLog
+from sparkdl.spark.coordinator import SolverCoordinator
 from sparkdl.spark.frames import Frames
 from sparkdl.spark.inference import Inference, float_columns
 from sparkdl.spark.session import prepare_workers, session_of
 from sparkdl.spark.sources import Source
-from sparkdl.spark.supervision import Supervisor
 
 
 class CaffeOnSpark:
@@ -91,12 +91,12 @@ class CaffeOnSpark:
                     "the trained model would not be saved. "
                     "Give -model, or set snapshot_after_train."
                 )
-            supervisor = Supervisor(source.conf, job, frames)
-            self.history = supervisor.desk.reporter.history
-            self._skips = supervisor.desk.reporter.skips
-            supervisor.run()
-            supervisor.write_report()
-            return supervisor.outputs, supervisor.validations
+            coordinator = SolverCoordinator(source.conf, job, frames)
+            self.history = coordinator.outputs.reporter.history
+            self._skips = coordinator.outputs.reporter.skips
+            coordinator.train()
+            coordinator.write_report()
+            return coordinator.score_names, coordinator.validations
 
     def _inference(self, source: Source, blobs: Sequence[str] | None) -> Inference:
         _check_source(source)

@@ -12,6 +12,7 @@ from pyspark.sql import types as T
 
 from sparkdl.data.arrow_types import RowRestorer
 from sparkdl.data.shards import Shard
+from sparkdl.data.tables import check_split
 from sparkdl.errors import SparkdlError
 from sparkdl.spark.columns import require_column
 from sparkdl.spark.failures import explained
@@ -133,10 +134,8 @@ def _orders(rows: DataFrame, seed: int) -> dict[str, HashOrder]:
 def _check_sides(orders: Mapping[str, HashOrder], name: str | None) -> None:
     if not orders:
         raise SparkdlError("the DataFrame has no rows.")
-    if TRAIN not in orders:
-        raise SparkdlError(f'"{name}" is false in no row, so none is left to train on.')
-    if name and VALIDATION not in orders:
-        raise SparkdlError(f'"{name}" is true in no row, so none is left to validate on.')
+    if name:
+        check_split(name, len(orders.get(TRAIN, ())), len(orders.get(VALIDATION, ())))
 
 
 def _digest(schema: pa.Schema, orders: Mapping[str, HashOrder]) -> str:

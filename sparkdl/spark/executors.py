@@ -1,25 +1,21 @@
 """What the executors have: their packages, and which of the driver's files."""
 
 import os
-import re
 import threading
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from functools import partial
-from importlib.metadata import version
 from typing import Any, NamedTuple
 
 from pyspark import SparkContext
 
+from sparkdl.engine.versions import INSTALL_ADVICE, check_torch
 from sparkdl.errors import SparkdlError, format_names
-from sparkdl.logs import warn_once
 from sparkdl.spark import survey
 from sparkdl.spark.session import is_local, prepare_workers, task_slots
 from sparkdl.spark.stages import run_within
 
 DEFAULT_TIMEOUT_S = 300
-_OLDEST_TORCH = (2, 9)
-_FIX = "Install the same there, or send an environment with --archives (see docs/clusters.md)."
 
 
 class _Survey(NamedTuple):
@@ -62,30 +58,11 @@ def unseen_files(
         return known[asked]
 
 
-def check_torch(versions: Mapping[str, str]) -> None:
-    """`versions` is by host. Trainers must agree. The driver only rehearses, so it may differ."""
-    series = {_series(each) for each in versions.values()}
-    found = format_names(f"{each} on {host}" for host, each in versions.items())
-    own = version("torch")
-    if len(series) > 1 or min(series, default=_OLDEST_TORCH) < _OLDEST_TORCH:
-        raise SparkdlError(
-            f"the executors need one version of torch, 2.9 or newer, but have {found}. The driver "
-            f"has {own}. {_FIX}"
-        )
-    if series - {_series(own)}:
-        warn_once(f"the driver has torch {own}, but the executors have {found}.")
-
-
-def _series(torch_version: str) -> tuple[int, ...]:
-    """The major and the minor version."""
-    return tuple(map(int, re.findall(r"\d+", torch_version)[:2]))
-
-
 def _check_packages(reports: list[survey.Report]) -> None:
     for each in reports:
         if each.missing:
             raise SparkdlError(
                 f"{each.python} on {each.host} lacks {format_names(each.missing)}, which the "
-                f"driver has. {_FIX}"
+                f"driver has. {INSTALL_ADVICE}"
             )
     check_torch({f"{each.host} ({each.python})": each.torch for each in reports if each.torch})

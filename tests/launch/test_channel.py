@@ -23,8 +23,8 @@ def test_only_a_holder_of_the_secret_gets_in():
             stranger.result()
         guest = pool.submit(listener.invitation.connect)
         with listener.accept() as driver, guest.result()[0] as task:
-            send(task, Saved(3, False, b"model", b"\x00state"))
-            assert receive(driver) == Saved(3, False, b"model", b"\x00state")
+            send(task, Saved(3, "hdf5", b"model", b"\x00state"))
+            assert receive(driver) == Saved(3, "hdf5", b"model", b"\x00state")
 
 
 @pytest.mark.parametrize(
@@ -33,7 +33,7 @@ def test_only_a_holder_of_the_secret_gets_in():
 def test_what_is_malformed_or_too_large_ends_the_connection(header):
     ours, theirs = Pipe()
     with ours, theirs:
-        theirs.send_bytes(header) if header else send(theirs, Saved(1, False, bytes(101)))
+        theirs.send_bytes(header) if header else send(theirs, Saved(1, "hdf5", bytes(101)))
         with pytest.raises(OSError, match=r"malformed|bad message length"):
             receive(ours, limit=100)
 

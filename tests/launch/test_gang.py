@@ -72,7 +72,7 @@ def test_a_large_program_and_large_events_from_several_threads_arrive_whole():
     weights = os.urandom(8 << 20)
 
     def program(worker, attempt):
-        events = [Saved(at, False, weights[at:], weights[:at]) for at in range(1, 4)]
+        events = [Saved(at, "hdf5", weights[at:], weights[:at]) for at in range(1, 4)]
         threads = [threading.Thread(target=worker.send, args=(each,)) for each in events]
         for thread in threads:
             thread.start()
@@ -325,7 +325,7 @@ def test_a_rank_that_stops_instead_of_meeting_stops_the_gang():
 
 
 def test_an_event_above_the_limit_is_an_error_and_not_a_lost_slot():
-    client = Recorder(lambda worker, attempt: worker.send(Saved(1, False, bytes(1001))))
+    client = Recorder(lambda worker, attempt: worker.send(Saved(1, "hdf5", bytes(1001))))
     gang = LocalGang(replace(make_gang().layout, message_limit=1000))
     assert "1,001 bytes to send, but the driver takes at most 1,000" in refusal(gang.run, client)
     assert client.attempts == 1

@@ -10,11 +10,12 @@ PLAN = Plan("LeNet", ["cpu", "cpu"], 1, 64, 2, records=1000, first_iteration=0, 
 
 
 def run():
-    with Reporter() as reporter:
-        reporter.begin(PLAN)
-        reporter.report(Progress(10, 2.0, 0.01, 900.0, milestone=False))
-        reporter.report(Progress(50, 0.5, 0.01, 1234.0, milestone=True))
-        reporter.report(Validation(50, 0, {"accuracy": [0.75]}, None))
+    reporter = Reporter()
+    reporter.begin(PLAN)
+    reporter.report(Progress(10, 2.0, 0.01, 900.0, milestone=False))
+    reporter.report(Progress(50, 0.5, 0.01, 1234.0, milestone=True))
+    reporter.report(Validation(50, 0, {"accuracy": [0.75]}, None))
+    reporter.end(succeeded=True)
     return reporter
 
 
@@ -44,7 +45,7 @@ def test_a_bar_on_a_terminal(monkeypatch):
         while "Trained" not in shown:
             shown += os.read(leader, 1 << 16).decode(errors="replace")
     os.close(leader)
-    assert "| 10/100  loss 2, 900 images/s, 13 s left" in shown
+    assert "| 10/100  loss 2, 900 images/s, 26 s left" in shown
     assert "Iteration 50/100" not in shown
 
 
@@ -61,10 +62,10 @@ def test_the_log_level_silences_it_and_a_root_handler_does_not_double_it(capsys,
 def test_the_time_left_forgets_an_outage(capsys, monkeypatch):
     clock = [0]
     monkeypatch.setattr("sparkdl.report.progress.time.monotonic", lambda: clock[0])
-    with Reporter() as reporter:
-        reporter.begin(PLAN)
-        reporter.report(Progress(30, 1.0, 0.01, 128.0, milestone=False))
-        reporter.rewind(10)
-        for clock[0], iteration in ((1000, 20), (1010, 30)):
-            reporter.report(Progress(iteration, 1.0, 0.01, 128.0, milestone=True))
+    reporter = Reporter()
+    reporter.begin(PLAN)
+    reporter.report(Progress(30, 1.0, 0.01, 128.0, milestone=False))
+    reporter.rewind(10)
+    for clock[0], iteration in ((1000, 20), (1010, 30)):
+        reporter.report(Progress(iteration, 1.0, 0.01, 128.0, milestone=True))
     assert "Iteration 30/100: rate 0.01, loss 1, 128 images/s, 70 s left" in capsys.readouterr().err

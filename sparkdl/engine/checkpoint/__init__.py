@@ -1,1 +1,1 @@
-"""Checkpoints of a task: their content, and their way to storage and back."""
+"""Checkpoints: taken on a trainer, and kept by the process that the user started."""

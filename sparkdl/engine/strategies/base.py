@@ -1,34 +1,38 @@
-"""What the training loop asks of a way to exchange."""
+"""Strategy: how trainers share what they learn."""
 
-from typing import NamedTuple
+from abc import ABC, abstractmethod
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from sparkdl.arrays import Array
-from sparkdl.models.caffe.training.snapshots import to_array
-from sparkdl.models.caffe.training.step import TrainStep
+from sparkdl.engine.step import TrainStep
+from sparkdl.engine.strategies.sync import Sync
 
 
-class Advance(NamedTuple):
+class StepResult(NamedTuple):
     #: The iterations that the run has completed.
     iteration: int
-    #: Still on the device.
+    #: A scalar, still on the device.
     loss: Tensor
     rate: float
 
 
-class Strategy:
-    #: This trainer's pushes that came too late.
-    dropped = 0
+class Strategy(ABC):
+    #: This trainer's pushes that came too late for a parameter server.
+    dropped_pushes = 0
 
-    def __init__(self, stepper: TrainStep) -> None:
-        self.stepper, self.world, self.sync = stepper, stepper.world, stepper.job.sync
+    def __init__(self, step: TrainStep, sync: Sync) -> None:
+        self.step = step
+        self.world = step.world
+        self.sync = sync
 
-    def advance(self, iteration: int, pause: int) -> Advance:
-        """Does some work. Once it returns `pause`, it will on every rank, with the same weights."""
-        raise NotImplementedError
+    @abstractmethod
+    def advance(self, iteration: int, pause: int) -> StepResult:
+        """Do some work, up to the iteration `pause` at most.
 
-    def solver_state(self) -> tuple[list[Array], int]:
-        """On rank 0: the history, and the schedule's step."""
-        history = list(map(to_array, self.stepper.updater.history()))
-        return history, self.stepper.schedule.current_step
+        Once it reaches `pause` on one rank, it does so on every rank, with the same weights.
+        """
+
+    def optimizer_state(self) -> Any:
+        """On rank 0, what a checkpoint needs beside the weights."""
+        return self.step.optimizer_state()

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from sparkdl.arrays import Shape
 from sparkdl.data.labels import Classes
 from sparkdl.engine.devices import DeviceRequest
-from sparkdl.errors import format_count
+from sparkdl.engine.strategies.sync import Sync
 from sparkdl.models.caffe.formats import caffe_pb2 as pb
 from sparkdl.models.caffe.formats.models import Weights
 from sparkdl.models.caffe.formats.solver_files import StatedNet
@@ -49,7 +49,8 @@ class OutputPaths:
 
     def snapshot_paths(self, iteration: int, as_hdf5: bool) -> tuple[str, str]:
         """The model's and the state's."""
-        stem, suffix = f"{self.snapshot_prefix}_iter_{iteration}", ".h5" * as_hdf5
+        stem = f"{self.snapshot_prefix}_iter_{iteration}"
+        suffix = ".h5" if as_hdf5 else ""
         return f"{stem}.caffemodel{suffix}", f"{stem}.solverstate{suffix}"
 
 
@@ -57,33 +58,6 @@ class OutputPaths:
 class Resume:
     name: str
     state: State
-
-
-@dataclass(frozen=True)
-class Sync:
-    """How trainers exchange what they learn. Config's settings of like names explain it."""
-
-    update_type: str = "BSP"
-    #: The most rounds of lead, if there is a limit.
-    staleness: int | None = None
-    backups: int = 0
-    #: The iterations between exchanges.
-    period: int = 1
-    averages_models: bool = False
-    weighted: bool = False
-    compression: str = "none"
-
-    @property
-    def steps_locally(self) -> bool:
-        """Trainers update their own weights, and exchange what has changed, not gradients."""
-        return self.period > 1 or self.averages_models
-
-    def __str__(self) -> str:
-        words = [self.update_type, f"every {format_count(self.period, 'iteration')}"]
-        words += ["averaging models"] * self.averages_models + [self.compression] * (
-            self.compression != "none"
-        )
-        return "" if self == Sync() else ", ".join(words)
 
 
 @dataclass(frozen=True)
@@ -98,7 +72,7 @@ class TrainingJob:
     shuffle: bool | None
     devices: DeviceRequest
     outputs: OutputPaths
-    sync: Sync = Sync()
+    sync: Sync
     #: Whether the step goes through torch.compile, and through a CUDA graph.
     compiles: bool = False
     cuda_graph: bool = False

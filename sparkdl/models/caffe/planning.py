@@ -1,5 +1,6 @@
 """Turns a Config into a job: reads every file, and refuses what cannot work."""
 
+import math
 import secrets
 from collections.abc import Sequence
 from dataclasses import replace
@@ -7,7 +8,7 @@ from dataclasses import replace
 from sparkdl.config import Config
 from sparkdl.config.storage import storage_of_config
 from sparkdl.engine.devices import DeviceRequest
-from sparkdl.engine.strategies.plans import plan_sync
+from sparkdl.engine.strategies.sync import Sync, plan_sync
 from sparkdl.errors import SettingError, SparkdlError
 from sparkdl.logs import log
 from sparkdl.models.caffe.config_files import files_of
@@ -19,7 +20,7 @@ from sparkdl.models.caffe.formats.states import parse_state
 from sparkdl.models.caffe.inputs.loader import NetInput
 from sparkdl.models.caffe.inputs.read_paths import add_model
 from sparkdl.models.caffe.job_inputs import Inputs, saved_classes
-from sparkdl.models.caffe.jobs import InferenceJob, OutputPaths, Resume, TrainingJob
+from sparkdl.models.caffe.jobs import InferenceJob, NetWithInputs, OutputPaths, Resume, TrainingJob
 from sparkdl.models.caffe.protection import (
     check_layer_outputs,
     check_training_outputs,
@@ -73,7 +74,7 @@ def plan_training(inputs: Inputs, validation: Inputs | None) -> TrainingJob:
         resume=resume,
         seed=_seed(solver, resume),
         shuffle=conf.shuffle,
-        sync=plan_sync(conf, train, solver),
+        sync=_plan_sync(conf, train, solver),
         compiles=conf.compile,
         cuda_graph=conf.cudaGraph,
         devices=_device_request(conf),
@@ -196,6 +197,21 @@ def _with_data_of(source: StatedNet, net: StatedNet) -> StatedNet:
         del layers[0].include[:]
         del layers[0].exclude[:]
     return merged
+
+
+def _plan_sync(conf: Config, train: NetWithInputs, solver: pb.SolverParameter) -> Sync:
+    iterations_per_epoch = None
+    if train.feeds:
+        first = train.feeds[0]
+        global_batch = first.spec.batch_size * solver.iter_size * conf.clusterSize * conf.devices
+        iterations_per_epoch = math.ceil(len(first.dataset) / global_batch)
+    sync = plan_sync(conf, iterations_per_epoch)
+    if solver.snapshot_diff and (sync.update_type != "BSP" or sync.steps_locally):
+        raise SettingError(
+            f"snapshot_diff saves the one update that all trainers have made, and under {sync} "
+            "there is none. Remove it from the solver."
+        )
+    return sync
 
 
 def _device_request(conf: Config) -> DeviceRequest:

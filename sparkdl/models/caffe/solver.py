@@ -1,16 +1,14 @@
-"""Solver: the engine alone, in this process."""
+"""Solver: trains a Caffe net in this process."""
 
 import time
-from contextlib import closing
 from dataclasses import replace
 
 import torch
 
 from sparkdl.config import CLUSTER_SETTINGS, SETTINGS, SYNC_SETTINGS, Config, given_settings
 from sparkdl.config.storage import storage_of_config
+from sparkdl.engine.accelerator import Accelerator
 from sparkdl.engine.devices import local_devices, place
-from sparkdl.engine.loop import TrainLoop
-from sparkdl.engine.stopping import StopRequests
 from sparkdl.engine.world import World
 from sparkdl.errors import SettingError
 from sparkdl.logs import log
@@ -21,7 +19,8 @@ from sparkdl.models.caffe.jobs import InferenceJob
 from sparkdl.models.caffe.net.net import Net
 from sparkdl.models.caffe.planning import plan_training, validates
 from sparkdl.models.caffe.summaries import summarize_training_sources
-from sparkdl.models.caffe.training.outputs import RunOutputs
+from sparkdl.models.caffe.training.outputs import SolverOutputs
+from sparkdl.models.caffe.training.program import SolverRun
 from sparkdl.models.caffe.training.reviewing import review
 from sparkdl.models.caffe.training.snapshots import model_bytes
 from sparkdl.models.caffe.training.state import assemble, describe, starting_notes
@@ -46,62 +45,61 @@ class Solver:
                     f"Solver is one trainer, so it takes no {name}. Use CaffeOnSpark for several."
                 )
         began = time.monotonic()
-        self._job = job = plan_training(Inputs(conf), Inputs(conf) if validates(conf) else None)
-        self._storage = storage_of_config(conf)
+        job = plan_training(Inputs(conf), Inputs(conf) if validates(conf) else None)
+        self._job = job
         placement = place(job.devices, [local_devices(job.devices)])
         if placement.warning:
             log.warning("%s", placement.warning)
-        world = World(torch.device(placement.devices[0]))
-        self._parts = assemble(job, world.device)
-        self._plan = replace(describe(job, self._parts), devices=placement.devices)
-        for note in summarize_training_sources(job, self._parts) + starting_notes(job, self._parts):
+        world = World(Accelerator.of(placement.devices[0], job.devices.precision))
+        self._state = assemble(job, world.device)
+        self._plan = replace(describe(job, self._state), devices=placement.devices)
+        for note in summarize_training_sources(job, self._state) + starting_notes(job, self._state):
             log.info("%s", note)
         # Nothing refers back to the Solver, so it frees its threads and its data when dropped.
-        self._desk = RunOutputs(conf, job, self._storage)
-        self._training = TrainLoop({0: job}, self._parts, world, self._desk.take, began)
+        self._outputs = SolverOutputs(conf, job, storage_of_config(conf))
+        self._run = SolverRun({0: job}, self._state, world, self._outputs.take, began)
 
     @property
     def iter(self) -> int:
         """The iterations completed."""
-        return self._training.iteration
+        return self._run.loop.iteration
 
     @property
     def net(self) -> Net:
         """The training net, with the live weights."""
-        return self._parts.net
+        return self._state.net
 
     @property
     def history(self) -> History:
-        return self._desk.reporter.history
+        return self._outputs.reporter.history
 
     @property
     def skippedRecords(self) -> dict[str, str]:
         """Under onBadRecord="skip": each record that has been left out, and why."""
-        return self._desk.reporter.skips.records
+        return self._outputs.reporter.skips.records
 
     def step(self, iterations: int = 1) -> None:
         """Train, validating and taking snapshots at the solver's intervals."""
         if iterations < 0:
             raise SettingError(f"cannot take {iterations} steps. Give 0 or more.")
-        self._training.step(iterations)
+        self._run.loop.run_until(self.iter + iterations)
 
     def snapshot(self) -> str:
         """Save the model and the solver state now. Returns the state's path."""
-        return self._training.snapshot()
+        self._run.loop.save()
+        self._run.writer.wait()
+        assert self._outputs.store.newest
+        return self._outputs.store.newest
 
     def solve(self) -> None:
         """Train to `max_iter` with live progress, and save. An interrupt takes a snapshot first."""
-        desk = self._desk
-        desk.shelf.prepare(self._job)
-        with (
-            StopRequests(self._job.outputs, self._storage) as stop,
-            desk.reporter,
-            closing(desk),
-        ):
-            desk.reporter.begin(replace(self._plan, first_iteration=self.iter))
-            if not self._training.solve(stop.made):
-                raise stop.outcome(desk.shelf.newest)
-        desk.write_report(
+        outputs = self._outputs
+        outputs.store.prepare(self._job)
+        with outputs.stop_requests() as stop, outputs:
+            outputs.reporter.begin(replace(self._plan, first_iteration=self.iter))
+            if not self._run.solve(stop.made):
+                raise stop.outcome(outputs.store.how_to_go_on())
+        outputs.write_report(
             lambda: parse_model(model_bytes(self.net, False), "the model"), self._review
         )
 

@@ -20,8 +20,8 @@ def summarize_sources(title: str, fed: NetWithInputs, net: Net) -> list[str]:
     return texts
 
 
-def summarize_training_sources(job: TrainingJob, parts: TrainingState) -> list[str]:
-    texts = summarize_sources("Training data", job.train, parts.net)
-    for validator in parts.validators:
+def summarize_training_sources(job: TrainingJob, state: TrainingState) -> list[str]:
+    texts = summarize_sources("Training data", job.train, state.net)
+    for validator in state.validators:
         texts += summarize_sources("Validation data", job.tests[validator.index], validator.net)
     return texts

@@ -1,4 +1,4 @@
-"""The batches that one trainer trains on."""
+"""The batches that one trainer of a Caffe job trains on."""
 
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
@@ -15,68 +15,79 @@ from sparkdl.models.caffe.training.state import TrainingState
 
 
 class TrainLoader:
-    """`lanes` has the job as each planned trainer, of those that this one stands for, sees it."""
-
     def __init__(
         self,
-        virtual_ranks: Mapping[int, TrainingJob],
-        parts: TrainingState,
+        jobs: Mapping[int, TrainingJob],
+        state: TrainingState,
         world: World,
         on_skip: Callable[[Mapping[str, str]], object],
     ) -> None:
-        self._virtual_ranks, self._parts, self._world, self._on_skip = (
-            virtual_ranks,
-            parts,
-            world,
-            on_skip,
-        )
-        self._job = virtual_ranks[world.rank]
-        self._feeders: dict[int, DeviceLoader] = {}
+        """`jobs` has the job of each virtual rank whose work this trainer does."""
+        self._jobs = jobs
+        self._state = state
+        self._world = world
+        self._on_skip = on_skip
+        self._loaders: dict[int, DeviceLoader] = {}
 
     def next(self, virtual_rank: int, iteration: int) -> dict[str, Tensor]:
-        """`iteration` matters only where the stream has to be opened."""
-        if virtual_rank not in self._feeders:
-            job, parts, world = self._virtual_ranks[virtual_rank], self._parts, self._world
-            positions = partial(
-                _positions,
-                self.records_read(iteration),
-                job.seed,
-                virtual_rank,
-                world.virtual_world_size,
-            )
-            draws, device = Draws(job.seed, parts.shuffle, virtual_rank), world.device
-            ahead = job.cuda_graph and device.type == "cuda"
-            self._feeders[virtual_rank] = DeviceLoader(
-                parts.net, parts.route, job.train, device, positions, self._on_skip, draws, ahead
-            )
-        return next(self._feeders[virtual_rank])[0]
+        """`iteration` matters only where the records have yet to be opened."""
+        if virtual_rank not in self._loaders:
+            self._loaders[virtual_rank] = self._open(virtual_rank, iteration)
+        inputs, _ = next(self._loaders[virtual_rank])
+        return inputs
 
     def records_read(self, iteration: int) -> list[int]:
-        """For each feed, by all trainers together. A run may resume with another batch size."""
-        job, batches = self._job, self._job.solver.iter_size * self._world.virtual_world_size
+        """For each data layer, by all trainers together. A resumed run may have another batch."""
+        job = self._jobs[self._world.rank]
+        inputs = job.train.feeds
         saved = job.resume.state.resume if job.resume else None
-        if saved and len(saved.records_read) == len(job.train.feeds):
-            starts, since = list(saved.records_read), iteration - self._parts.first_iteration
+        if saved and len(saved.records_read) == len(inputs):
+            starts = list(saved.records_read)
+            iterations = iteration - self._state.first_iteration
         else:
-            starts, since = [0] * len(job.train.feeds), iteration
-        pairs = zip(starts, job.train.feeds, strict=True)
-        return [start + since * batches * feed.spec.batch_size for start, feed in pairs]
+            starts = [0] * len(inputs)
+            iterations = iteration
+        batches = iterations * job.solver.iter_size * self._world.virtual_world_size
+        pairs = zip(starts, inputs, strict=True)
+        return [start + batches * each.spec.batch_size for start, each in pairs]
 
     def close(self) -> None:
         """Stop reading ahead, and let go of the data. The next batch opens it again."""
-        while self._feeders:
-            self._feeders.popitem()[1].close()
+        while self._loaders:
+            _, loader = self._loaders.popitem()
+            loader.close()
+
+    def _open(self, virtual_rank: int, iteration: int) -> DeviceLoader:
+        job = self._jobs[virtual_rank]
+        starts = self.records_read(iteration)
+        return DeviceLoader(
+            self._state.net,
+            self._state.route,
+            job.train,
+            self._world.device,
+            partial(_positions, starts, job.seed, virtual_rank, self._world.virtual_world_size),
+            self._on_skip,
+            draws=Draws(job.seed, self._state.shuffle, virtual_rank),
+            uploads_ahead=job.cuda_graph and self._world.accelerator.has_graphs,
+        )
 
 
 def _positions(
-    starts: list[int], seed: int, virtual_rank: int, virtual_ranks: int, index: int, feed: NetInput
+    starts: list[int],
+    seed: int,
+    virtual_rank: int,
+    virtual_world_size: int,
+    index: int,
+    net_input: NetInput,
 ) -> Iterator[range]:
-    size, start = feed.spec.batch_size, starts[index]
-    if feed.spec.rand_skip:
-        start += int(random_bits(1, seed, 2)[0]) % feed.spec.rand_skip
-    firsts = (
-        count(start + virtual_rank * size, virtual_ranks * size)
-        if feed.whole is None
-        else count(start // virtual_ranks, size)
-    )
+    """The records of each batch that a virtual rank takes from the data layer `index`."""
+    size = net_input.spec.batch_size
+    start = starts[index]
+    if net_input.spec.rand_skip:
+        start += int(random_bits(1, seed, 2)[0]) % net_input.spec.rand_skip
+    if net_input.whole is None:
+        # All virtual ranks read the same source, and take its batches in turn.
+        firsts = count(start + virtual_rank * size, virtual_world_size * size)
+    else:
+        firsts = count(start // virtual_world_size, size)
     return (range(first, first + size) for first in firsts)

@@ -24,23 +24,26 @@ class Objective:
     def __init__(
         self,
         job: TrainingJob,
-        parts: TrainingState,
-        device: torch.device,
+        state: TrainingState,
+        accelerator: Accelerator,
         note: Callable[[str], object],
     ) -> None:
-        self._net, self._trained, self._note = parts.net, parts.updater.trained, note
-        self._device, self._precision = device, job.devices.precision
-        self._weights = dict(parts.net.graph.loss_weights)
-        self._compiles, self._cuda_graph = job.compiles, job.cuda_graph
+        self._net = state.net
+        self._trained = state.updater.trained
+        self._note = note
+        self._accelerator = accelerator
+        self._weights = dict(state.net.graph.loss_weights)
+        self._compiles = job.compiles
+        self._cuda_graph = job.cuda_graph
         self._loss: Callable[[Inputs], Tensor] = self._eager_loss
         self._graph: tuple[torch.cuda.CUDAGraph, dict[str, Tensor], Result] | None = None
         self._calls = 0
         self._first_shapes: list[torch.Size] = []
-        for node in (step.node for step in parts.route.steps):
+        for node in (step.node for step in state.route.steps):
             if (self._compiles or self._cuda_graph) and not is_repeatable(node.layer):
                 note(f'The step runs eagerly: layer "{node.name}" cannot be compiled or replayed.')
                 self._compiles = self._cuda_graph = False
-        if self._cuda_graph and device.type != "cuda":
+        if self._cuda_graph and not accelerator.has_graphs:
             note("The step runs eagerly: cudaGraph needs a GPU.")
             self._cuda_graph = False
 
@@ -71,7 +74,7 @@ class Objective:
         return result
 
     def _eager_loss(self, inputs: Inputs) -> Tensor:
-        with Accelerator.of(self._device, self._precision).autocast():
+        with self._accelerator.autocast():
             tops = self._net.run(inputs, tuple(self._weights), with_effects=True)
         sums = [top.sum(dtype=torch.float32) if top.dim() else top.float() for top in tops]
         terms = [
@@ -92,7 +95,7 @@ class Objective:
         ]
         before = [each.clone() for each in state]
         try:
-            with torch.random.fork_rng([self._device] if self._device.type == "cuda" else []):
+            with self._accelerator.forked_generators():
                 compiled = compile_function(self._eager_loss, dict(inputs))
                 self._differentiate(compiled(dict(inputs)))
             self._loss = lambda given: compiled(dict(given))
@@ -103,10 +106,8 @@ class Objective:
             tensor.copy_(value)
 
     def _capture(self, inputs: Inputs) -> None:
-        graph, places = (
-            torch.cuda.CUDAGraph(),
-            {name: value.clone() for name, value in inputs.items()},
-        )
+        graph = torch.cuda.CUDAGraph()
+        places = {name: value.clone() for name, value in inputs.items()}
         try:
             # Other threads, NCCL's among them, go on using the GPU.
             with torch.cuda.graph(graph, capture_error_mode="thread_local"):

@@ -1,75 +1,59 @@
-"""Where a run's events end up, in the process that the user started."""
+"""The outputs of a Caffe job: snapshots, HDF5Output's files, and a report with its solver."""
 
 from collections.abc import Callable
 
 from sparkdl.config import Config, given_settings
-from sparkdl.errors import SparkdlError
-from sparkdl.extras import require_extra
-from sparkdl.launch.protocol import Event, Rows, Saved
-from sparkdl.logs import log
+from sparkdl.engine.outputs import RunOutputs, describe_settings
+from sparkdl.engine.stopping import StopRequests
+from sparkdl.launch.protocol import Event, Rows
+from sparkdl.models.caffe.formats import caffe_pb2 as pb
 from sparkdl.models.caffe.formats.models import Weights
 from sparkdl.models.caffe.formats.row_files import RowFiles
 from sparkdl.models.caffe.jobs import InferenceJob, TrainingJob
 from sparkdl.models.caffe.training.reviewing import plan_review
 from sparkdl.models.caffe.training.store import SnapshotStore
-from sparkdl.report.events import Progress, Validation
 from sparkdl.report.progress import Reporter
-from sparkdl.report.run_report import Review, render_report
-from sparkdl.report.tensorboard import Board
-from sparkdl.storage.files import Storage, absolute, display
+from sparkdl.report.run_report import Review
+from sparkdl.storage.files import Storage
 
 
-class RunOutputs:
+class SolverOutputs(RunOutputs):
+    store: SnapshotStore
+
     def __init__(self, conf: Config, job: TrainingJob, storage: Storage) -> None:
-        self._job, self._storage = job, storage
-        self.reporter, self._rows = Reporter(), RowFiles(storage)
-        self.shelf = SnapshotStore(job.outputs, storage, job.resume)
-        self._board = Board(absolute(conf.logDir), storage) if conf.logDir else None
-        self.report_path = conf.reportPath and absolute(conf.reportPath)
-        self._settings = "\n".join(
-            f"{name}: {value}" for name, value in given_settings(conf).items()
-        )
-        if self.report_path:
-            require_extra("matplotlib", "plots", "The report")
-            if not self.report_path.lower().endswith((".html", ".htm")):
-                raise SparkdlError(f"the report is a web page, so end {conf.reportPath} in .html.")
-            storage.check_file_path(self.report_path)
-            storage.check_writable(self.report_path)
+        super().__init__(conf, storage, SnapshotStore(job.outputs, storage, job.resume), Reporter())
+        self._job = job
+        self._row_files = RowFiles(storage)
+        self._settings = describe_settings(given_settings(conf))
+
+    def stop_requests(self) -> StopRequests:
+        paths = self._job.outputs
+        return StopRequests(self.storage, f"{paths.model_path or paths.snapshot_prefix}.stop")
 
     def take(self, event: Event) -> None:
-        """A Saved may come from another thread than the rest."""
-        if isinstance(event, Saved):
-            self.shelf.publish(event)
-        elif isinstance(event, Rows):
-            self._rows.append(event.path, event.arrays())
-        else:
-            self.reporter.report(event)
-        if self._board and isinstance(event, Progress | Validation):
-            self._board.add(event)
+        if isinstance(event, Rows):
+            self._row_files.append(event.path, event.arrays())
+        super().take(event)
 
     def close(self) -> None:
-        self._rows.close()
-        if self._board:
-            self._board.close()
+        self._row_files.close()
+        super().close()
 
     def write_report(
         self, model: Callable[[], Weights], review: Callable[[InferenceJob], Review]
     ) -> None:
         if not self.report_path:
             return
-        job, net = self._job, self._job.train.net.definition
-        planned = plan_review(job, model())
-        solver = type(job.solver)()
+        job = self._job
+        net = job.train.net.definition
+        review_job = plan_review(job, model())
+        solver = pb.SolverParameter()
         solver.CopyFrom(job.solver)
         for name in ("net_param", "train_net_param", "test_net_param"):
             solver.ClearField(name)
-        page = render_report(
+        self.publish_report(
             title=net.proto.name or net.title,
-            plan=self.reporter.summary,
-            history=self.reporter.history,
             settings={"Settings": self._settings, "Solver": str(solver)},
-            review=review(planned) if planned else None,
+            review=review(review_job) if review_job else None,
             classes=job.train.classes,
         )
-        self._storage.publish(self.report_path, page)
-        log.info("Wrote the report to %s.", display(self.report_path))

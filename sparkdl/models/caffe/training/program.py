@@ -1,19 +1,27 @@
 """What each trainer of a Caffe job runs."""
 
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from pathlib import Path
+from functools import partial
 
-import torch
-
-from sparkdl.engine.devices import local_devices
+from sparkdl.arrays import Array
+from sparkdl.engine.joining import joined_world
 from sparkdl.engine.loop import TrainLoop
-from sparkdl.engine.world import World, join, open_rendezvous
+from sparkdl.engine.skips import SkipReporter
+from sparkdl.engine.strategies.choice import create_strategy
+from sparkdl.engine.world import World
 from sparkdl.launch.program import Worker
+from sparkdl.launch.protocol import Emit, Rows
 from sparkdl.models.caffe.jobs import TrainingJob
 from sparkdl.models.caffe.net import pycaffe
 from sparkdl.models.caffe.shipping import unpack
+from sparkdl.models.caffe.training.loader import TrainLoader
 from sparkdl.models.caffe.training.shards import with_shards
-from sparkdl.models.caffe.training.state import assemble
+from sparkdl.models.caffe.training.snapshots import SnapshotWriter
+from sparkdl.models.caffe.training.state import TrainingState, assemble, timetable_of
+from sparkdl.models.caffe.training.step import SolverStep
+from sparkdl.models.caffe.training.validation import validate_all
+from sparkdl.report.events import Note
 
 
 @dataclass(frozen=True)
@@ -28,32 +36,61 @@ class CaffeProgram:
             virtual_rank: with_shards(job, worker.shards, virtual_rank) if worker.shards else job
             for virtual_rank in range(worker.rank, worker.virtual_world_size, worker.size)
         }
-        world = _join_world(job, worker)
-        state = assemble(jobs[worker.rank], world.device)
-        return TrainLoop(jobs, state, world, worker.send, worker.began).solve(worker.stop_asked)
+        with joined_world(worker, job.devices) as world:
+            state = assemble(jobs[worker.rank], world.device)
+            return SolverRun(jobs, state, world, worker.send, worker.began).solve(worker.stop_asked)
 
 
-def _join_world(job: TrainingJob, worker: Worker) -> World:
-    store = None
-    if worker.rank == 0 and worker.size > 1:
-        store = open_rendezvous(worker.address, worker.network)
-    host, gpus = local_devices(job.devices)
-    start = worker.meet(
-        {
-            "host": host,
-            "address": worker.address,
-            "port": store.port if store else 0,
-            "gpus": list(gpus),
-            "threads": torch.get_num_threads(),
-            "infiniband": any(Path("/sys/class/infiniband").glob("*")),
-            "torch": str(torch.__version__),
-        }
-    )
-    device = torch.device(start["devices"][worker.rank])
-    world = World(device, worker.rank, worker.size, worker.virtual_world_size, worker.heartbeat)
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
-    if world.size > 1:
-        rendezvous = store or (start["address"], start["port"])
-        join(world, start["backend"], worker.address, rendezvous, worker.network)
-    return world
+class SolverRun:
+    """Puts a solver's parts into the engine's loop, on one rank."""
+
+    def __init__(
+        self,
+        jobs: Mapping[int, TrainingJob],
+        state: TrainingState,
+        world: World,
+        emit: Emit,
+        began: float,
+    ) -> None:
+        """`jobs` has the job of each virtual rank. `began` is `time.monotonic()` before set-up."""
+        job = jobs[world.rank]
+        self._is_first_rank = world.rank == 0
+        emit_once = emit if self._is_first_rank else _ignore
+        for net in (state.net, *(validator.net for validator in state.validators)):
+            net.write = partial(_emit_note, emit_once)
+            net.send_rows_to(partial(_emit_rows, emit))
+        # Hosts with different processors can draw different numbers from one seed.
+        world.share(state.net.parameters())
+        on_skip = SkipReporter(emit)
+        loader = TrainLoader(jobs, state, world, on_skip)
+        step = SolverStep(jobs, state, world, loader)
+        step.clock.end_setup(began)
+        self.writer = SnapshotWriter(job, state, loader.records_read, emit)
+        self.loop = TrainLoop(
+            strategy=create_strategy(step, job.sync),
+            validate=partial(validate_all, state.validators, jobs, world, on_skip, emit_once),
+            checkpointer=self.writer,
+            timetable=timetable_of(job, state, world.virtual_world_size),
+            emit=emit,
+        )
+
+    def solve(self, stop_asked: Callable[[], bool]) -> bool:
+        """Train to `max_iter`, and save. Returns False if it stopped sooner, with a snapshot."""
+        if not self.loop.train(stop_asked):
+            return False
+        if self._is_first_rank:
+            self.writer.save_model(self.loop.iteration)
+        self.loop.validate_if_due()
+        return True
+
+
+def _ignore(event: object) -> None:
+    pass
+
+
+def _emit_note(emit: Emit, text: str) -> None:
+    emit(Note(text))
+
+
+def _emit_rows(emit: Emit, path: str, rows: Mapping[str, Array]) -> None:
+    emit(Rows.of(path, rows))

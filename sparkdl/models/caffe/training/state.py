@@ -5,11 +5,13 @@ from dataclasses import dataclass
 
 import torch
 
-from sparkdl.engine.accelerator import Accelerator
+from sparkdl.engine.accelerator import CPU
 from sparkdl.engine.seeds import own_torch_generator
+from sparkdl.engine.timetable import Timetable
 from sparkdl.errors import SparkdlError, format_names, located
 from sparkdl.logs import warn_once
 from sparkdl.models.caffe.feeding import build_net, check_fed
+from sparkdl.models.caffe.formats import caffe_pb2 as pb
 from sparkdl.models.caffe.jobs import TrainingJob
 from sparkdl.models.caffe.net.graph import Route
 from sparkdl.models.caffe.net.net import Net
@@ -33,9 +35,8 @@ class TrainingState:
 
 
 def assemble(job: TrainingJob, device: torch.device) -> TrainingState:
-    cpu = torch.device("cpu")
     with own_torch_generator():
-        Accelerator.of(cpu).seed(job.seed, 0)
+        CPU.seed(job.seed, 0)
         net = build_net(job.train, job.models)
         tests = [build_net(fed, job.models, donor=net) for fed in job.tests]
     _check_weights(job, net)
@@ -52,11 +53,8 @@ def assemble(job: TrainingJob, device: torch.device) -> TrainingState:
     if job.resume:
         with located(job.resume.name):
             updater.restore(job.resume.state.history)
-    wishes = (
-        job.shuffle,
-        *(feed.spec.shuffle for feed in job.train.feeds),
-        not route.carries_state,
-    )
+    first_inputs = job.train.feeds[:1]
+    batch_size = first_inputs[0].spec.batch_size if first_inputs else math.prod(net.shapes[0][:1])
     return TrainingState(
         net=net,
         route=route,
@@ -68,38 +66,59 @@ def assemble(job: TrainingJob, device: torch.device) -> TrainingState:
         updater=updater,
         schedule=Schedule(job.solver, state.current_step if state else 0),
         first_iteration=state.iteration if state else 0,
-        batch_size=job.train.feeds[0].spec.batch_size
-        if job.train.feeds
-        else math.prod(net.shapes[0][:1]),
-        shuffle=next(each for each in wishes if each is not None),
+        batch_size=batch_size,
+        shuffle=_shuffles(job, route),
     )
 
 
-def describe(job: TrainingJob, parts: TrainingState) -> Plan:
+def report_interval(solver: pb.SolverParameter) -> int:
+    return solver.display or max(1, solver.max_iter // 100)
+
+
+def timetable_of(job: TrainingJob, state: TrainingState, virtual_world_size: int) -> Timetable:
+    solver = job.solver
+    return Timetable(
+        first_iteration=state.first_iteration,
+        max_iteration=solver.max_iter,
+        records_per_iteration=state.batch_size * solver.iter_size * virtual_world_size,
+        report_interval=report_interval(solver),
+        averaged_losses=solver.average_loss,
+        validation_interval=solver.test_interval if state.validators else 0,
+        validates_at_start=solver.test_initialization,
+        checkpoint_interval=solver.snapshot,
+        checkpoints_at_end=solver.snapshot_after_train,
+    )
+
+
+def describe(job: TrainingJob, state: TrainingState) -> Plan:
     """The plan on one CPU trainer. Whoever places the trainers replaces those two fields."""
     return Plan(
-        net_name=parts.net.definition.proto.name or parts.net.definition.title,
+        net_name=state.net.definition.proto.name or state.net.definition.title,
         devices=["cpu"],
         threads=torch.get_num_threads(),
-        batch_size=parts.batch_size,
+        batch_size=state.batch_size,
         iter_size=job.solver.iter_size,
         records=len(job.train.feeds[0].dataset) if job.train.feeds else 0,
-        first_iteration=parts.first_iteration,
+        first_iteration=state.first_iteration,
         max_iteration=job.solver.max_iter,
         sync=str(job.sync),
     )
 
 
-def starting_notes(job: TrainingJob, parts: TrainingState) -> list[str]:
+def starting_notes(job: TrainingJob, state: TrainingState) -> list[str]:
     """Where the weights came from."""
     models = " and ".join(model.name for model in job.models)
     if job.resume:
         return [f"Resuming from {job.resume.name} and {models}."]
-    return (
-        [f"Starting from the weights in {models}\n{parts.net.load_report}"]
-        if models and job.reports_weights
-        else []
-    )
+    if models and job.reports_weights:
+        return [f"Starting from the weights in {models}\n{state.net.load_report}"]
+    return []
+
+
+def _shuffles(job: TrainingJob, route: Route) -> bool:
+    """The Config decides, and then a data layer. By default, only a recurrent net does not."""
+    choices = [job.shuffle, *(each.spec.shuffle for each in job.train.feeds)]
+    return next((each for each in choices if each is not None), not route.carries_state)
 
 
 def _run_without_loss(job: TrainingJob, net: Net) -> None:
@@ -122,7 +141,8 @@ def _run_without_loss(job: TrainingJob, net: Net) -> None:
 
 
 def _check_weights(job: TrainingJob, net: Net) -> None:
-    report, models = net.load_report, " and ".join(model.name for model in job.models)
+    report = net.load_report
+    models = " and ".join(model.name for model in job.models)
     if job.resume and report.fresh:
         raise SparkdlError(
             f"{models} has no weights for {format_names(report.fresh)}, so {job.resume.name} is "

@@ -1,124 +1,172 @@
-"""One trainer's own work, which a sync strategy puts together with the others'."""
+"""One trainer's own work under a Caffe solver."""
 
+import copy
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from sparkdl.engine.accelerator import Accelerator
+from sparkdl.arrays import Array
 from sparkdl.engine.clock import Clock
+from sparkdl.engine.step import TrainStep
+from sparkdl.engine.strategies.base import Strategy
+from sparkdl.engine.strategies.sync import Sync
 from sparkdl.engine.world import World
+from sparkdl.models.caffe.formats import caffe_pb2 as pb
 from sparkdl.models.caffe.jobs import TrainingJob
 from sparkdl.models.caffe.net.tracing import describe_totals
+from sparkdl.models.caffe.training.all_reduce import FlatAllReduce
 from sparkdl.models.caffe.training.loader import TrainLoader
 from sparkdl.models.caffe.training.objective import Inputs, Objective
-from sparkdl.models.caffe.training.state import TrainingState
+from sparkdl.models.caffe.training.schedules import Schedule
+from sparkdl.models.caffe.training.snapshots import DIVERGENCE_ADVICE, to_array
+from sparkdl.models.caffe.training.state import TrainingState, report_interval
+from sparkdl.models.caffe.training.updater import Updater
 
 
-class TrainStep:
+class OptimizerState(NamedTuple):
+    history: list[Array]
+    current_step: int
+
+    @classmethod
+    def of(cls, updater: Updater, schedule: Schedule) -> "OptimizerState":
+        return cls([to_array(each) for each in updater.history()], schedule.current_step)
+
+
+class SolverStep(TrainStep):
+    """The net's weights live in the updater's flat buffer, so only statistics are copied."""
+
+    divergence_advice = DIVERGENCE_ADVICE
+
     def __init__(
         self,
-        virtual_ranks: Mapping[int, TrainingJob],
-        parts: TrainingState,
+        jobs: Mapping[int, TrainingJob],
+        state: TrainingState,
         world: World,
-        stream: TrainLoader,
-        clock: Clock,
-        debug_interval: int,
+        loader: TrainLoader,
     ) -> None:
-        self.job, self.world, self.clock = virtual_ranks[world.rank], world, clock
-        self.updater, self.schedule, self._net = parts.updater, parts.schedule, parts.net
-        self._objective = Objective(self.job, parts, world.device, parts.net.write)
-        self._stream = stream
-        self._debug_interval = (
-            debug_interval if self.job.solver.debug_info or parts.net.debug else 0
-        )
-        #: The batches that it has computed, and its steps, counted on from the run's first
-        #: iteration.
-        self.batches, self._steps = 0, parts.first_iteration
-        #: What each lane counts for, where an equal share is 1, and what they all do.
-        self._weights = {
-            virtual_rank: _weight(job, world.virtual_world_size)
-            for virtual_rank, job in virtual_ranks.items()
-        }
-        self.share = sum(self._weights.values())
+        """`jobs` has the job of each of its virtual ranks. They differ only in their shards."""
+        self._shares = {rank: _share(job, world.virtual_world_size) for rank, job in jobs.items()}
+        super().__init__(world, Clock(), state.first_iteration, sum(self._shares.values()))
+        self._jobs = jobs
+        self._job = jobs[world.rank]
+        self._state = state
+        self._net = state.net
+        self._updater = state.updater
+        self._loader = loader
+        self._objective = Objective(self._job, state, world.accelerator, state.net.write)
+        debugs = self._job.solver.debug_info or state.net.debug
+        self._debug_interval = report_interval(self._job.solver) if debugs else 0
 
-    def gradients(self, on_gradient: Callable[[int], object] | None = None) -> None:
-        """Leaves the weighted sum over its lanes, of gradients and of the loss, in the updater.
+    @property
+    def flat(self) -> Updater:
+        return self._updater
+
+    @property
+    def epochs(self) -> float:
+        records = 0.0
+        for job in self._jobs.values():
+            for first in job.train.feeds[:1]:
+                # A source that has no shards is read by all virtual ranks together.
+                readers = 1 if first.whole else self.world.virtual_world_size
+                records += len(first.dataset) / readers
+        return self.batches * self._state.batch_size / records if records else 0
+
+    def begin(self) -> None:
+        self._net.train(self._job.train.net.state.phase == pb.TRAIN)
+
+    def synchronous_strategy(self, sync: Sync) -> Strategy:
+        return FlatAllReduce(self, sync)
+
+    def sum_gradients(self, on_gradient: Callable[[int], object] | None = None) -> None:
+        """Leave in the updater the gradients and the loss, summed over its virtual ranks by share.
 
         `on_gradient` may hear the index of a trained tensor as soon as its gradient is whole.
         """
-        net, world, passes = self._net, self.world, self.job.solver.iter_size
-        net.debug = bool(self._debug_interval) and self._steps % self._debug_interval == 0
-        for virtual_rank, weight in self._weights.items():
-            Accelerator.of(world.device).seed(self.job.seed, 1, self._steps, virtual_rank)
+        net = self._net
+        world = self.world
+        passes = self._job.solver.iter_size
+        net.debug = bool(self._debug_interval) and self.position % self._debug_interval == 0
+        for virtual_rank, share in self._shares.items():
+            world.accelerator.seed(self._job.seed, 1, self.position, virtual_rank)
             for index in range(passes):
-                inputs = self._stream.next(virtual_rank, self._steps)
+                inputs = self._loader.next(virtual_rank, self.position)
                 self.clock.lap("data")
-                first, last = (
-                    (virtual_rank, index) == (world.rank, 0),
-                    (virtual_rank, index) == (world.virtual_ranks[-1], passes - 1),
-                )
-                if on_gradient and last and weight == 1 and self._objective.is_eager:
-                    self._announcing(inputs, first, on_gradient)
+                is_first = virtual_rank == world.rank and index == 0
+                is_last = virtual_rank == world.virtual_ranks[-1] and index == passes - 1
+                if on_gradient and is_last and share == 1 and self._objective.is_eager:
+                    self._accumulate_one_by_one(inputs, is_first, on_gradient)
                 else:
-                    loss, gradients = self._objective(inputs)
-                    if weight != 1:
-                        loss, gradients = (
-                            loss * weight,
-                            [None if each is None else each * weight for each in gradients],
-                        )
-                    self.updater.accumulate(loss, gradients, first)
+                    self._accumulate(inputs, is_first, share)
                 world.heartbeat.tick()
                 self.batches += 1
                 self.clock.lap("gradients")
         if net.debug:
-            net.write(describe_totals(self.updater.weights, self.updater.gradients))
+            net.write(describe_totals(self._updater.weights, self._updater.gradients))
             net.debug = False
-        self._steps += 1
+        self.position += 1
 
-    def rewind(self, iteration: int) -> None:
-        self._steps = iteration
+    def flat_gradients(self) -> Tensor:
+        self.sum_gradients()
+        if self.share != 1:
+            self._updater.exchanged.div_(self.share)
+        return self.loss()
+
+    def local_step(self, iteration: int) -> tuple[Tensor, float]:
+        loss = self.flat_gradients()
+        return loss, self.update(iteration)
 
     def update(self, iteration: int) -> float:
-        """Applies the gradients in the updater. Returns the rate."""
-        rate = self.schedule.advance(iteration)
-        self.updater.apply(rate, iteration + 1)
+        """Apply the gradients in the updater. Returns the rate."""
+        rate = self._state.schedule.advance(iteration)
+        self._updater.apply(rate, iteration + 1)
         self.clock.lap("updates")
         return rate
 
-    def local_step(self, iteration: int) -> tuple[Tensor, float]:
-        """An iteration on its own batches alone. Returns the loss and the rate."""
-        self.gradients()
-        if self.share != 1:
-            self.updater.exchanged.div_(self.share)
-        return self.loss(), self.update(iteration)
-
     def loss(self) -> Tensor:
-        return self.updater.loss / self.job.solver.iter_size
+        return self._updater.loss / self._job.solver.iter_size
 
-    def gather_statistics(self) -> None:
-        """From the net to `updater.statistics`."""
+    def read_model(self) -> None:
         if statistics := self._net.statistics():
-            torch._foreach_copy_(self._places(statistics), statistics)
+            torch._foreach_copy_(self._flat_views(statistics), statistics)
 
-    def scatter_statistics(self) -> None:
+    def write_model(self) -> None:
         if statistics := self._net.statistics():
-            torch._foreach_copy_(statistics, self._places(statistics))
+            torch._foreach_copy_(statistics, self._flat_views(statistics))
 
-    def _places(self, statistics: list[Tensor]) -> list[Tensor]:
-        places = self.updater.statistics.split([each.numel() for each in statistics])
-        return [place.view_as(each) for place, each in zip(places, statistics, strict=True)]
+    def server_optimizer(self) -> "ServerUpdater":
+        return ServerUpdater(self._updater, self._state.schedule)
 
-    def _announcing(
-        self, inputs: Inputs, first: bool, on_gradient: Callable[[int], object]
+    def optimizer_state(self) -> OptimizerState:
+        return OptimizerState.of(self._updater, self._state.schedule)
+
+    def stop_reading(self) -> None:
+        self._loader.close()
+
+    def _flat_views(self, statistics: list[Tensor]) -> list[Tensor]:
+        parts = self._updater.statistics.split([each.numel() for each in statistics])
+        return [part.view_as(each) for part, each in zip(parts, statistics, strict=True)]
+
+    def _accumulate(self, inputs: Inputs, is_first: bool, share: float) -> None:
+        loss, gradients = self._objective(inputs)
+        if share != 1:
+            loss = loss * share
+            gradients = [None if each is None else each * share for each in gradients]
+        self._updater.accumulate(loss, gradients, is_first)
+
+    def _accumulate_one_by_one(
+        self, inputs: Inputs, is_first: bool, on_gradient: Callable[[int], object]
     ) -> None:
-        updater, taken = self.updater, set[int]()
+        """Take each gradient from the backward pass as soon as it is there."""
+        updater = self._updater
+        taken: set[int] = set()
 
         def take(index: int, gradient: Tensor | None) -> None:
             taken.add(index)
-            updater.accumulate_one(index, gradient, first)
+            updater.accumulate_one(index, gradient, is_first)
             on_gradient(index)
 
         with ExitStack() as hooks:
@@ -127,14 +175,41 @@ class TrainStep:
             loss, gradients = self._objective(inputs)
         for index in sorted(set(range(len(gradients))) - taken):
             take(index, gradients[index])
-        updater.loss.copy_(loss) if first else updater.loss.add_(loss)
+        if is_first:
+            updater.loss.copy_(loss)
+        else:
+            updater.loss.add_(loss)
 
 
-def _weight(job: TrainingJob, virtual_world_size: int) -> float:
-    """Sources that are read in place have no shards, and all trainers count alike."""
-    feed = job.train.feeds[0] if job.sync.weighted and job.train.feeds else None
-    return (
-        len(feed.dataset) * virtual_world_size / feed.whole
-        if feed and feed.whole and feed.whole >= virtual_world_size
-        else 1
-    )
+class ServerUpdater:
+    """The solver's rule, on a parameter server's own buffers."""
+
+    def __init__(self, updater: Updater, schedule: Schedule) -> None:
+        self._updater = updater.copy_to_cpu()
+        self._schedule = copy.copy(schedule)
+        self._rate = 0.0
+        self.weights = self._updater.weights
+        self.gradients = self._updater.gradients
+
+    def advance(self, iteration: int) -> float:
+        self._rate = self._schedule.advance(iteration)
+        return self._rate
+
+    def apply(self, fraction: float, updates: int) -> None:
+        self._updater.apply(self._rate * fraction, updates)
+
+    def coast(self, weights: Tensor, steps: int) -> None:
+        self._updater.coast(weights, steps)
+
+    def state(self) -> OptimizerState:
+        return OptimizerState.of(self._updater, self._schedule)
+
+
+def _share(job: TrainingJob, virtual_world_size: int) -> float:
+    """Sources that are read in place have no shards, so there all trainers count alike."""
+    if not (job.sync.weighted and job.train.feeds):
+        return 1
+    first = job.train.feeds[0]
+    if not first.whole or first.whole < virtual_world_size:
+        return 1
+    return len(first.dataset) * virtual_world_size / first.whole

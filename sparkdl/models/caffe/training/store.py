@@ -22,7 +22,8 @@ class SnapshotStore:
     def __init__(
         self, outputs: OutputPaths, storage: Storage, resumed: Resume | None = None
     ) -> None:
-        self._outputs, self._storage = outputs, storage
+        self._outputs = outputs
+        self._storage = storage
         self._tell = log.debug if outputs.quiet else log.info
         self._folder, _, stem = outputs.snapshot_prefix.rpartition("/")
         self._own = re.compile(rf"{re.escape(stem)}_iter_(\d+)\.(solverstate|caffemodel)(\.h5)?")
@@ -35,7 +36,7 @@ class SnapshotStore:
                 self._temporary = mark
 
     def prepare(self, job: TrainingJob) -> None:
-        """Fail before a whole run if it would not be saved. Clear away what a killed one left."""
+        """Fail now if the run could not be saved, and clear away what a killed one has left."""
         if not job.solver.HasField("max_iter"):
             raise SparkdlError(f"{job.solver_name} sets no max_iter. Set how long to train.")
         target = self._outputs.model_path or self._outputs.snapshot_prefix
@@ -54,7 +55,8 @@ class SnapshotStore:
                 self._refuse_starting_weights(model_path)
 
     def publish(self, saved: Saved) -> None:
-        outputs, mark = self._outputs, (saved.iteration, saved.as_hdf5)
+        outputs = self._outputs
+        mark = (saved.iteration, saved.format == "hdf5")
         model_path, state_path = outputs.snapshot_paths(*mark)
         if saved.state is None:
             assert outputs.model_path
@@ -76,14 +78,19 @@ class SnapshotStore:
             self._delete(self._temporary)
         self._temporary = mark if saved.temporary else None
         if outputs.keep and saved.state is not None and not saved.temporary:
-            for old in [each for each in self._marks() if each[0] <= mark[0]][outputs.keep :]:
+            earlier = [each for each in self._marks() if each[0] <= saved.iteration]
+            for old in earlier[outputs.keep :]:
                 self._delete(old)
+
+    def how_to_go_on(self) -> str:
+        if not self.newest:
+            return "There is no snapshot."
+        return f"To go on from {display(self.newest)}, add -snapshot latest."
 
     def latest(self) -> tuple[Resume, Weights] | None:
         """The whole snapshot with the highest iteration."""
-        for model_path, state_path in (
-            self._outputs.snapshot_paths(*each) for each in self._marks()
-        ):
+        for mark in self._marks():
+            model_path, state_path = self._outputs.snapshot_paths(*mark)
             try:
                 return as_resume(
                     self._storage.read(state_path),

@@ -1,6 +1,7 @@
 """Holds a net's weights, gradients and history in flat buffers, and applies the update."""
 
 import copy
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -57,7 +58,10 @@ class Updater:
         statistics: int = 0,
     ) -> None:
         """`statistics` is how many values of the net's statistics travel with the gradients."""
-        self._solver, self._rule, self._learnables = solver, create_rule(solver), learnables
+        self._solver = solver
+        self._rule = create_rule(solver)
+        self._learnables = learnables
+        #: How many values of history the rule keeps for each weight.
         self.buffers = self._rule.buffers
         self._spans: dict[int, slice] = {}
         by_multipliers: dict[tuple[float, float], list[Tensor]] = {}
@@ -65,18 +69,20 @@ class Updater:
             if each.tensor.requires_grad:
                 key = (each.lr_mult, each.rules.decay_mult)
                 by_multipliers.setdefault(key, []).append(each.tensor)
-        extents, end = {}, 0
+        extents = {}
+        end = 0
         for key, tensors in by_multipliers.items():
             start = end
             for tensor in tensors:
                 self._spans[id(tensor)] = slice(end, end + tensor.numel())
-                end += -(-tensor.numel() // _ALIGNMENT) * _ALIGNMENT
+                end += math.ceil(tensor.numel() / _ALIGNMENT) * _ALIGNMENT
             extents[key] = slice(start, end)
         self.weights = torch.zeros(end, device=device)
         self._history = torch.zeros(self._rule.buffers, end, device=device)
         #: The gradients, the loss and the statistics, so that one all-reduce carries them all.
         self.exchanged = torch.zeros(end + 1 + statistics, device=device)
-        self.gradients, self.loss = self.exchanged[:end], self.exchanged[end]
+        self.gradients = self.exchanged[:end]
+        self.loss = self.exchanged[end]
         self.statistics = self.exchanged[end + 1 :]
         self.trained = [tensor for tensors in by_multipliers.values() for tensor in tensors]
         order = {id(each.tensor): index for index, each in enumerate(learnables)}
@@ -94,28 +100,32 @@ class Updater:
         )
         self._groups = self._make_groups()
 
-    def twin(self) -> "Updater":
-        """One for a parameter server: on the CPU, with buffers of its own that no net uses."""
-        twin = copy.copy(self)
-        twin.weights, twin.gradients, twin._history = (
-            each.to("cpu", copy=True) for each in (self.weights, self.gradients, self._history)
-        )
-        twin._groups = twin._make_groups()
-        return twin
+    def copy_to_cpu(self) -> "Updater":
+        """An updater with buffers of its own, which no net uses."""
+        copied = copy.copy(self)
+        copied.weights = self.weights.to("cpu", copy=True)
+        copied.gradients = self.gradients.to("cpu", copy=True)
+        copied._history = self._history.to("cpu", copy=True)
+        copied._groups = copied._make_groups()
+        return copied
 
     def span(self, tensor: Tensor) -> slice:
         return self._spans[id(tensor)]
 
     def accumulate_one(self, index: int, gradient: Tensor | None, first: bool) -> None:
         slot = self.slots[index]
-        if gradient is not None:
-            slot.copy_(gradient) if first else slot.add_(gradient)
+        if gradient is None:
+            if first:
+                slot.zero_()
         elif first:
-            slot.zero_()
+            slot.copy_(gradient)
+        else:
+            slot.add_(gradient)
 
     def accumulate(self, loss: Tensor, gradients: Sequence[Tensor | None], first: bool) -> None:
         """Take one batch's loss, and its gradient for each of `trained`."""
-        slots, values = [self.loss], [loss.detach()]
+        slots = [self.loss]
+        values = [loss.detach()]
         for slot, gradient in zip(self.slots, gradients, strict=True):
             if gradient is not None:
                 slots.append(slot)

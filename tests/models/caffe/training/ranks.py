@@ -10,12 +10,13 @@ import torch
 import torch.distributed as dist
 
 from sparkdl import Config
-from sparkdl.engine.loop import TrainLoop
-from sparkdl.engine.strategies import reducers
+from sparkdl.engine.accelerator import CPU
 from sparkdl.engine.world import World
 from sparkdl.launch.protocol import Saved
 from sparkdl.models.caffe.job_inputs import Inputs
 from sparkdl.models.caffe.planning import plan_training, validates
+from sparkdl.models.caffe.training import all_reduce
+from sparkdl.models.caffe.training.program import SolverRun
 from sparkdl.models.caffe.training.state import assemble
 from sparkdl.report.events import TrainerSummary, Validation
 from sparkdl.report.history import History
@@ -32,12 +33,12 @@ def _join(rank, store):
 
 def _train(folder, job, slow_s, bucket_bytes):
     os.chdir(folder)
-    reducers.BUCKET_BYTES = bucket_bytes
-    world, events = World(torch.device("cpu"), dist.get_rank(), SIZE, SIZE), []
+    all_reduce.BUCKET_BYTES = bucket_bytes
+    world, events = World(CPU, dist.get_rank(), SIZE, SIZE), []
     parts = assemble(job, world.device)
     if world.rank == SIZE - 1 and slow_s:
         parts.net.layers[1].register_forward_pre_hook(lambda *_: time.sleep(slow_s))
-    TrainLoop({world.rank: job}, parts, world, events.append, time.monotonic()).solve(bool)
+    SolverRun({world.rank: job}, parts, world, events.append, time.monotonic()).solve(bool)
     return weights_of(parts.net), events
 
 
@@ -52,7 +53,7 @@ class Run:
         self.validations = [each for each in self.events if isinstance(each, Validation)]
         history = History()
         for account in (each for each in self.events if isinstance(each, TrainerSummary)):
-            history._account(account)
+            history._add_summary(account)
         self.trainers = history.trainers
 
 
@@ -63,7 +64,7 @@ class Ranks:
             ProcessPoolExecutor(1, context, _join, (rank, folder / "store")) for rank in range(SIZE)
         ]
 
-    def train(self, slow_s=0, bucket_bytes=reducers.BUCKET_BYTES, **settings):
+    def train(self, slow_s=0, bucket_bytes=all_reduce.BUCKET_BYTES, **settings):
         """With `slow_s`, the last rank takes that much longer over each batch."""
         conf = Config(protoFile="solver.prototxt", modelPath="m", devices=SIZE, **settings)
         job = plan_training(Inputs(conf), Inputs(conf) if validates(conf) else None)

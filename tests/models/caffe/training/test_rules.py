@@ -76,4 +76,4 @@ def test_the_history_of_sgd_is_exact_at_any_rate(rate):
     solver = make_solver()
     gradient = (0.5 * weights_of(solver.net)["ip", 0].sum() - 2) * 0.5
     solver.step()
-    np.testing.assert_allclose(solver._parts.updater.history()[0], rate * gradient, rtol=1e-5)
+    np.testing.assert_allclose(solver._state.updater.history()[0], rate * gradient, rtol=1e-5)

@@ -9,13 +9,15 @@ import pytest
 import torch
 
 from sparkdl import Config
-from sparkdl.engine.loop import TrainLoop
+from sparkdl.engine.accelerator import CPU
 from sparkdl.engine.strategies.server import Push, Server
+from sparkdl.engine.strategies.sync import Sync
 from sparkdl.engine.world import World
 from sparkdl.models.caffe.job_inputs import Inputs
-from sparkdl.models.caffe.jobs import Sync
 from sparkdl.models.caffe.planning import plan_training
+from sparkdl.models.caffe.training.program import SolverRun
 from sparkdl.models.caffe.training.state import assemble
+from sparkdl.models.caffe.training.step import ServerUpdater
 from tests.models.caffe.training.ranks import Ranks
 from tests.parity.solver_cases import NORMALIZED, RULES, TIED, UNUSED, rule
 from tests.support import BODY, assert_same_weights, data_layer, make_solver, refusal, write_project
@@ -29,8 +31,8 @@ def ranks(tmp_path_factory):
 
 
 def one_trainer(job, emit=bool):
-    world = World(torch.device("cpu"))
-    return TrainLoop({0: job}, assemble(job, world.device), world, emit, time.monotonic())
+    world = World(CPU)
+    return SolverRun({0: job}, assemble(job, world.device), world, emit, time.monotonic()).loop
 
 
 @pytest.mark.parametrize("name", RULES)
@@ -119,14 +121,14 @@ def test_a_recovery_snapshot_never_takes_a_lasting_ones_place(ranks):
 def test_a_diverging_trainer_names_the_iteration_that_it_was_on():
     write_project(data_layer(transform="scale: inf"))
     job = plan_training(Inputs(Config(protoFile="solver.prototxt", updateType="ASP")), None)
-    assert "at iteration 1," in refusal(one_trainer(job).step, 1)
+    assert "at iteration 1," in refusal(one_trainer(job).run_until, 1)
 
 
 def test_epochs_are_of_a_trainers_own_shard():
     write_project(records=16)
     job, events = plan_training(Inputs(Config(protoFile="solver.prototxt")), None), []
     shard = replace(job.train, feeds=(replace(job.train.feeds[0], whole=100),))
-    one_trainer(replace(job, train=shard), events.append).step(8)
+    one_trainer(replace(job, train=shard), events.append).run_until(8)
     assert events[-1].epochs == 2
 
 
@@ -146,8 +148,10 @@ def test_fewer_exchanges_and_compression_send_fewer_bytes(ranks):
 def test_stale_gradients_do_not_make_momentum_diverge():
     """Three trainers take turns on a parabola whose curvature BSP has no trouble with."""
     write_project(base_lr=0.3, momentum=0.9, weight_decay=0)
-    parts, nothing = make_solver()._parts, torch.zeros(0)
-    server = Server(Sync("ASP"), parts.updater, parts.schedule, 0, 3, 3)
+    parts, nothing = make_solver()._state, torch.zeros(0)
+    server = Server(
+        Sync("ASP"), ServerUpdater(parts.updater, parts.schedule), torch.zeros(0), 0, 3, 3
+    )
     held = [parts.updater.weights.clone() for _ in range(3)]
     for rank in [0, 1, 2] * 99:
         server.exchange(Push(rank, 0, 1, 1, 200, held[rank].clone(), nothing), held[rank], nothing)
@@ -157,8 +161,15 @@ def test_stale_gradients_do_not_make_momentum_diverge():
 @pytest.mark.parametrize("staleness", [0, 2])
 def test_ssp_never_exceeds_its_bound(staleness):
     write_project()
-    parts = make_solver()._parts
-    server = Server(Sync("SSP", staleness), parts.updater, parts.schedule, 0, 3, 3)
+    parts = make_solver()._state
+    server = Server(
+        Sync("SSP", staleness),
+        ServerUpdater(parts.updater, parts.schedule),
+        torch.zeros(0),
+        0,
+        3,
+        3,
+    )
     finished, leads = [0] * 3, []
 
     def work(rank):

@@ -1,0 +1,44 @@
+"""The two ends of a checkpoint's way: rank 0 takes it, and the driver keeps it."""
+
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from sparkdl.engine.background import Background
+from sparkdl.launch.protocol import Emit, Saved
+
+
+class Checkpointer(ABC):
+    """Training waits only for the tensors to be copied. A thread serializes and sends them."""
+
+    def __init__(self, emit: Emit, recovery_interval_s: float) -> None:
+        self.emit = emit
+        self._interval_s = recovery_interval_s
+        self._background = Background("save", depth=2)
+        self._last_saved = time.monotonic()
+
+    @abstractmethod
+    def capture(self, iteration: int, optimizer_state: Any, temporary: bool) -> Callable[[], Saved]:
+        """Copy what training would change, and return a function that serializes the copy."""
+
+    @property
+    def is_overdue(self) -> bool:
+        waited_s = time.monotonic() - self._last_saved
+        return self._background.is_idle and waited_s > self._interval_s
+
+    def save(self, iteration: int, optimizer_state: Any, temporary: bool) -> None:
+        serialize = self.capture(iteration, optimizer_state, temporary)
+        self._background.submit(lambda: self.emit(serialize()))
+        self._last_saved = time.monotonic()
+
+    def wait(self) -> None:
+        self._background.wait()
+
+
+class CheckpointStore(Protocol):
+    def publish(self, saved: Saved) -> None:
+        """Write a checkpoint or the final model, whole or not at all."""
+
+    def how_to_go_on(self) -> str:
+        """A sentence for a user who has stopped the run."""

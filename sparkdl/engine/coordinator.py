@@ -1,0 +1,117 @@
+"""The driver's side of a training run on a gang."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import replace
+from typing import Any
+
+from sparkdl.config import CONNECTION_RDMA, Config
+from sparkdl.engine.background import Background
+from sparkdl.engine.devices import DeviceRequest, HostDevices, place
+from sparkdl.engine.outputs import RunOutputs
+from sparkdl.engine.stopping import StopRequests
+from sparkdl.engine.versions import check_torch
+from sparkdl.launch.footprint import Footprint
+from sparkdl.launch.gang import Gang, Layout
+from sparkdl.launch.program import Program
+from sparkdl.launch.protocol import Event, Saved
+from sparkdl.logs import warn_once
+from sparkdl.report.events import Plan
+
+
+class Coordinator(ABC):
+    """Gives the trainers their devices, keeps what they send, and restarts them from that.
+
+    It is the gang's client. A subclass says what the trainers run.
+    """
+
+    def __init__(
+        self,
+        gang: Gang,
+        devices: DeviceRequest,
+        plan: Plan,
+        notes: Sequence[str],
+        outputs: RunOutputs,
+    ) -> None:
+        """`notes` are printed below the plan."""
+        self.gang = gang
+        self.outputs = outputs
+        self._devices = devices
+        self._plan = plan
+        self._notes = notes
+        self._publisher = Background("publish", depth=2)
+        #: The newest checkpoint, which is kept in memory for a restart, and the final model.
+        self.checkpoint: Saved | None = None
+        self.final: Saved | None = None
+        self._has_begun = False
+
+    @abstractmethod
+    def program(self) -> Program:
+        """What the trainers run. It goes on from `checkpoint`, if there is one."""
+
+    def run(self, stop: StopRequests) -> None:
+        """Raises Stopped if the user has stopped the run."""
+        self._stop = stop
+        with stop, self.outputs:
+            with closing(self._publisher):
+                finished = self.gang.run(self)
+            if not finished:
+                raise stop.outcome(self.outputs.store.how_to_go_on())
+
+    @property
+    def restart_iteration(self) -> int:
+        return self.checkpoint.iteration if self.checkpoint else self._plan.first_iteration
+
+    def rewind(self) -> str:
+        self.outputs.reporter.rewind(self.restart_iteration)
+        return f"iteration {self.restart_iteration}"
+
+    def meet(self, facts: list[dict[str, Any]]) -> dict[str, Any]:
+        """Answers `joining.joined_world`."""
+        layout = self.gang.layout
+        check_torch(
+            {f"{each['host']} (rank {rank})": each["torch"] for rank, each in enumerate(facts)}
+        )
+        hosts = [HostDevices(each["host"], each["gpus"]) for each in facts]
+        placement = place(self._devices, hosts)
+        if not self._has_begun:
+            self._has_begun = True
+            plan = replace(
+                self._plan,
+                devices=placement.devices,
+                threads=min(each["threads"] for each in facts),
+                virtual_world_size=layout.virtual_world_size,
+            )
+            self.outputs.reporter.begin(plan, self._notes)
+        if placement.warning:
+            warn_once(placement.warning)
+        has_rdma = placement.backend == "nccl" and all(each["infiniband"] for each in facts)
+        if layout.connection == CONNECTION_RDMA and not has_rdma:
+            warn_once("InfiniBand needs a GPU and an adapter for each trainer. Using sockets.")
+        return {
+            "devices": placement.devices,
+            "backend": placement.backend,
+            "address": facts[0]["address"],
+            "port": facts[0]["port"],
+        }
+
+    def take(self, event: Event) -> None:
+        if not isinstance(event, Saved):
+            self.outputs.take(event)
+            return
+        if event.state is None:
+            self.final = event
+        else:
+            self.checkpoint = event
+        self._publisher.submit(lambda: self.outputs.take(event))
+
+    def wants_to_stop(self) -> bool:
+        # This raises if a checkpoint could not be written.
+        self._publisher.check()
+        return self._stop.made()
+
+
+def layout_for(conf: Config, footprint: Footprint, cores: int | None = None) -> Layout:
+    # A checkpoint holds the optimizer's state and the best weights beside the present ones.
+    return Layout.of(conf, message_limit=8 * footprint.model_bytes + (1 << 30), cores=cores)

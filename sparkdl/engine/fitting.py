@@ -1,0 +1,132 @@
+"""A task's fit, as the process that the user started sees it."""
+
+import copy
+import math
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from sparkdl import pickling, user_code
+from sparkdl.config import Config, given_settings
+from sparkdl.config.storage import storage_of_config
+from sparkdl.config.training import TrainingOptions
+from sparkdl.engine.accelerator import Accelerator
+from sparkdl.engine.bundle import TaskBundle
+from sparkdl.engine.checkpoint.store import TaskCheckpointStore
+from sparkdl.engine.coordinator import Coordinator
+from sparkdl.engine.devices import local_devices, place
+from sparkdl.engine.outputs import RunOutputs, describe_settings
+from sparkdl.engine.planning import RowFacts, rehearse
+from sparkdl.engine.program import TaskProgram, TaskRun, TrainerShards
+from sparkdl.engine.seeds import host_generators_restored
+from sparkdl.engine.stopping import StopRequests
+from sparkdl.engine.task import Task
+from sparkdl.engine.world import World
+from sparkdl.launch.gang import Gang
+from sparkdl.logs import log
+from sparkdl.report.events import Plan
+from sparkdl.report.history import History
+from sparkdl.report.progress import Reporter
+from sparkdl.report.run_report import Review
+from sparkdl.storage.files import absolute, display
+
+
+class Fit(NamedTuple):
+    bundle: TaskBundle
+    history: History
+
+
+class TaskFit:
+    """Making one checks all that can be checked before any trainer starts."""
+
+    def __init__(self, task: Task, options: TrainingOptions, conf: Config, rows: RowFacts) -> None:
+        self._options = options
+        self._conf = conf
+        self.rehearsal = rehearse(task, options, conf, rows)
+        self.job = self.rehearsal.job
+        storage = storage_of_config(conf)
+        folder = None
+        if options.checkpointDir:
+            folder = f"{absolute(options.checkpointDir)}/{self.rehearsal.fingerprint}"
+        self.store = TaskCheckpointStore(storage, folder)
+        self.outputs = RunOutputs(conf, storage, self.store, Reporter(self.store.history))
+        self.stop = StopRequests(storage, None)
+        self.notes = list(self.rehearsal.notes)
+        if folder and self.store.resumed:
+            self.notes.append(f"Resuming from the checkpoint in {display(folder)}.")
+
+    @property
+    def plan(self) -> Plan:
+        resumed = self.store.resumed
+        return replace(self.rehearsal.plan, first_iteration=resumed.iteration if resumed else 0)
+
+    def run_on(self, gang: Gang) -> Fit:
+        """The gang's slots have the shards "train" and "validation"."""
+        _TaskCoordinator(self, gang).run(self.stop)
+        return self._result()
+
+    def run_here(self, shards: TrainerShards) -> Fit:
+        """With one trainer, in this process."""
+        began = time.monotonic()
+        job = self.job
+        if not self._options.checkpointDir:
+            # Nothing would be left to recover a process that dies.
+            job = replace(job, recovery_interval_s=math.inf)
+        placement = place(job.devices, [local_devices(job.devices)])
+        world = World(Accelerator.of(placement.devices[0], job.devices.precision))
+        outputs = self.outputs
+        with host_generators_restored(), self.stop, outputs:
+            outputs.reporter.begin(replace(self.plan, devices=placement.devices), self.notes)
+            run = TaskRun(job, shards, world, outputs.take, self.store.resumed, self.run_callbacks)
+            if not run.train(self.stop.made, began):
+                raise self.stop.outcome(self.store.how_to_go_on())
+        return self._result()
+
+    def run_callbacks(self) -> bool:
+        """Show each the epoch that has just ended. Returns True if one asks to stop."""
+        answers: list[Any] = []
+        for callback in self._options.callbacks:
+            with user_code.running(f"the callback {getattr(callback, '__name__', '')}".strip()):
+                answers.append(callback(copy.deepcopy(self.store.history[-1])))
+        # A comparison of NumPy's or torch's numbers gives a truth value of their own type.
+        truths = [each.item() if getattr(each, "ndim", None) == 0 else each for each in answers]
+        return any(each is True for each in truths)
+
+    def write_report(
+        self, review: Callable[[], Review | None] = lambda: None, classes: Sequence[str] = ()
+    ) -> None:
+        if not self.outputs.report_path:
+            return
+        options = {name: getattr(self._options, name) for name in sorted(self._options.given)}
+        settings = describe_settings({**options, **given_settings(self._conf)})
+        self.outputs.publish_report(self.plan.net_name, {"Settings": settings}, review(), classes)
+
+    def _result(self) -> Fit:
+        final = self.store.final
+        assert final
+        history = self.store.history
+        if watched := self._options.watched_score:
+            history._mark_best(final.iteration)
+            log.info(
+                "The model is that of iteration %d, whose validation %s is the best.",
+                final.iteration,
+                watched,
+            )
+        return Fit(TaskBundle(self.job.task, self._options.seed, final.model), history)
+
+
+class _TaskCoordinator(Coordinator):
+    def __init__(self, fit: TaskFit, gang: Gang) -> None:
+        super().__init__(gang, fit.job.devices, fit.plan, fit.notes, fit.outputs)
+        self._fit = fit
+        self._pickled_job = pickling.dumps(fit.job, "the task")
+        self.checkpoint = fit.store.resumed
+
+    def program(self) -> TaskProgram:
+        return TaskProgram(self._pickled_job, self.checkpoint)
+
+    def meet(self, facts: list[dict[str, Any]]) -> dict[str, Any]:
+        if facts[0].get("epoch_ended"):
+            return {"stop": self._fit.run_callbacks()}
+        return super().meet(facts)

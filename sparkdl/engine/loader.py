@@ -1,0 +1,156 @@
+"""Reads a trainer's shards and collates their rows, ahead of the model."""
+
+import pickle
+import signal
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import partial
+from itertools import count
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils.data import DataLoader, Dataset
+
+from sparkdl import user_code
+from sparkdl.arrays import Array
+from sparkdl.data.batching import BatchPlan
+from sparkdl.data.order import Blocks, Order
+from sparkdl.data.prefetch import Prefetcher
+from sparkdl.data.shards import Shard
+from sparkdl.engine.batches import bad_row_error, describe_row, make_batch, uses_global_generators
+from sparkdl.engine.job import TaskJob
+from sparkdl.engine.seeds import mix_seed
+from sparkdl.errors import SparkdlError
+
+#: The steps that are made ahead.
+_DEPTH = 2
+_MOST_COLLATE_WORKERS = 8
+
+
+@dataclass(frozen=True)
+class LoadedBatch:
+    #: What the task's collate has made, on the host.
+    values: Any
+    #: The rows in it. With none, there are no values.
+    rows: int
+    #: The seed of the model's draws on this batch.
+    seed: int
+    #: The cause for each row that was left out.
+    skipped: Mapping[str, str]
+
+
+class _Request(NamedTuple):
+    virtual_rank: int
+    indices: Array
+    #: Where the batch is in the run. All draws for it are a function of this.
+    place: tuple[int, ...]
+
+
+#: The batches of each step.
+StepLoader = Prefetcher[list[LoadedBatch]]
+
+
+def load_training(job: TaskJob, shards: Mapping[int, Shard], first_step: int) -> StepLoader:
+    """`shards` is by virtual rank. The steps never end, and each epoch has an order of its own."""
+    orders = {}
+    for virtual_rank, shard in shards.items():
+        blocks = Blocks.sized_for(len(shard), shard.nbytes / max(1, len(shard)))
+        orders[virtual_rank] = Order(blocks, mix_seed(job.options.seed, virtual_rank))
+    requests = _requests(job.training, orders, count(first_step), job.options.seed, training=True)
+    return _load(job, shards, requests, training=True)
+
+
+def load_validation(job: TaskJob, shards: Mapping[int, Shard]) -> StepLoader:
+    """Each row once, in the stored order."""
+    assert job.validation
+    orders = {rank: Order(Blocks.sized_for(len(shard), 1), None) for rank, shard in shards.items()}
+    steps = range(job.validation.steps_per_epoch)
+    requests = _requests(job.validation, orders, steps, job.options.seed, training=False)
+    return _load(job, shards, requests, training=False)
+
+
+def _requests(
+    plan: BatchPlan, orders: Mapping[int, Order], steps: Iterable[int], seed: int, training: bool
+) -> Iterator[list[_Request]]:
+    for step in steps:
+        yield [
+            _Request(rank, order.indices(span.start, len(span)), (seed, training, rank, span.start))
+            for rank, order in orders.items()
+            for span in plan.spans(rank, step)
+        ]
+
+
+def _load(
+    job: TaskJob, shards: Mapping[int, Shard], requests: Iterator[list[_Request]], training: bool
+) -> StepLoader:
+    make_step = partial(_make_step, job, shards, training)
+    if not uses_global_generators(job.task):
+        return Prefetcher((make_step(each) for each in requests), _DEPTH)
+    workers = job.collate_workers or min(torch.get_num_threads(), _MOST_COLLATE_WORKERS)
+    return Prefetcher(_in_processes(make_step, requests, workers), _DEPTH)
+
+
+def _make_step(
+    job: TaskJob, shards: Mapping[int, Shard], training: bool, requests: list[_Request]
+) -> list[LoadedBatch]:
+    batches = []
+    for request in requests:
+        rows = shards[request.virtual_rank].take(request.indices)
+        batch = make_batch(job.task, rows, training, mix_seed(*request.place, 0))
+        skipped = {}
+        for place, cause in batch.errors.items():
+            row = describe_row(rows, place)
+            if not job.skips_bad_rows:
+                raise bad_row_error(row, cause)
+            # Two rows may look the same, and each must count.
+            shard = f"{'training' if training else 'validation'} shard {request.virtual_rank}"
+            skipped[f"{row}, at {request.indices[place]} in {shard}"] = cause
+        seed = mix_seed(*request.place, 1)
+        batches.append(LoadedBatch(batch.values, len(batch.kept), seed, skipped))
+    return batches
+
+
+def _in_processes(
+    make_step: Callable[[list[_Request]], list[LoadedBatch]],
+    requests: Iterator[list[_Request]],
+    workers: int,
+) -> Generator[list[LoadedBatch], None, None]:
+    """A task's own collate draws from the global generators, so it needs a process to itself.
+
+    The processes are forked at the first step, while the training thread waits for it.
+    """
+    loader: Iterable[bytes] = DataLoader(
+        _Steps(make_step),
+        batch_size=None,
+        sampler=requests,
+        num_workers=workers,
+        multiprocessing_context="fork",
+        worker_init_fn=_ignore_interrupts,
+        # Without one, DataLoader would draw from the model's generator.
+        generator=torch.Generator(),
+    )
+    for pickled in loader:
+        result = pickle.loads(pickled)
+        if isinstance(result, SparkdlError):
+            raise result
+        yield result
+
+
+class _Steps(Dataset[bytes]):
+    """Results travel as bytes, since shared memory is scarce in containers."""
+
+    def __init__(self, make_step: Callable[[list[_Request]], list[LoadedBatch]]) -> None:
+        self._make_step = make_step
+
+    def __getitem__(self, requests: list[_Request]) -> bytes:
+        try:
+            batches = self._make_step(requests)
+            with user_code.running("pickling the batch that collate returned"):
+                return pickle.dumps(batches, pickle.HIGHEST_PROTOCOL)
+        except SparkdlError as error:
+            return pickle.dumps(error)
+
+
+def _ignore_interrupts(_: int) -> None:
+    """Ctrl-C reaches every process on a terminal, and it is the trainer's to act on."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)

@@ -1,0 +1,124 @@
+"""A task's metrics: made for each validation, and merged over the trainers."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from sparkdl import user_code
+from sparkdl.engine.task import Task
+from sparkdl.errors import SparkdlError
+
+
+@dataclass
+class Mean:
+    """A weighted mean. sparkdl's own tasks use it, which spares them the import of torchmetrics."""
+
+    higher_is_better: bool | None = None
+    total: Tensor | float = 0.0
+    weight: Tensor | float = 0.0
+
+    def update(self, value: Tensor | float, weight: Tensor | float = 1.0) -> None:
+        """A tensor stays on its device, so the host does not wait for it."""
+        exact = value.detach().double() if isinstance(value, Tensor) else value
+        self.total = self.total + exact * weight
+        self.weight = self.weight + weight
+
+    def compute(self) -> float:
+        return float(self.total / self.weight) if self.weight else float("nan")
+
+
+def create_metrics(task: Task) -> dict[str, Any]:
+    method = f"{type(task).__name__}.metrics"
+    with user_code.running(method):
+        made = task.metrics()
+    if not hasattr(made, "items"):
+        raise SparkdlError(f"{method} returned a {type(made).__name__}, but must return a dict.")
+    metrics = dict(made.items())
+    for name, metric in metrics.items():
+        if name == "loss":
+            raise SparkdlError(f'{method} has a metric called "loss", which is taken. Rename it.')
+        if isinstance(metric, Mean):
+            continue
+        import torchmetrics
+
+        if not isinstance(metric, torchmetrics.Metric | torchmetrics.MetricCollection):
+            raise SparkdlError(
+                f'{method} gives a {type(metric).__name__} for "{name}", but only an instance of '
+                "torchmetrics.Metric can be merged over the trainers."
+            )
+        # The task may hand out the same objects every time.
+        metric.reset()
+    return metrics
+
+
+def move_metrics(metrics: Mapping[str, Any], device: torch.device) -> None:
+    for metric in metrics.values():
+        if not isinstance(metric, Mean):
+            metric.to(device)
+
+
+def state_of(metric: Any) -> Any:
+    """What one trainer has gathered, on the CPU. A part that was never updated has None."""
+    if isinstance(metric, Mean):
+        return float(metric.total), float(metric.weight)
+    states = [part.metric_state if part.update_called else None for part in _parts(metric)]
+    return tree_map_only(Tensor, Tensor.cpu, states)
+
+
+def merge_states(metric: Any, states: Sequence[Any]) -> None:
+    """Give `metric` the states of all trainers, as `state_of` gave them.
+
+    torchmetrics' own exchange hangs or fails where a trainer has had no batch.
+    """
+    if isinstance(metric, Mean):
+        metric.total = sum(total for total, _ in states)
+        metric.weight = sum(weight for _, weight in states)
+        return
+    for part, states_of_part in zip(_parts(metric), zip(*states, strict=True), strict=True):
+        updated = [state for state in states_of_part if state is not None]
+        part._to_sync = False
+        part._computed = None
+        part._update_count = max(part._update_count, len(updated))
+        for name in part.metric_state if updated else ():
+            values = [state[name] for state in updated]
+            merged = _merged(values, part._reductions[name])
+            setattr(part, name, tree_map_only(Tensor, _mover(part.device), merged))
+
+
+def scores_of(name: str, metric: Any) -> dict[str, list[float]]:
+    """A metric that gives a dict has a score "NAME/KEY" for each entry."""
+    with user_code.running(f'the metric "{name}"'):
+        result = metric.compute()
+        if not isinstance(result, Mapping):
+            return {name: _numbers(result)}
+        return {f"{name}/{key}": _numbers(value) for key, value in result.items()}
+
+
+def _parts(metric: Any) -> list[Any]:
+    """A wrapper or a collection keeps its state in the metrics inside it."""
+    import torchmetrics
+
+    return [each for each in metric.modules() if isinstance(each, torchmetrics.Metric)]
+
+
+def _merged(values: list[Any], reduce: Any) -> Any:
+    if isinstance(values[0], list):
+        return [item for value in values for item in value]
+    if len(values) == 1:
+        return values[0]
+    stacked = torch.stack(values)
+    return reduce(stacked) if reduce else stacked
+
+
+def _mover(device: torch.device) -> Any:
+    return lambda tensor: tensor.to(device)
+
+
+def _numbers(value: Any) -> list[float]:
+    if isinstance(value, tuple | list):
+        return [number for part in value for number in _numbers(part)]
+    return torch.as_tensor(value).double().flatten().tolist()

@@ -1,0 +1,162 @@
+"""A task's optimizer, its scheduler and the clipping of its gradients."""
+
+import math
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LambdaLR, LRScheduler, ReduceLROnPlateau
+from torch.utils._pytree import tree_map_only
+
+from sparkdl import user_code
+from sparkdl.config.training import TrainingOptions
+from sparkdl.engine.task import BuiltInTask, Task
+from sparkdl.errors import SettingError, SparkdlError
+
+_OPTIMIZER_OPTIONS = ("optimizer", "learningRate", "weightDecay", "schedule")
+
+
+class Optimization:
+    def __init__(self, task: Task, model: nn.Module, options: TrainingOptions, steps: int) -> None:
+        """`steps` is the number of updates in the whole run."""
+        self._parameters = [each for each in model.parameters() if each.requires_grad]
+        if not self._parameters:
+            raise SparkdlError(
+                "the model has no weights that require a gradient, so none can learn."
+            )
+        self._max_norm = options.clipGradNorm
+        own = _tasks_own(task, model, options, steps)
+        #: Adam and weight decay take no sparse gradients, so the Params' optimizer gets dense ones.
+        self._needs_dense_gradients = own is None
+        self.optimizer, self._scheduler = own or _from_options(task, model, options, steps)
+        #: The iteration whose rate the scheduler has set.
+        self._iteration = 0
+
+    @property
+    def rate(self) -> float:
+        """That of the first group of parameters."""
+        return float(self.optimizer.param_groups[0].get("lr") or 0)
+
+    @property
+    def plateau_mode(self) -> str | None:
+        """Set if the scheduler watches a validation score: "min" or "max"."""
+        return self._scheduler.mode if isinstance(self._scheduler, ReduceLROnPlateau) else None
+
+    def advance_to(self, iteration: int) -> None:
+        """Step the scheduler once for each iteration that has passed."""
+        while self._iteration < iteration:
+            self._iteration += 1
+            if self._scheduler and not self.plateau_mode:
+                with user_code.running("the scheduler"):
+                    self._scheduler.step()
+
+    def note_score(self, score: float) -> None:
+        if isinstance(self._scheduler, ReduceLROnPlateau):
+            self._scheduler.step(score)
+
+    def apply(self) -> None:
+        """Update the weights from their gradients, and clear those."""
+        for parameter in self._parameters:
+            if parameter.grad is not None and parameter.grad.is_sparse:
+                sparse = parameter.grad.coalesce()
+                parameter.grad = sparse.to_dense() if self._needs_dense_gradients else sparse
+        if self._max_norm:
+            self._clip(self._max_norm)
+        with user_code.running("the optimizer"):
+            self.optimizer.step()
+        self.clear_gradients()
+
+    def clear_gradients(self) -> None:
+        for parameter in self._parameters:
+            parameter.grad = None
+
+    def state(self) -> dict[str, Any]:
+        """A copy on the CPU."""
+        state = {
+            "iteration": self._iteration,
+            "optimizer": self.optimizer.state_dict(),
+            "scheduler": self._scheduler.state_dict() if self._scheduler else None,
+        }
+        copied: dict[str, Any] = tree_map_only(Tensor, _copy_to_cpu, state)
+        return copied
+
+    def load_state(self, state: dict[str, Any]) -> None:
+        self._iteration = state["iteration"]
+        self.optimizer.load_state_dict(state["optimizer"])
+        if self._scheduler:
+            self._scheduler.load_state_dict(state["scheduler"])
+
+    def _clip(self, max_norm: float) -> None:
+        """As `clip_grad_norm_` does, which takes no sparse gradients."""
+        gradients = [each.grad for each in self._parameters if each.grad is not None]
+        values = [each.values() if each.is_sparse else each for each in gradients]
+        if values:
+            norm = nn.utils.get_total_norm(values)
+            torch._foreach_mul_(values, torch.clamp(max_norm / (norm + 1e-6), max=1.0))
+
+
+def _copy_to_cpu(tensor: Tensor) -> Tensor:
+    return tensor.detach().to("cpu", copy=True)
+
+
+def _tasks_own(
+    task: Task, model: nn.Module, options: TrainingOptions, steps: int
+) -> tuple[Optimizer, LRScheduler | None] | None:
+    method = f"{type(task).__name__}.optimizer"
+    with user_code.running(method):
+        result = task.optimizer(model, steps)
+    if result is None:
+        return None
+    is_pair = isinstance(result, tuple | list) and len(result) == 2
+    optimizer, scheduler = result if is_pair else (result, None)
+    if not (isinstance(optimizer, Optimizer) and isinstance(scheduler, LRScheduler | None)):
+        raise SparkdlError(
+            f"{method} returned {_kinds(result)}, but must return a torch Optimizer, or a pair of "
+            "an Optimizer and an LRScheduler."
+        )
+    for name in options.given.intersection(_OPTIMIZER_OPTIONS):
+        raise SettingError(f"{name} would have no effect, since {method} decides. Remove it.")
+    known = set(map(id, model.parameters()))
+    if any(id(each) not in known for group in optimizer.param_groups for each in group["params"]):
+        raise SparkdlError(
+            f"{method} is given weights that are not the model's. They would be neither shared "
+            "between trainers nor saved. Make them part of the module that model() returns."
+        )
+    return optimizer, scheduler
+
+
+def _kinds(result: object) -> str:
+    parts = result if isinstance(result, tuple | list) else [result]
+    return " and ".join(f"a {type(each).__name__}" for each in parts)
+
+
+def _from_options(
+    task: Task, model: nn.Module, options: TrainingOptions, steps: int
+) -> tuple[Optimizer, LRScheduler | None]:
+    rate = options.learningRate
+    if rate is None:
+        rate = 0.01 if options.optimizer == "sgd" else 0.001
+    if isinstance(task, BuiltInTask):
+        groups = task.parameter_groups(model, rate, options.weightDecay)
+    else:
+        groups = [{"params": [each for each in model.parameters() if each.requires_grad]}]
+    kinds: dict[str, Any] = {
+        "adamw": torch.optim.AdamW,
+        "adam": torch.optim.Adam,
+        "sgd": partial(torch.optim.SGD, momentum=0.9),
+    }
+    kind = kinds[options.optimizer]
+    optimizer = kind(groups, lr=rate, weight_decay=options.weightDecay, foreach=True)
+    if options.schedule == "constant":
+        return optimizer, None
+    return optimizer, LambdaLR(optimizer, lambda step: _warm_cosine(step, steps))
+
+
+def _warm_cosine(step: int, steps: int) -> float:
+    """Rises in a line over the first twentieth of the steps, and then falls to 0."""
+    warm_up = steps // 20
+    if step < warm_up:
+        return (step + 1) / (warm_up + 1)
+    return (1 + math.cos(math.pi * (step - warm_up) / (steps - warm_up))) / 2

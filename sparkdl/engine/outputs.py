@@ -1,0 +1,79 @@
+"""Where a run's events end up, in the process that the user started."""
+
+from collections.abc import Mapping, Sequence
+
+from sparkdl.config import Config
+from sparkdl.engine.checkpoint.base import CheckpointStore
+from sparkdl.errors import SparkdlError
+from sparkdl.extras import require_extra
+from sparkdl.launch.protocol import Event, Rows, Saved
+from sparkdl.logs import log
+from sparkdl.report.events import Progress, Validation
+from sparkdl.report.progress import Reporter
+from sparkdl.report.run_report import Review, render_report
+from sparkdl.report.tensorboard import Board
+from sparkdl.storage.files import Storage, absolute, display
+
+
+class RunOutputs:
+    """Progress, the history, TensorBoard, checkpoints and the report. Use it in a `with` block."""
+
+    def __init__(
+        self, conf: Config, storage: Storage, store: CheckpointStore, reporter: Reporter
+    ) -> None:
+        """Fails now if something could not be written later."""
+        self.storage = storage
+        self.store = store
+        self.reporter = reporter
+        self._board = Board(absolute(conf.logDir), storage) if conf.logDir else None
+        self.report_path = absolute(conf.reportPath) if conf.reportPath else None
+        if self.report_path:
+            require_extra("matplotlib", "plots", "The report")
+            if not self.report_path.lower().endswith((".html", ".htm")):
+                raise SparkdlError(f"the report is a web page, so end {conf.reportPath} in .html.")
+            storage.check_file_path(self.report_path)
+            storage.check_writable(self.report_path)
+
+    def __enter__(self) -> "RunOutputs":
+        return self
+
+    def __exit__(self, error_type: object, *_: object) -> None:
+        succeeded = False
+        try:
+            self.close()
+            succeeded = error_type is None
+        finally:
+            self.reporter.end(succeeded)
+
+    def take(self, event: Event) -> None:
+        """A Saved may come from another thread than the rest."""
+        if isinstance(event, Saved):
+            self.store.publish(event)
+        elif not isinstance(event, Rows):
+            self.reporter.report(event)
+        if self._board and isinstance(event, Progress | Validation):
+            self._board.add(event)
+
+    def close(self) -> None:
+        if self._board:
+            self._board.close()
+
+    def publish_report(
+        self, title: str, settings: Mapping[str, str], review: Review | None, classes: Sequence[str]
+    ) -> None:
+        """`settings` has a text for each heading. Call it only where there is a `report_path`."""
+        assert self.report_path
+        page = render_report(
+            title=title,
+            plan=self.reporter.summary,
+            history=self.reporter.history,
+            settings=settings,
+            review=review,
+            classes=classes,
+        )
+        self.storage.publish(self.report_path, page)
+        log.info("Wrote the report to %s.", display(self.report_path))
+
+
+def describe_settings(values: Mapping[str, object]) -> str:
+    return "\n".join(f"{name}: {value}" for name, value in values.items())

@@ -1,0 +1,153 @@
+"""Turns a task and its settings into a job, and refuses what cannot work."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import pyarrow as pa
+import torch
+from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from sparkdl.config import Config
+from sparkdl.config.training import OPTIONS, TrainingOptions
+from sparkdl.data.batching import BatchPlan
+from sparkdl.data.collate import check_collatable
+from sparkdl.data.shards import shard_sizes
+from sparkdl.engine.bundle import TaskBundle
+from sparkdl.engine.devices import DeviceRequest
+from sparkdl.engine.early_stopping import score_mode
+from sparkdl.engine.fingerprint import fingerprint
+from sparkdl.engine.job import TaskJob
+from sparkdl.engine.metrics import create_metrics
+from sparkdl.engine.optimization import Optimization
+from sparkdl.engine.strategies.sync import plan_sync
+from sparkdl.engine.task import BuiltInTask, Task, freeze_layers, overrides, require_method
+from sparkdl.errors import SettingError
+from sparkdl.launch.footprint import Footprint
+from sparkdl.report.events import Plan
+
+#: The most copies of the weights that a trainer holds: on its device, the weights with their
+#: gradients, DDP's buckets and Adam's state; on the host, a checkpoint on its way to the driver.
+_DEVICE_COPIES = 5
+_CHECKPOINT_COPIES = 9
+
+
+@dataclass(frozen=True)
+class RowFacts:
+    """What the driver knows of a fit's rows."""
+
+    train_count: int
+    validation_count: int
+    schema: pa.Schema
+    #: Gives that many training rows, if there are as many.
+    sample: Callable[[int], pa.RecordBatch]
+    #: Gives a text that is the same only for the same rows, and may be slow.
+    digest: Callable[[], str]
+
+
+@dataclass(frozen=True)
+class Rehearsal:
+    job: TaskJob
+    plan: Plan
+    notes: list[str]
+    model_bytes: int
+    #: Under a checkpointDir, a name that only the same code, weights, settings and rows share.
+    fingerprint: str | None
+
+    def footprint(self, on_gpu: bool) -> Footprint:
+        """It leaves out the model's activations, which only a run would show."""
+        copies = _CHECKPOINT_COPIES if on_gpu else _CHECKPOINT_COPIES + _DEVICE_COPIES
+        return Footprint.of(copies * self.model_bytes, self.model_bytes, on_gpu, loading_cores=1)
+
+
+def rehearse(task: Task, options: TrainingOptions, conf: Config, rows: RowFacts) -> Rehearsal:
+    """Builds the model, its optimizer and its metrics once, but runs no batch."""
+    require_method(task, "loss")
+    if not (overrides(task, "collate") or isinstance(task, BuiltInTask)):
+        check_collatable(rows.schema)
+    model = TaskBundle(task, options.seed).build()
+    freeze_layers(task, model, options.frozenLayers)
+    job = _make_job(task, model, options, conf, rows)
+    name = _fingerprint(job, model, options, rows) if options.checkpointDir else None
+    notes = _check_scores(job, model)
+    if conf.cudaGraph:
+        notes.append("The step runs eagerly: cudaGraph replays only a Caffe solver's step.")
+    plan = Plan(
+        net_name=task.title(model) if isinstance(task, BuiltInTask) else type(task).__name__,
+        devices=["cpu"],
+        threads=torch.get_num_threads(),
+        batch_size=options.batchSize,
+        iter_size=options.accumulate,
+        records=rows.train_count,
+        first_iteration=0,
+        max_iteration=job.max_iteration,
+        sync=str(job.sync),
+        iterations_per_epoch=job.training.steps_per_epoch,
+    )
+    tensors = (*model.parameters(), *model.buffers())
+    sized = (each for each in tensors if not nn.parameter.is_lazy(each))
+    model_bytes = sum(each.numel() * each.element_size() for each in sized)
+    return Rehearsal(job, plan, notes, model_bytes, name)
+
+
+def _make_job(
+    task: Task, model: nn.Module, options: TrainingOptions, conf: Config, rows: RowFacts
+) -> TaskJob:
+    trainers = conf.clusterSize * conf.devices
+    training = BatchPlan(
+        shard_sizes=shard_sizes(rows.train_count, trainers),
+        batch_size=options.batchSize,
+        accumulate=options.accumulate,
+        joins_last_row=any(isinstance(each, _BatchNorm) for each in model.modules()),
+    )
+    validation = None
+    if rows.validation_count:
+        validation = BatchPlan(shard_sizes(rows.validation_count, trainers), options.batchSize)
+    return TaskJob(
+        task=task,
+        options=replace(options, callbacks=()),
+        has_callbacks=bool(options.callbacks),
+        training=training,
+        validation=validation,
+        sample=rows.sample(options.batchSize) if _is_lazy(model) else None,
+        devices=DeviceRequest(conf.accelerator, None, 0, conf.precision),
+        sync=plan_sync(conf, training.steps_per_epoch),
+        compiles=conf.compile,
+        skips_bad_rows=conf.onBadRecord == "skip",
+        collate_workers=conf.transform_thread_per_device,
+        recovery_interval_s=conf.recoveryInterval,
+    )
+
+
+def _is_lazy(model: nn.Module) -> bool:
+    return any(map(nn.parameter.is_lazy, (*model.parameters(), *model.buffers())))
+
+
+def _check_scores(job: TaskJob, model: nn.Module) -> list[str]:
+    """Checks the metrics and all that watches them. Returns notes for the user."""
+    options = job.options
+    metrics = create_metrics(job.task)
+    if metrics:
+        require_method(job.task, "evaluate")
+    mode = score_mode(options, metrics)
+    plateau_mode = Optimization(job.task, model, options, job.max_iteration).plateau_mode
+    if plateau_mode and not job.validation:
+        raise SettingError("ReduceLROnPlateau watches the validation. Set validationIndicatorCol.")
+    if plateau_mode and plateau_mode != mode:
+        raise SettingError(
+            f'ReduceLROnPlateau has the mode "{plateau_mode}", but it is given the validation '
+            f'{options.watched_score or "loss"}, which is best at its "{mode}". Change its mode, '
+            "or name its score in monitor."
+        )
+    if metrics and not job.validation and not isinstance(job.task, BuiltInTask):
+        return ["There is no validationIndicatorCol, so the task's metrics are not computed."]
+    return []
+
+
+def _fingerprint(job: TaskJob, model: nn.Module, options: TrainingOptions, rows: RowFacts) -> str:
+    settings = {name: getattr(options, name) for name in OPTIONS if name != "checkpointDir"}
+    settings |= vars(job.sync)
+    settings["shards"] = list(job.training.shard_sizes)
+    settings["precision"] = job.devices.precision
+    settings["skips"] = job.skips_bad_rows
+    return fingerprint(job.task, model, settings, str(rows.schema), rows.digest())[:16]

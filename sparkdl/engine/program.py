@@ -1,0 +1,167 @@
+"""What each trainer of a task runs."""
+
+import pickle
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from torch import nn
+
+from sparkdl import user_code
+from sparkdl.data.shards import Shard
+from sparkdl.engine.batches import bad_row_error, describe_row, make_batch
+from sparkdl.engine.bundle import TaskBundle
+from sparkdl.engine.checkpoint.task import TaskCheckpointer, check_weights
+from sparkdl.engine.checkpoint.weights import serialize_weights
+from sparkdl.engine.early_stopping import EarlyStopping, score_mode, single_score
+from sparkdl.engine.evaluation import Evaluator
+from sparkdl.engine.job import TaskJob
+from sparkdl.engine.joining import joined_world
+from sparkdl.engine.loop import TrainLoop
+from sparkdl.engine.losses import compute_loss
+from sparkdl.engine.metrics import create_metrics
+from sparkdl.engine.seeds import seeded
+from sparkdl.engine.strategies.choice import create_strategy
+from sparkdl.engine.task import freeze_layers
+from sparkdl.engine.task_step import TaskStep
+from sparkdl.engine.validation import TaskValidator
+from sparkdl.engine.world import World
+from sparkdl.errors import SparkdlError
+from sparkdl.launch.program import Worker
+from sparkdl.launch.protocol import Emit, Saved
+from sparkdl.report.events import Validation
+
+
+@dataclass(frozen=True)
+class TrainerShards:
+    """One trainer's rows, by virtual rank."""
+
+    training: Mapping[int, Shard]
+    validation: Mapping[int, Shard]
+
+
+@dataclass(frozen=True)
+class TaskProgram:
+    #: A TaskJob, as `pickling.dumps` gives it.
+    pickled_job: bytes
+    checkpoint: Saved | None
+
+    def run(self, worker: Worker) -> bool:
+        with user_code.running("loading the task"):
+            job: TaskJob = pickle.loads(self.pickled_job)
+        folder = worker.shards
+        assert folder
+        ranks = range(worker.rank, worker.virtual_world_size, worker.size)
+        validating_ranks = ranks if job.validation else ()
+        shards = TrainerShards(
+            training={rank: Shard.open(folder, "train", rank) for rank in ranks},
+            validation={rank: Shard.open(folder, "validation", rank) for rank in validating_ranks},
+        )
+
+        def ask_callbacks() -> bool:
+            return bool(worker.meet({"epoch_ended": True})["stop"])
+
+        with joined_world(worker, job.devices) as world:
+            run = TaskRun(job, shards, world, worker.send, self.checkpoint, ask_callbacks)
+            return run.train(worker.stop_asked, worker.began)
+
+
+class TaskRun:
+    """Puts a task's parts into the engine's loop, on one rank."""
+
+    def __init__(
+        self,
+        job: TaskJob,
+        shards: TrainerShards,
+        world: World,
+        emit: Emit,
+        checkpoint: Saved | None,
+        ask_callbacks: Callable[[], bool],
+    ) -> None:
+        """`ask_callbacks` runs the user's callbacks, and returns True if one asks to stop."""
+        for rank, shard in shards.training.items():
+            assert len(shard) == job.training.shard_sizes[rank], "a shard has lost or gained rows"
+        self._job = job
+        self._world = world
+        self._emit = emit
+        self._ask_callbacks = ask_callbacks
+        self._model = _build_model(job, world)
+        frozen = freeze_layers(job.task, self._model, job.options.frozenLayers)
+        first_iteration = checkpoint.iteration if checkpoint else 0
+        self._step = TaskStep(
+            job, self._model, frozen, shards.training, world, first_iteration, emit
+        )
+        self._validator = TaskValidator(job, self._model, shards.validation, world)
+        metrics = create_metrics(job.task) if job.options.monitor else {}
+        self._early_stopping = EarlyStopping(score_mode(job.options, metrics), job.options.patience)
+        self._checkpointer = TaskCheckpointer(self._step, self._early_stopping, emit)
+        if checkpoint:
+            self._checkpointer.restore(checkpoint)
+        # Hosts with different processors can draw different numbers from one seed.
+        world.share(self._model.parameters())
+        self._step.share_buffers()
+        self._timetable = job.timetable(first_iteration)
+
+    def train(self, stop_asked: Callable[[], bool], began: float) -> bool:
+        """Train, and send the model. Returns False if `stop_asked` ended it, with a checkpoint.
+
+        `began` is the `time.monotonic()` at which the trainer's set-up began.
+        """
+        strategy = create_strategy(self._step, self._job.sync)
+        loop = TrainLoop(strategy, self._end_epoch, self._checkpointer, self._timetable, self._emit)
+        self._step.clock.end_setup(began)
+        if not loop.train(stop_asked):
+            return False
+        loop.validate_if_due()
+        if self._world.rank == 0:
+            self._emit(self._final_model(loop.iteration))
+        return True
+
+    def _end_epoch(self, iteration: int) -> bool:
+        """Returns True if the training should end."""
+        if self._job.skips_bad_rows:
+            self._step.skips.require_good_rows(self._world, self._step.rows, "training")
+        ends = self._validate(iteration) if self._job.validation else False
+        if self._job.has_callbacks and self._ask_callbacks():
+            return True
+        return ends
+
+    def _validate(self, iteration: int) -> bool:
+        self._step.share_buffers()
+        scores = self._validator.run(self._step.skips)
+        if self._world.rank == 0:
+            self._emit(Validation(iteration, 0, scores, None, self._timetable.epoch_at(iteration)))
+        watched = self._job.options.watched_score
+        score = single_score(watched or "loss", scores)
+        self._step.note_score(score)
+        return bool(watched) and self._early_stopping.note(iteration, score, self._weights_to_keep)
+
+    def _weights_to_keep(self) -> bytes:
+        return serialize_weights(self._model) if self._world.rank == 0 else b""
+
+    def _final_model(self, iteration: int) -> Saved:
+        best = self._early_stopping
+        if best.best_iteration is not None:
+            return Saved(best.best_iteration, "safetensors", best.best_weights)
+        if watched := self._job.options.watched_score:
+            raise SparkdlError(
+                f'the validation score "{watched}" was NaN in every epoch, so none is the best. '
+                "Check the validation rows, or watch another score."
+            )
+        check_weights(self._model, iteration)
+        return Saved(iteration, "safetensors", serialize_weights(self._model))
+
+
+def _build_model(job: TaskJob, world: World) -> nn.Module:
+    model = TaskBundle(job.task, job.options.seed).build().to(world.device)
+    if job.sample is None:
+        return model
+    # A lazy module makes its weights when it sees its first batch.
+    with seeded(job.options.seed):
+        batch = make_batch(job.task, job.sample, True, job.options.seed)
+        if not batch.kept:
+            raise bad_row_error(describe_row(job.sample, 0), batch.errors[0])
+        values = world.accelerator.upload(batch.values)
+        Evaluator(world.accelerator).run(
+            [job.options.seed], lambda: compute_loss(job.task, model.eval(), values)
+        )
+    return model

@@ -1,0 +1,205 @@
+"""One trainer's own work on a task."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from sparkdl import user_code
+from sparkdl.data.shards import Shard
+from sparkdl.engine.clock import Clock
+from sparkdl.engine.compiling import compile_loss
+from sparkdl.engine.flat import ModuleBuffers, ModuleServerOptimizer
+from sparkdl.engine.job import TaskJob
+from sparkdl.engine.loader import LoadedBatch, StepLoader, load_training
+from sparkdl.engine.losses import compute_loss
+from sparkdl.engine.metrics import Mean
+from sparkdl.engine.optimization import Optimization
+from sparkdl.engine.seeds import seed_host_generators
+from sparkdl.engine.skips import SkipReporter
+from sparkdl.engine.step import TrainStep
+from sparkdl.engine.strategies.base import Strategy
+from sparkdl.engine.strategies.data_parallel import DataParallel, OneProcess
+from sparkdl.engine.strategies.sync import Sync
+from sparkdl.engine.world import World
+from sparkdl.errors import SparkdlError
+from sparkdl.launch.protocol import Emit
+from sparkdl.pickling import deep_copy
+from sparkdl.report.events import Note
+
+DIVERGENCE_ADVICE = "Lower learningRate, set clipGradNorm, or check the data's scale and values."
+
+
+class TaskStep(TrainStep):
+    divergence_advice = DIVERGENCE_ADVICE
+
+    def __init__(
+        self,
+        job: TaskJob,
+        model: nn.Module,
+        frozen: Sequence[nn.Module],
+        shards: Mapping[int, Shard],
+        world: World,
+        first_iteration: int,
+        emit: Emit,
+    ) -> None:
+        """`frozen` are the submodules that stay in evaluation mode. `shards` is by virtual rank."""
+        self._own_rows = sum(map(len, shards.values()))
+        share: float = len(shards)
+        if job.sync.weighted:
+            share = self._own_rows * world.virtual_world_size / sum(job.training.shard_sizes)
+        super().__init__(world, Clock(), first_iteration, share)
+        self.job = job
+        self.model = model
+        self.optimization = Optimization(job.task, model, job.options, job.max_iteration)
+        self.skips = SkipReporter(emit)
+        #: The rows that it has trained on.
+        self.rows = 0
+        self._frozen = frozen
+        self._shards = shards
+        self._loader: StepLoader | None = None
+        self._server: ModuleServerOptimizer | None = None
+        self._logged: dict[str, Mean] = {}
+        #: It stands for the loss of a step that has no rows.
+        self.last_loss = torch.zeros((), device=world.device)
+        self._compiled_loss: Callable[[Any, Any], Any] | None = None
+        if job.compiles:
+            self._compiled_loss = compile_loss(job.task.loss, lambda text: emit(Note(text)))
+
+    @cached_property
+    def flat(self) -> ModuleBuffers:
+        return ModuleBuffers(self.model, self.world.device)
+
+    @property
+    def epochs(self) -> float:
+        return self.rows / self._own_rows if self._own_rows else 0
+
+    def begin(self) -> None:
+        self.model.train()
+        for part in self._frozen:
+            part.eval()
+
+    def synchronous_strategy(self, sync: Sync) -> Strategy:
+        return DataParallel(self, sync) if self.world.size > 1 else OneProcess(self, sync)
+
+    def next_batches(self) -> list[LoadedBatch]:
+        """Those of its next step that have rows. At the end of an epoch there may be none."""
+        if self._loader is None:
+            self._loader = load_training(self.job, self._shards, self.position)
+        batches = next(self._loader)
+        self.position += 1
+        for batch in batches:
+            self.skips(batch.skipped)
+        self.world.heartbeat.tick()
+        self.clock.lap("data")
+        return [batch for batch in batches if batch.rows]
+
+    def weighted_loss(self, batch: LoadedBatch, row_weight: float) -> Tensor:
+        """The task's mean loss, times the batch's rows, times `row_weight`."""
+        accelerator = self.world.accelerator
+        accelerator.seed(batch.seed)
+        seed_host_generators(batch.seed)
+        values = accelerator.upload(batch.values)
+        with accelerator.autocast():
+            loss = compute_loss(self.job.task, self.model, values, self._compiled_loss)
+        if not loss.value.requires_grad:
+            raise SparkdlError(
+                f"the result of {type(self.job.task).__name__}.loss has no gradient. Compute it "
+                "from the outputs of its argument model, with no item(), detach() or no_grad()."
+            )
+        for name, value in loss.logged.items():
+            self._logged.setdefault(name, Mean()).update(value, batch.rows)
+        self.batches += 1
+        self.rows += batch.rows
+        # Half-precision types would round the weight.
+        value = loss.value if loss.value.dtype == torch.float64 else loss.value.float()
+        return value * (batch.rows * row_weight)
+
+    def backward(self, loss: Tensor) -> None:
+        with user_code.running("the backward pass"):
+            loss.backward()
+        self.world.heartbeat.tick()
+
+    def accumulate(self, batches: Sequence[LoadedBatch]) -> Tensor:
+        """Give the parameters the gradient of the mean loss over all the rows, and return that."""
+        rows = sum(batch.rows for batch in batches)
+        losses = []
+        for batch in batches:
+            loss = self.weighted_loss(batch, 1 / rows)
+            self.backward(loss)
+            losses.append(loss.detach())
+        if losses:
+            self.last_loss = sum(losses[1:], losses[0]).float()
+        self.clock.lap("gradients")
+        return self.last_loss
+
+    def update(self, iteration: int) -> float:
+        """Apply the parameters' gradients. Returns the rate."""
+        self.optimization.advance_to(iteration)
+        rate = self.optimization.rate
+        self.optimization.apply()
+        self.optimization.advance_to(iteration + 1)
+        self.clock.lap("updates")
+        return rate
+
+    def local_step(self, iteration: int) -> tuple[Tensor, float]:
+        loss = self.accumulate(self.next_batches())
+        return loss, self.update(iteration)
+
+    def flat_gradients(self) -> Tensor:
+        rows_of_all = self.job.training.rows_of_step(self.position)
+        batches = self.next_batches()
+        loss = self.accumulate(batches)
+        self.flat.read_gradients()
+        self.optimization.clear_gradients()
+        if batches:
+            # The server weights a push by its trainer's share, and a short batch counts for less.
+            rows = sum(batch.rows for batch in batches)
+            self.flat.gradients.mul_(
+                rows / rows_of_all * self.world.virtual_world_size / self.share
+            )
+        return loss
+
+    def read_model(self) -> None:
+        self.flat.read_module()
+
+    def write_model(self) -> None:
+        self.flat.write_module()
+
+    def server_optimizer(self) -> ModuleServerOptimizer:
+        job = self.job
+        model = deep_copy(self.model, "the model for the parameter server").cpu()
+        optimization = Optimization(job.task, model, job.options, job.max_iteration)
+        optimization.load_state(self.optimization.state())
+        self._server = ModuleServerOptimizer(model, optimization)
+        return self._server
+
+    def optimizer_state(self) -> Any:
+        return self.optimization.state()
+
+    def note_score(self, score: float) -> None:
+        """Tell a scheduler that watches the validation."""
+        self.optimization.note_score(score)
+        if self._server:
+            self._server.optimization.note_score(score)
+
+    def share_buffers(self) -> None:
+        """Give every rank the buffers of rank 0, as torch's DDP does."""
+        self.world.share(
+            buffer
+            for part in self.model.modules()
+            for name, buffer in part.named_buffers(recurse=False)
+            if name not in part._non_persistent_buffers_set and buffer.layout == torch.strided
+        )
+
+    def stop_reading(self) -> None:
+        if self._loader:
+            self._loader.close()
+        self._loader = None
+
+    def take_logged(self) -> dict[str, float]:
+        means = {name: mean.compute() for name, mean in self._logged.items()}
+        self._logged = {}
+        return means

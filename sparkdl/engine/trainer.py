@@ -1,0 +1,99 @@
+"""Trainer: trains a task on this machine, with no Spark."""
+
+from typing import Any
+
+from torch import nn
+
+from sparkdl.config import SYNC_SETTINGS, Config
+from sparkdl.config.settings import column_names
+from sparkdl.config.training import OPTIONS, TrainingOptions
+from sparkdl.data.tables import TableRows, open_table
+from sparkdl.engine.coordinator import layout_for
+from sparkdl.engine.fitting import Fit, TaskFit
+from sparkdl.engine.planning import RowFacts
+from sparkdl.engine.program import TrainerShards
+from sparkdl.engine.task import Task, require_task
+from sparkdl.errors import SettingError, suggest_or_list
+from sparkdl.launch.local import LocalGang
+from sparkdl.launch.scratch import temporary_folder
+from sparkdl.report.history import History
+
+#: The settings that mean something only where the trainers are other processes.
+_GANG_SETTINGS = ("maxRestarts", "timeout")
+_SETTINGS = (
+    *("devices", "accelerator", "precision", "compile", "onBadRecord", "recoveryInterval"),
+    *("transform_thread_per_device", "logDir", "reportPath"),
+    *_GANG_SETTINGS,
+    *SYNC_SETTINGS,
+)
+
+
+class Trainer:
+    """Trains a task on a pyarrow Table or a parquet file. Its keywords are TaskEstimator's Params.
+
+    module = Trainer(Ranker(), epochs=3).fit(table)
+
+    With `devices` above 1, each trainer is a process of its own. Otherwise it trains in this one.
+    """
+
+    __module__ = "sparkdl"
+
+    def __init__(self, task: Task, *, inputCols: Any = None, **params: Any) -> None:
+        self._task = require_task(task)
+        _check_names(params)
+        self._columns = None if inputCols is None else column_names(inputCols)
+        self._options = TrainingOptions.of(
+            {name: params[name] for name in params if name in OPTIONS}
+        )
+        self._conf = Config(
+            None, [], **{name: params[name] for name in params if name in _SETTINGS}
+        )
+        for name in _GANG_SETTINGS:
+            if params.get(name) is not None and self._conf.devices == 1:
+                raise SettingError(
+                    f"{name} means nothing with one trainer, which runs in this process. Remove "
+                    "it, or raise devices."
+                )
+        #: The latest fit, as far as it got.
+        self.history = History()
+
+    def fit(self, data: Any) -> nn.Module:
+        """`data` is a pyarrow Table, or the path of a parquet file or folder.
+
+        Returns the trained module, in evaluation mode.
+        """
+        options = self._options
+        rows = open_table(data, self._columns, options.validationIndicatorCol)
+        facts = RowFacts(
+            train_count=len(rows.training),
+            validation_count=len(rows.validation),
+            schema=rows.training.schema,
+            sample=rows.sample,
+            digest=rows.digest,
+        )
+        fit = TaskFit(self._task, options, self._conf, facts)
+        self.history = fit.store.history
+        if self._conf.devices == 1:
+            result = fit.run_here(TrainerShards({0: rows.training}, {0: rows.validation}))
+        else:
+            result = self._run_on_processes(fit, rows)
+        fit.write_report()
+        return result.bundle.build().eval()
+
+    def _run_on_processes(self, fit: TaskFit, rows: TableRows) -> Fit:
+        layout = layout_for(self._conf, fit.rehearsal.footprint(on_gpu=False))
+        with temporary_folder() as folder:
+            rows.write_shards(folder, layout.virtual_world_size, self._options.seed)
+            return fit.run_on(LocalGang(layout, folder))
+
+
+def _check_names(params: dict[str, Any]) -> None:
+    known = ["inputCols", *OPTIONS, *_SETTINGS]
+    if "clusterSize" in params:
+        raise SettingError(
+            "Trainer runs on this machine, so it takes no clusterSize. Set devices for several "
+            "trainers here, or use sparkdl.ml.TaskEstimator on Spark."
+        )
+    for name in params:
+        if name not in known:
+            raise SettingError(f'Trainer has no setting "{name}".{suggest_or_list(name, known)}')

@@ -1,0 +1,83 @@
+"""Scores a task's model on the validation rows, each of them once."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from contextlib import closing
+from functools import partial
+from typing import Any
+
+from torch import nn
+
+from sparkdl import user_code
+from sparkdl.data.shards import Shard
+from sparkdl.engine.evaluation import Evaluator
+from sparkdl.engine.job import TaskJob
+from sparkdl.engine.loader import LoadedBatch, load_validation
+from sparkdl.engine.losses import compute_loss
+from sparkdl.engine.metrics import (
+    Mean,
+    create_metrics,
+    merge_states,
+    move_metrics,
+    scores_of,
+    state_of,
+)
+from sparkdl.engine.seeds import seed_host_generators
+from sparkdl.engine.skips import SkipReporter
+from sparkdl.engine.world import World
+
+Scores = dict[str, list[float]]
+
+
+class TaskValidator:
+    def __init__(
+        self, job: TaskJob, model: nn.Module, shards: Mapping[int, Shard], world: World
+    ) -> None:
+        self._job = job
+        self._model = model
+        self._shards = shards
+        self._world = world
+        self._evaluator = Evaluator(world.accelerator, world.heartbeat.tick)
+
+    def run(self, skips: SkipReporter) -> Scores:
+        """The loss, what it logs, and the metrics. Every rank calls this, and gets the same."""
+        self._model.eval()
+        metrics = create_metrics(self._job.task)
+        move_metrics(metrics, self._world.device)
+        means: dict[str, Mean] = defaultdict(Mean)
+        rows = 0
+        with closing(load_validation(self._job, self._shards)) as loader:
+            for batch in (each for batches in loader for each in batches):
+                skips(batch.skipped)
+                rows += batch.rows
+                if batch.rows:
+                    self._evaluator.run([batch.seed], partial(self._score, batch, means, metrics))
+        skips.require_good_rows(self._world, rows, "validation")
+        return self._merge(means, metrics)
+
+    def _score(self, batch: LoadedBatch, means: dict[str, Mean], metrics: dict[str, Any]) -> None:
+        task = self._job.task
+        seed_host_generators(batch.seed)
+        values = self._world.accelerator.upload(batch.values)
+        # The loss gets a dict of its own, since many a loss pops its labels from the batch.
+        own_values = dict(values) if type(values) is dict else values
+        loss = compute_loss(task, self._model, own_values)
+        for name, value in {"loss": loss.value, **loss.logged}.items():
+            means[name].update(value, batch.rows)
+        with user_code.running(f"{type(task).__name__}.evaluate"):
+            task.evaluate(self._model, values, metrics)
+
+    def _merge(self, means: Mapping[str, Mean], metrics: Mapping[str, Any]) -> Scores:
+        own_means = {name: state_of(mean) for name, mean in means.items()}
+        all_means = self._world.gather(own_means)
+        scores: Scores = {}
+        for name in dict.fromkeys(name for each in all_means for name in each):
+            mean = Mean()
+            merge_states(mean, [each[name] for each in all_means if name in each])
+            scores[name] = [mean.compute()]
+        for name, metric in metrics.items():
+            merge_states(metric, self._world.gather(state_of(metric)))
+            if self._world.rank == 0:
+                scores |= scores_of(name, metric)
+        # All ranks decide from the same numbers whether to stop.
+        return self._world.gather(scores)[0]
