@@ -4,6 +4,7 @@ import signal
 import sys
 import threading
 import time
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -87,6 +88,15 @@ def spark(_shared_session):
     """One local[4] session for all tests. viewfs://test/d is a Hadoop-only file system."""
     yield _shared_session
     assert not trainer_processes(), "a trainer outlived its job"
+
+
+@pytest.fixture(scope="module")
+def ranks(tmp_path_factory):
+    """Three trainers in a gloo group."""
+    from tests.ranks import Ranks
+
+    with closing(Ranks(tmp_path_factory.mktemp("ranks"))) as made:
+        yield made
 
 
 @pytest.fixture(scope="session")

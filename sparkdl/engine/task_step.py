@@ -58,6 +58,9 @@ class TaskStep(TrainStep):
         #: The rows that it has trained on.
         self.rows = 0
         self._frozen = frozen
+        self._untrained = {
+            name: each for name, each in model.named_parameters() if not each.requires_grad
+        }
         self._shards = shards
         self._loader: StepLoader | None = None
         self._server: ModuleServerOptimizer | None = None
@@ -137,6 +140,7 @@ class TaskStep(TrainStep):
 
     def update(self, iteration: int) -> float:
         """Apply the parameters' gradients. Returns the rate."""
+        self._refuse_thawed_weights()
         self.optimization.advance_to(iteration)
         rate = self.optimization.rate
         self.optimization.apply()
@@ -203,3 +207,13 @@ class TaskStep(TrainStep):
         means = {name: mean.compute() for name, mean in self._logged.items()}
         self._logged = {}
         return means
+
+    def _refuse_thawed_weights(self) -> None:
+        """Their gradients would be neither exchanged nor cleared."""
+        for name, parameter in self._untrained.items():
+            if parameter.requires_grad:
+                raise SparkdlError(
+                    f'the parameter "{name}" has begun to require a gradient during the training. '
+                    "Let it require one from the start, and give it a learning rate of 0 until it "
+                    "should learn."
+                )

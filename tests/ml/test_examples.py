@@ -1,7 +1,9 @@
+import runpy
 from pathlib import Path
 
 import nbclient
 import nbformat
+import numpy as np
 import pytest
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -26,3 +28,27 @@ def test_the_notebooks_run():
     ]
     assert len(scores) == 2
     assert min(scores) > 0.5
+
+
+def run_example(name):
+    """Its `getOrCreate` finds the tests' session."""
+    assert len((EXAMPLES / name).read_text().splitlines()) < 60
+    return runpy.run_path(str(EXAMPLES / name), run_name="__main__")
+
+
+def test_the_recommender_ranks_clicks_first(spark):
+    made = run_example("recommender.py")
+    assert made["model"].history.best["validation"]["auc"] > [0.95]
+    scored = made["model"].transform(made["visits"].where("held"))
+    means = scored.groupBy("click").avg("score", "expected_minutes").orderBy("click").collect()
+    assert [row[1] for row in means] == pytest.approx([0, 1], abs=0.2)
+    assert [row[2] for row in means] == pytest.approx([0, 3], abs=0.6)
+
+
+def test_the_segmentation_net_gives_masks(spark):
+    made = run_example("segmentation.py")
+    assert made["model"].history.best["validation"]["iou"] > [0.85]
+    assert made["masks"].schema["mask"].dataType.simpleString() == "array<array<bigint>>"
+    row = made["model"].transform(made["images"]).first()
+    labels = np.array(row.labels)
+    assert (np.array(row.mask) == labels)[labels != 255].mean() > 0.95

@@ -18,16 +18,9 @@ from sparkdl.models.caffe.planning import plan_training
 from sparkdl.models.caffe.training.program import SolverRun
 from sparkdl.models.caffe.training.state import assemble
 from sparkdl.models.caffe.training.step import ServerUpdater
-from tests.models.caffe.training.ranks import Ranks
+from tests.models.caffe.training.ranks import train
 from tests.parity.solver_cases import NORMALIZED, RULES, TIED, UNUSED, rule
 from tests.support import BODY, assert_same_weights, data_layer, make_solver, refusal, write_project
-
-
-@pytest.fixture(scope="module")
-def ranks(tmp_path_factory):
-    made = Ranks(tmp_path_factory.mktemp("ranks"))
-    yield made
-    made.close()
 
 
 def one_trainer(job, emit=bool):
@@ -41,13 +34,13 @@ def test_bsp_and_sbp_without_backups_equal_one_large_batch(ranks, name, settings
     write_project(data_layer(batch=6), **rule(name))
     (alone := make_solver()).solve()
     write_project(data_layer(batch=2), **rule(name))
-    assert_same_weights(ranks.train(**settings).model, alone.net, 2e-5)
+    assert_same_weights(train(ranks, **settings).model, alone.net, 2e-5)
 
 
 @pytest.mark.parametrize("settings", [{}, {"updateType": "SBP", "numBackupWorkers": 0}], ids=str)
 def test_averaging_models_on_every_batch_equals_bsp_for_sgd(ranks, settings):
     write_project(body=NORMALIZED)
-    assert_same_weights(ranks.train(modelAvg=True, **settings).model, ranks.train().model, 1e-4)
+    assert_same_weights(train(ranks, modelAvg=True, **settings).model, train(ranks).model, 1e-4)
 
 
 @pytest.mark.parametrize(
@@ -60,7 +53,7 @@ def test_averaging_models_on_every_batch_equals_bsp_for_sgd(ranks, settings):
 )
 def test_buckets_that_overlap_the_backward_pass_change_nothing(ranks, body):
     write_project(body=body, iter_size=2)
-    assert_same_weights(ranks.train(bucket_bytes=40).model, ranks.train().model, 1e-5)
+    assert_same_weights(train(ranks, bucket_bytes=40).model, train(ranks).model, 1e-5)
 
 
 STRATEGIES = [
@@ -79,7 +72,7 @@ def test_each_strategy_learns_validates_and_resumes(ranks, settings):
     write_project(
         body=NORMALIZED, max_iter=60, base_lr=0.02, test_interval=25, test_iter=7, snapshot=40
     )
-    run = ranks.train(**settings)
+    run = train(ranks, **settings)
     assert [each.iteration for each in run.validations] == [0, 25, 50]
     assert run.validations[-1].scores["accuracy"] > [0.9]
     assert [each.iteration for each in run.saved] == [40, 60, 60]
@@ -87,15 +80,15 @@ def test_each_strategy_learns_validates_and_resumes(ranks, settings):
         np.testing.assert_equal(other, run.weights[0])
     Path("snap_iter_40.caffemodel").write_bytes(run.saved[0].model)
     Path("state").write_bytes(run.saved[0].state)
-    assert ranks.train(snapshotStateFile="state", **settings).validations[-1].scores["accuracy"] > [
-        0.9
-    ]
+    assert train(ranks, snapshotStateFile="state", **settings).validations[-1].scores[
+        "accuracy"
+    ] > [0.9]
 
 
 @pytest.mark.parametrize("kind", ["ASP", "SBP"])
 def test_fast_trainers_do_a_stragglers_work_and_the_total_stays(ranks, kind):
     write_project(max_iter=100)
-    trainers = ranks.train(slow_s=0.4, updateType=kind).trainers
+    trainers = train(ranks, slow_s=0.4, updateType=kind).trainers
     assert [each["straggler"] for each in trainers] == [False, False, True]
     assert trainers[2]["batches"] < 50
     assert sum(each["batches"] - each["droppedPushes"] for each in trainers) == 300
@@ -105,14 +98,14 @@ def test_fast_trainers_do_a_stragglers_work_and_the_total_stays(ranks, kind):
 @pytest.mark.parametrize("kind", ["ASP", "SSP"])
 def test_a_period_that_does_not_divide_the_run_adds_no_work(ranks, kind):
     write_project(max_iter=25, snapshot=12)
-    trainers = ranks.train(updateType=kind, syncFrequency="NBATCHES").trainers
+    trainers = train(ranks, updateType=kind, syncFrequency="NBATCHES").trainers
     assert sum(each["batches"] for each in trainers) == 75
     assert [each["droppedPushes"] for each in trainers] == [0, 0, 0]
 
 
 def test_a_recovery_snapshot_never_takes_a_lasting_ones_place(ranks):
     write_project(max_iter=30, snapshot=3)
-    saved = ranks.train(slow_s=0.01, updateType="ASP", recoveryInterval=1e-6).saved
+    saved = train(ranks, slow_s=0.01, updateType="ASP", recoveryInterval=1e-6).saved
     temporary = {each.iteration for each in saved if each.temporary}
     assert temporary
     assert temporary.isdisjoint(range(0, 31, 3))
@@ -140,7 +133,7 @@ def test_fewer_exchanges_and_compression_send_fewer_bytes(ranks):
         {"syncFrequency": "NBATCHES"},
         {"compression": "powersgd"},
     ]
-    whole, half, local, low_rank = (ranks.train(**each).trainers[1]["bytesSent"] for each in cases)
+    whole, half, local, low_rank = (train(ranks, **each).trainers[1]["bytesSent"] for each in cases)
     assert (half / whole, local / whole) == pytest.approx((1 / 2, 1 / 8), abs=0.01)
     assert low_rank < whole / 4
 
