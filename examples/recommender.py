@@ -51,9 +51,8 @@ visits = spark.sql("""SELECT 1000000000000 + pmod(hash(id), 40) AS item, id % 10
     transform(sequence(0, id % 7), n -> 1000000000000 + pmod(hash(id, n), 10) * 4 + id % 4) history,
     item % 4 = id % 4 AS click, if(click, 3.0, 0.0) AS minutes, if(click, 2.0, 1.0) AS weight
     FROM range(4000)""")
-estimator = TaskEstimator(
-    task=Ranker(), inputCols=["item", "history", "click", "minutes", "weight"]
-)
+columns = ["item", "history", "click", "minutes", "weight"]
+estimator = TaskEstimator(task=Ranker(), inputCols=columns)
 estimator.setParams(epochs=5, learningRate=0.03, validationIndicatorCol="held", monitor="auc")
 model = estimator.fit(visits)
 model.transform(visits.select("item", "history")).show(5)
