@@ -1,6 +1,7 @@
 """Sync strategies: LeNet on Fashion-MNIST, on three executors in network namespaces, as root.
 
-Times are of training alone, without the start and the validations.
+Times are of training alone, without the start and the validations. Traffic is the last
+trainer's, computed from the sizes of the tensors that it sends.
 """
 
 import argparse
@@ -100,7 +101,7 @@ def train(session: object, flags: str, iterations: int, checks: int, braked: boo
 
 
 def accuracy(session: object, hosts: list[namespaces.Host]) -> None:
-    measuring.header("Flags", "Accuracy", "MB sent by the last trainer")
+    measuring.header("Flags", "Accuracy", "Computed traffic, MB")
     for flags in STRATEGIES:
         run = train(session, flags, ITERATIONS, 1)
         sent = f"{run.trainers[-1]['bytesSent'] / 1e6:,.0f}"
