@@ -28,6 +28,8 @@ def open_fitted_stage(storage: Storage, folder: str, net: str | None) -> SavedSt
 def stage_as_net(saved: SavedStage) -> "ModelBundle":
     """The tools run Caffe nets, so each kind of stage that they take is given that form here."""
     from sparkdl.models.caffe.formats.stages import read_trained
+    from sparkdl.models.modules.net_form import module_net
+    from sparkdl.models.modules.saving import load_task
     from sparkdl.models.vision.net_form import to_net
     from sparkdl.models.vision.saving import IMAGE_STAGES, ImageModel
 
@@ -36,6 +38,8 @@ def stage_as_net(saved: SavedStage) -> "ModelBundle":
     if saved.class_name in IMAGE_STAGES:
         model = ImageModel.load(saved)
         return replace(to_net(model.backbone), classes=model.classes)
+    if saved.class_name == "TorchModel":
+        return module_net(load_task(saved))
     raise SparkdlError(
         f"{display(saved.folder)} holds a {saved.class_name}, which the tools do not take. Load "
         "it in Python, where its .module is the torch module."

@@ -38,8 +38,9 @@ def test_each_format_gives_the_nets_outputs_at_another_batch_size(capsys):
     assert "exists already" in capsys.readouterr().err
 
 
-def test_a_saved_stage_and_one_of_its_submodules():
-    flags = ["export", "-model", str(FIXTURES / "version_1.stage"), "-output"]
+@pytest.mark.parametrize("stage", ["version_1.stage", "version_2_module.stage"])
+def test_a_saved_stage_and_one_of_its_submodules(stage):
+    flags = ["export", "-model", str(FIXTURES / stage), "-output"]
     assert main([*flags, "n.onnx"]) == 0
     inputs = {"input0": np.float32([[1], [1]]), "input1": np.float32([[10], [10]])}
     assert onnxruntime.InferenceSession("n.onnx").run(None, inputs)[0].tolist() == [[35], [35]]

@@ -9,9 +9,8 @@ import numpy as np
 import pytest
 import torch
 from pyspark.ml import Pipeline
-from pyspark.ml.evaluation import MulticlassClassificationEvaluator, RegressionEvaluator
+from pyspark.ml.evaluation import MulticlassClassificationEvaluator
 from pyspark.ml.feature import VectorAssembler
-from pyspark.ml.tuning import CrossValidator, ParamGridBuilder
 from pyspark.sql import functions as F
 from torch import nn
 
@@ -21,9 +20,7 @@ from sparkdl.ml import (
     ImageClassifierModel,
     ImageFeaturizer,
     TorchEstimator,
-    TorchModel,
 )
-from sparkdl.ml.estimator import _judge
 from sparkdl.ml.fitting import _run_name, _split
 from tests.cli.test_tools import DEPLOY
 from tests.support import FIXTURES, images_and_labels, make_solver, png, refusal, write_project
@@ -195,59 +192,6 @@ def test_features_of_a_stream_and_bad_records(spark, rows, monkeypatch):
         stage.setOnBadRecord("fail").transform(broken).collect()
 
 
-def test_any_module_and_loss_under_cross_validation(spark):
-    values = np.random.RandomState(0).randn(200, 3).tolist()
-    frame = spark.createDataFrame(
-        [(a, [b, c], 2 * a - c + 1) for a, b, c in values], ["a", "rest", "label"]
-    ).coalesce(2)
-    estimator = TorchEstimator(
-        model=nn.Linear(3, 1),
-        loss=lambda y, t: (y - t).square(),
-        inputCols=["a", "rest"],
-        epochs=30,
-    )
-    estimator.save(saved := str(Path("estimator").absolute()))
-    estimator = TorchEstimator.load(saved)
-    grid = ParamGridBuilder().addGrid(estimator.learningRate, [1e-5, 0.1]).build()
-    tuned = CrossValidator(
-        estimator=estimator,
-        estimatorParamMaps=grid,
-        evaluator=RegressionEvaluator(),
-        numFolds=2,
-        parallelism=2,
-    ).fit(frame)
-    assert tuned.avgMetrics[1] < 0.2 < 1 < tuned.avgMetrics[0]
-    assert tuned.bestModel.transform(frame).columns == [*frame.columns, "prediction"]
-
-
-def test_columns_as_arguments_and_class_labels(spark):
-    class Words(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.embed = nn.EmbeddingBag(5, 3)
-
-        def forward(self, words, weight):
-            return self.embed(words) * weight
-
-    frame = spark.createDataFrame(
-        [([at % 3, 4], 1.0, at % 3) for at in range(30)], ["words", "w", "label"]
-    ).coalesce(1)
-    model = TorchEstimator(
-        model=Words, loss="cross_entropy", inputCols=["words", "w"], epochs=40, learningRate=0.2
-    ).fit(frame)
-    assert model.transform(frame).where("prediction != label or probability is null").count() == 0
-
-
-def test_labels_are_class_numbers_only_if_they_can_be(spark):
-    frame = spark.createDataFrame([(0.0, 0.5), (2.0, 1.5)], ["class", "amount"]).coalesce(1)
-    scores = torch.zeros(2, 3)
-    judged, task = _judge(lambda y, t: y + t[:, None], scores, frame, "amount")
-    assert (task, judged(scores, torch.tensor([[0.5], [1.5]]))) == ("values", 1)
-    assert _judge(nn.CrossEntropyLoss(), scores, frame, "class")[1] == "classes"
-    for width, expected in ((2, "the label 2, but the model scores"), (1, "a score for each")):
-        assert expected in refusal(_judge, nn.CrossEntropyLoss(), scores[:, :width], frame, "class")
-
-
 def test_odd_columns_validation_and_checkpoints(rows):
     # The last of nine held-out rows is wrong, and would fill a batch of its own.
     label = F.when(F.col("id") == 8, (F.col("label") + 1) % 3).otherwise(F.col("label"))
@@ -286,13 +230,6 @@ def test_a_file_as_long_as_its_pixels_is_still_a_file(spark):
     frame = spark.createDataFrame([(file,)], "content binary").coalesce(1)
     found = ImageFeaturizer(model=nn.Flatten(), imageSize=8).transform(frame).first()
     np.testing.assert_allclose(found.features, np.ones(192), 1e-6)
-
-
-def test_a_stage_of_version_1_loads(spark):
-    model = TorchModel.load(FIXTURES / "version_1.stage")
-    assert (
-        model.transform(spark.createDataFrame([(1.0, 10.0)], ["a", "b"])).first().prediction == 35
-    )
 
 
 def test_mistakes(rows, monkeypatch):

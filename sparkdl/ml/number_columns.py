@@ -1,0 +1,114 @@
+"""What TorchEstimator finds out about its columns of numbers, from a fit's one evaluation."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import pyarrow as pa
+from pyspark.sql import Column, DataFrame
+from pyspark.sql import functions as F
+from pyspark.sql import types as T
+
+from sparkdl.arrays import Shape
+from sparkdl.errors import SparkdlError
+from sparkdl.models.modules.columns import (
+    LAST_EXACT,
+    TensorColumn,
+    is_whole,
+    list_depth,
+    usual_shape,
+)
+from sparkdl.spark.columns import require_column
+from sparkdl.spark.evaluated import EvaluatedFrame
+from sparkdl.spark.failures import explained
+from sparkdl.spark.selection import find_column
+
+#: A loss may ignore a few labels. Among this many others, it would be odd if it refused none.
+_MOST_ODD_LABELS = 16
+
+
+def require_numbers(frame: DataFrame, names: Iterable[str]) -> None:
+    for name in names:
+        kind = require_column(frame.schema, name).dataType
+        element = kind
+        while isinstance(element, T.ArrayType):
+            element = element.elementType
+        if isinstance(element, T.StringType):
+            raise SparkdlError(
+                f'the column "{name}" is text. Cast it, or number it with StringIndexer.'
+            )
+        is_vector = type(element).__name__ == "VectorUDT"
+        if not (is_vector or isinstance(element, T.NumericType | T.BooleanType)):
+            raise SparkdlError(
+                f'the column "{name}" is {kind.simpleString()}, but must be a number, an array of '
+                "numbers or a vector. For other types, use TaskEstimator."
+            )
+
+
+def describe_columns(rows: EvaluatedFrame, sample: pa.RecordBatch) -> dict[str, TensorColumn]:
+    """Each column as float32, by name. One number becomes a vector of one."""
+    large = _with_large_numbers(rows)
+    columns = {}
+    for name in rows.schema.names:
+        shape = _shape(rows, sample, name)
+        columns[name] = TensorColumn(name, shape, shape or (1,), has_large_numbers=name in large)
+    return columns
+
+
+@dataclass(frozen=True)
+class FrameLabels:
+    """The labels of all the rows, those that validate included."""
+
+    rows: EvaluatedFrame
+    name: str
+
+    def outside(self, highest: int, whole: bool) -> Sequence[float]:
+        frame = self.rows.frame
+        values = frame.select(F.explode(_as_flat_array(self.rows, frame, self.name)).alias("label"))
+        label = F.col("label").cast("double")
+        is_odd = ~label.between(0, highest)
+        if whole:
+            is_odd = is_odd | (label != F.rint(label))
+        # A null, NaN or an infinite label makes a bad row, which onBadRecord decides on.
+        is_finite = F.abs(label) < float("inf")
+        odd = values.where(is_odd & is_finite).select(label.alias("odd")).distinct().orderBy("odd")
+        with explained("read the labels"):
+            return [row[0] for row in odd.take(_MOST_ODD_LABELS)]
+
+
+def _shape(rows: EvaluatedFrame, sample: pa.RecordBatch, name: str) -> Shape:
+    shape = usual_shape(sample.column(name))
+    if shape is None:
+        frame = rows.frame
+        has_values = F.exists(_as_flat_array(rows, frame, name), lambda each: each.isNotNull())
+        with explained("read the DataFrame"):
+            found = frame.where(has_values).select(find_column(frame, name)).limit(1).toArrow()
+        shape = usual_shape(found.column(0))
+    if shape is None:
+        raise SparkdlError(f'the column "{name}" has no values.')
+    return shape
+
+
+def _with_large_numbers(rows: EvaluatedFrame) -> set[str]:
+    """The columns with a whole number that float32 would round."""
+
+    def is_rounded(number: Column) -> Column:
+        restored = number.cast("float").cast("double").try_cast("long")
+        return ~number.between(-LAST_EXACT, LAST_EXACT) & ~restored.eqNullSafe(number)
+
+    names = [field.name for field in rows.schema if is_whole(field.type)]
+    if not names:
+        return set()
+    frame = rows.frame
+    checks = [F.bool_or(F.exists(_as_flat_array(rows, frame, name), is_rounded)) for name in names]
+    with explained("read the DataFrame"):
+        (answers,) = frame.agg(*checks).collect()
+    return {name for name, answer in zip(names, answers, strict=True) if answer}
+
+
+def _as_flat_array(rows: EvaluatedFrame, frame: DataFrame, name: str) -> Column:
+    """A row's numbers, however they are nested. `frame` is `rows.frame`."""
+    values = find_column(frame, name)
+    depth = list_depth(rows.schema.field(name).type)
+    for _ in range(depth - 1):
+        values = F.flatten(values)
+    return values if depth else F.array(values)

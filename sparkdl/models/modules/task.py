@@ -1,0 +1,144 @@
+"""The tasks of TorchModel and TorchEstimator."""
+
+import copy
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import pyarrow as pa
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+from sparkdl.engine.freezing import freeze
+from sparkdl.engine.task import BuiltInTask
+from sparkdl.models.modules.arguments import Argument, call
+from sparkdl.models.modules.columns import TensorColumn
+from sparkdl.models.modules.copying import redirected
+from sparkdl.models.modules.outputs import (
+    ExtraOutput,
+    Outputs,
+    first_output,
+    named_outputs,
+    per_row,
+)
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """How columns become the arguments of a module."""
+
+    columns: tuple[TensorColumn, ...]
+    arguments: tuple[Argument, ...]
+    #: Every column goes to the argument of its own name.
+    is_by_name: bool = False
+
+    def read(self, rows: pa.RecordBatch) -> list[Tensor]:
+        return [column.read(rows) for column in self.columns]
+
+    def zeros(self, count: int) -> list[Tensor]:
+        return [column.zeros(count) for column in self.columns]
+
+    def call(self, module: nn.Module, tensors: Sequence[Tensor]) -> Any:
+        return call(module, self.arguments, tensors)
+
+    def renamed(self, names: Sequence[str]) -> "Inputs":
+        """For other columns in the same places. Those that go by name may come in any order."""
+        if self.is_by_name and sorted(names) == sorted(each.name for each in self.columns):
+            return self
+        pairs = zip(self.columns, names, strict=True)
+        return replace(self, columns=tuple(replace(each, name=name) for each, name in pairs))
+
+
+@dataclass(frozen=True)
+class Objective:
+    """A loss, and what it is given."""
+
+    function: Callable[[Any, Tensor], Tensor]
+    label: TensorColumn
+    #: It gets the module's whole result, and not just the first output.
+    takes_all: bool = False
+    #: The label that torch's losses of classes leave out, if it is one of those.
+    ignored_label: int | None = None
+
+    def __call__(self, given: Any, labels: Tensor) -> Tensor:
+        # Under autocast, BCELoss is an error on a GPU, and other losses would lose precision.
+        with torch.autocast(labels.device.type, enabled=False):
+            loss = self.function(tree_map_only(Tensor, _as_float32, given), labels).mean()
+        if self.ignored_label is None:
+            return loss
+        # The mean of no labels is NaN, though its gradient is zero.
+        return torch.where((labels != self.ignored_label).any(), loss, 0)
+
+
+def _as_float32(output: Tensor) -> Tensor:
+    return output.float() if output.dtype in (torch.bfloat16, torch.float16) else output
+
+
+@dataclass(frozen=True, eq=False)
+class ModuleTask(BuiltInTask):
+    """Applies a module, which holds its own weights."""
+
+    module: nn.Module
+    inputs: Inputs
+    outputs: Outputs
+    #: Those of `outputs.extras` that `predict` returns.
+    extras: tuple[ExtraOutput, ...] = ()
+
+    def model(self) -> nn.Module:
+        return self.module
+
+    def make_batch(self, rows: pa.RecordBatch, training: bool, seed: int) -> list[Tensor]:
+        return self.inputs.read(rows)
+
+    def predict(self, model: nn.Module, batch: list[Tensor]) -> dict[str, Tensor]:
+        count = len(batch[0])
+        result = self.inputs.call(model, batch)
+        columns = self.outputs.predictions(per_row(first_output(result), self.outputs.shape, count))
+        for extra in self.extras:
+            columns[extra.key] = extra.values(named_outputs(result), count)
+        return columns
+
+
+class ModuleWithLoss(nn.Module):
+    """What is trained. A loss that is a module is part of it, with its parameters and buffers."""
+
+    def __init__(self, module: nn.Module, loss: object) -> None:
+        super().__init__()
+        self.module = module
+        self.loss = loss if isinstance(loss, nn.Module) else None
+
+
+@dataclass(frozen=True, eq=False)
+class ModuleTrainingTask(BuiltInTask):
+    """Trains a module, from the weights that it holds."""
+
+    module: nn.Module
+    inputs: Inputs
+    outputs: Outputs
+    objective: Objective
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "ModuleTrainingTask":
+        module = copy.deepcopy(self.module, memo)
+        function = redirected(copy.deepcopy(self.objective.function, memo), self.module, module)
+        return replace(self, module=module, objective=replace(self.objective, function=function))
+
+    def model(self) -> ModuleWithLoss:
+        return ModuleWithLoss(self.module, self.objective.function)
+
+    def make_batch(self, rows: pa.RecordBatch, training: bool, seed: int) -> dict[str, Any]:
+        return {"inputs": self.inputs.read(rows), "labels": self.objective.label.read(rows)}
+
+    def loss(self, model: ModuleWithLoss, batch: dict[str, Any]) -> Tensor:
+        given = self.inputs.call(model.module, batch["inputs"])
+        if not self.objective.takes_all:
+            given = first_output(given)
+            if len(batch["labels"]) == 1:
+                given = per_row(given, self.outputs.shape, 1)
+        return self.objective(given, batch["labels"])
+
+    def freeze(self, model: ModuleWithLoss, patterns: Sequence[str]) -> list[nn.Module]:
+        return freeze(model.module, patterns)
+
+    def title(self, model: ModuleWithLoss) -> str:
+        return type(model.module).__name__
