@@ -1,6 +1,7 @@
 """Pickles and copies the user's objects whole: with their own code, and with gradient hooks."""
 
 import copy
+import importlib
 import io
 import pickle
 import sys
@@ -33,6 +34,10 @@ class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, ModuleType):
+            if type(value) is not ModuleType and sys.modules.get(value.__name__) is value:
+                # cloudpickle takes `self.classes` in code that uses torch for `torch.classes`,
+                # and then cannot pickle that module, whose class is a subclass.
+                return importlib.import_module, (value.__name__,)
             self._pickle_by_value(value)
         elif isinstance(value, type | FunctionType):
             self._pickle_by_value(sys.modules.get(value.__module__))
