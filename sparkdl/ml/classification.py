@@ -2,7 +2,7 @@
 
 import json
 from dataclasses import replace
-from decimal import Decimal
+from functools import partial
 from typing import Any
 
 from pyspark.ml import Estimator, Model
@@ -11,23 +11,25 @@ from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 
 from sparkdl.config.settings import choice
-from sparkdl.config.training import at_least_zero
-from sparkdl.data.labels import Classes, sorted_classes
+from sparkdl.config.training import TrainingOptions, at_least_zero
+from sparkdl.engine.bundle import TaskBundle
 from sparkdl.errors import SettingError, SparkdlError
-from sparkdl.ml.backbones import image_net
-from sparkdl.ml.columns import present_values, require_fittable, require_frame
+from sparkdl.ml.columns import require_frame
+from sparkdl.ml.fitted import Fitted
+from sparkdl.ml.fitting import fit_task, training_rows
+from sparkdl.ml.image_columns import check_label_type, find_classes, image_columns
+from sparkdl.ml.image_review import review_classifier
 from sparkdl.ml.images import HasImageModel, ReadsImages
-from sparkdl.ml.net_fitting import LOSS, fit
 from sparkdl.ml.params import Stage, Supervised, param
 from sparkdl.ml.persistence import Persistent
-from sparkdl.ml.udf import apply_net
-from sparkdl.models.caffe.formats import caffe_pb2 as pb
-from sparkdl.models.caffe.formats.stages import ModelBundle
-from sparkdl.report.history import History
-from sparkdl.spark.failures import explained
+from sparkdl.models.vision.batches import ID, LABEL
+from sparkdl.models.vision.loading import load_backbone
+from sparkdl.models.vision.saving import ImageModel
+from sparkdl.models.vision.tasks import VALUES, ImageClassification, ImageGuesses
+from sparkdl.report.run_report import Review
+from sparkdl.spark.evaluated import EvaluatedFrame
 from sparkdl.spark.storage import HadoopStorage
-
-_MOST_CLASSES = 100_000
+from sparkdl.storage.stages import SavedStage
 
 
 def _share(value: object) -> float:
@@ -63,23 +65,6 @@ def _bound(value: Column, use: Any) -> Column:
     return F.transform(F.array(value), lambda each: use(each))[0]
 
 
-class Fitted(Persistent):
-    """What the fitted models share."""
-
-    def __init__(self, **params: Any) -> None:
-        super().__init__(**params)
-        #: The training run. It is not saved.
-        self.history = History()
-
-    @property
-    def _net(self) -> ModelBundle:
-        if self._trained is None:
-            raise SparkdlError(
-                f"this {type(self).__name__} has no weights. Get one from fit, or from load."
-            )
-        return self._trained
-
-
 class _Classifies(ReadsImages, Predicts):
     predictedLabelCol = param(
         "predictedLabelCol", "The class's name, if the labels were text.", default="predictedLabel"
@@ -87,32 +72,49 @@ class _Classifies(ReadsImages, Predicts):
 
 
 class ImageClassifierModel(_Classifies, Fitted, Model):
+    """Adds each image's scores, its probabilities and its class."""
+
+    _image_model: ImageModel | None = None
+
     @property
     def labels(self) -> list[str]:
         """The name of each class, if the labels were text."""
-        return list(self._net.classes)
+        return list(self._fitted.classes)
 
     @property
     def numClasses(self) -> int:
-        return int(self._net.notes["classes"])
+        count = self._fitted.class_count
+        assert count is not None
+        return count
+
+    @property
+    def _fitted(self) -> ImageModel:
+        if self._image_model is None:
+            raise SparkdlError(
+                f"this {type(self).__name__} has no weights. Get one from fit, or from load."
+            )
+        return self._image_model
+
+    def _current_bundle(self) -> TaskBundle:
+        return self._outputs_bundle(self._fitted.backbone, layer=None)
 
     def _transform(self, dataset: DataFrame) -> DataFrame:
         require_frame(dataset, "transform")
-        net = self._net
-        applied = apply_net(
-            dataset,
-            net,
-            net.output,
-            self._inputs(dataset),
-            self._get("batchSize"),
-            self._config_settings(),
-        )
-        outputs = self._class_columns(applied.values)
-        if net.classes:
-            names = F.from_json(F.lit(json.dumps(net.classes)), "array<string>")
-            name = F.get(names, best_class(applied.values).cast("int"))
+        applied, _ = self._apply(dataset, self._fitted.backbone, layer=None)
+        scores = applied.column(VALUES)
+        outputs = self._class_columns(scores)
+        if self.labels:
+            names = F.from_json(F.lit(json.dumps(self.labels)), "array<string>")
+            name = F.get(names, best_class(scores).cast("int"))
             outputs.append((self._get("predictedLabelCol"), name))
         return applied.finished(outputs)
+
+    def _saved_state(self) -> tuple[dict[str, bytes], Any]:
+        return self._image_model.to_files() if self._image_model else ({}, None)
+
+    def _load_state(self, saved: SavedStage) -> None:
+        if saved.entry:
+            self._image_model = ImageModel.load(saved)
 
 
 class ImageClassifier(
@@ -134,69 +136,56 @@ class ImageClassifier(
     )
 
     def _fit(self, dataset: DataFrame) -> ImageClassifierModel:
-        require_fittable(dataset)
-        storage, inputs = HadoopStorage(dataset.sparkSession), self._inputs(dataset)
-        count, names = _classes(dataset, self._get("labelCol"))
-        wanted = replace(
-            self._wanted(), classes=count, frozen=self._get("frozenLayers"), seed=self._get("seed")
-        )
-        start = replace(image_net(wanted, storage), classes=names, notes={"classes": count})
-        augmented, proto = start.edited()
-        self._augment(proto.layer[0])
-        scores = [start.output, "label"]
-        judges = [pb.LayerParameter(name=LOSS, type="SoftmaxWithLoss", bottom=scores, top=[LOSS])]
-        judges[0].loss_param.label_smoothing = self._get("labelSmoothing")
-        judges.append(
-            pb.LayerParameter(name="accuracy", type="Accuracy", bottom=scores, top=["accuracy"])
-        )
-        trained, history = fit(
-            self, dataset, augmented, judges, inputs | {"label": self._get("labelCol")}
-        )
+        require_frame(dataset, "fit")
+        label = self._get("labelCol")
+        check_label_type(dataset.schema, label)
+        columns = image_columns(dataset, self._get("inputCol")) | {LABEL: label}
+        with training_rows(self, dataset, columns, incidental=[ID]) as rows:
+            start = self._starting_model(rows)
+            task = self._task(start)
+            fit = fit_task(self, task, rows, partial(self._review, task, rows), start.classes)
+        trained = start.backbone.with_weights_of(fit.bundle.build())
         model: ImageClassifierModel = self._copyValues(ImageClassifierModel())
-        model._trained, model.history = replace(start, weights=trained.weights), history
+        model._image_model = replace(start, backbone=trained)
+        model.history = fit.history
         return model
 
-    def _augment(self, data: pb.LayerParameter) -> None:
-        transform, sizes = data.transform_param, data.memory_data_param
-        transform.mirror = self._get("augmentation") != "none"
-        if self._get("augmentation") != "crop":
-            data.phase = pb.TEST  # For central crops.
-        elif transform.mean_file:  # The crops keep their size, so that the mean lines up.
-            if not transform.crop_size:
-                raise SparkdlError(
-                    'augmentation "crop" needs a mean_file that is larger than the net\'s input. '
-                    "Give imageMean in its place."
-                )
-        else:
-            if sizes.height != sizes.width:
-                raise SparkdlError('augmentation "crop" needs a square imageSize.')
-            transform.crop_size, transform.min_crop_area = transform.crop_size or sizes.height, 0.35
+    def _training_options(self) -> TrainingOptions:
+        options = super()._training_options()
+        if options.monitor == "accuracy" and not options.monitorMode:
+            return replace(options, monitorMode="max")
+        return options
 
-
-def _classes(frame: DataFrame, name: str) -> tuple[int, Classes]:
-    """Their number, and their names if the labels are text."""
-    with explained("read the labels"):
-        labels = [row[0] for row in present_values(frame, name).distinct().take(_MOST_CLASSES + 1)]
-    if not labels:
-        raise SparkdlError(f'the column "{name}" has no values.')
-    if isinstance(labels[0], str):
-        names = sorted_classes(filter(str.strip, labels))
-        count = len(names)
-    else:
-        for label in labels:
-            if not (
-                isinstance(label, int | float | Decimal)
-                and 0 <= label < _MOST_CLASSES
-                and label == int(label)
-            ):
-                raise SparkdlError(
-                    f'the column "{name}" has the label {label!r}. Labels are text, or whole '
-                    "numbers "
-                    f"from 0 to {_MOST_CLASSES - 1:,}. Cast it to a string."
-                )
-        names, count = (), max(2, int(max(labels)) + 1)
-    if not 2 <= count <= _MOST_CLASSES:
-        raise SparkdlError(
-            f'the column "{name}" must have from 2 to {_MOST_CLASSES:,} classes, but has {count:,}.'
+    def _starting_model(self, rows: EvaluatedFrame) -> ImageModel:
+        count, classes = find_classes(rows.frame, self._get("labelCol"))
+        spec = replace(
+            self._model_spec(),
+            classes=count,
+            frozen=self._get("frozenLayers"),
+            seed=self._get("seed"),
         )
-    return count, names
+        backbone = load_backbone(spec, HadoopStorage(rows.frame.sparkSession))
+        return ImageModel(backbone, count, classes)
+
+    def _task(self, start: ImageModel) -> ImageClassification:
+        return ImageClassification(
+            backbone=start.backbone,
+            readout=start.backbone.readout(None, self._get("batchSize")),
+            threads=self._get("transform_thread_per_device"),
+            classes=start.classes,
+            label_smoothing=self._get("labelSmoothing"),
+            augmentation=self._get("augmentation"),
+        )
+
+    def _review(
+        self, task: ImageClassification, rows: EvaluatedFrame, trained: TaskBundle
+    ) -> Review | None:
+        if not rows.validation_count:
+            return None
+        guesses = ImageGuesses(
+            backbone=task.backbone.with_weights_of(trained.build()),
+            readout=task.readout,
+            threads=task.threads,
+            classes=task.classes,
+        )
+        return review_classifier(self, guesses, rows.validation_frame)

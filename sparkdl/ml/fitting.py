@@ -1,6 +1,6 @@
 """Trains a stage's task on a DataFrame."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 
 from pyspark.sql import Column, DataFrame
@@ -23,12 +23,18 @@ __all__ = ["Fit", "fit_task", "training_rows"]
 
 @contextmanager
 def training_rows(
-    stage: Training, frame: DataFrame, columns: Mapping[str, Column | str]
+    stage: Training,
+    frame: DataFrame,
+    columns: Mapping[str, Column | str],
+    incidental: Collection[str] = (),
 ) -> Iterator[EvaluatedFrame]:
-    """Evaluates the frame once. `columns` has the column for each name in a batch."""
+    """Evaluates the frame once. `columns` has the column for each name in a batch.
+
+    `incidental` has the names that only messages use. Their values do not change the fit.
+    """
     require_fittable(frame)
     options = stage._training_options()
-    rows = evaluate_once(frame, columns, options.validationIndicatorCol, options.seed)
+    rows = evaluate_once(frame, columns, options.validationIndicatorCol, options.seed, incidental)
     with closing(rows):
         yield rows
 

@@ -2,7 +2,7 @@
 
 import os
 import pickle
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeAlias
 
@@ -45,12 +45,7 @@ def pack(payload: Payload, staged: Mapping[str, Mapping[str, str]]) -> bytes:
     layers: list[pb.LayerParameter] = []
     for net_with_inputs in _nets(payload):
         layers.extend(net_with_inputs.net.definition.proto.layer)
-    names = [
-        f"{layer.python_param.module}.{layer.python_param.layer}"
-        for layer in layers
-        if layer.type == "Python"
-    ]
-    names += [layer.torch_param.factory for layer in layers if layer.torch_param.factory]
+    names = code_names(layers)
     names += [dataset.name for dataset in datasets(payload) if isinstance(dataset, CustomDataset)]
     code = UserCode.gather({layer.type for layer in layers}, names)
     return pickle.dumps((code, staged, payload), protocol=5)
@@ -59,12 +54,7 @@ def pack(payload: Payload, staged: Mapping[str, Mapping[str, str]]) -> bytes:
 def unpack(data: bytes, staged_folder: str) -> Any:
     """Installs the user's code, and returns the payload with its files in `staged_folder`."""
     code, staged, payload = pickle.loads(data)
-    if code.objects:
-        from sparkdl.models.caffe.net import pycaffe
-
-        # The user's modules may begin with `import caffe`.
-        pycaffe.offer()
-        code.install()
+    install_code(code)
 
     def relocated(dataset: Dataset) -> Dataset:
         names = staged.get(dataset.name, {})
@@ -72,6 +62,25 @@ def unpack(data: bytes, staged_folder: str) -> Any:
         return dataset.moved(places) if places else dataset
 
     return with_datasets(payload, relocated)
+
+
+def code_names(layers: Sequence[pb.LayerParameter]) -> list[str]:
+    """Returns the names that the layers look up with `user_code.find`."""
+    names = [
+        f"{layer.python_param.module}.{layer.python_param.layer}"
+        for layer in layers
+        if layer.type == "Python"
+    ]
+    return names + [layer.torch_param.factory for layer in layers if layer.torch_param.factory]
+
+
+def install_code(code: UserCode) -> None:
+    if code.objects:
+        from sparkdl.models.caffe.net import pycaffe
+
+        # The user's modules may begin with `import caffe`.
+        pycaffe.offer()
+        code.install()
 
 
 def _nets(payload: Payload) -> list[NetWithInputs]:

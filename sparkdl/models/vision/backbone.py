@@ -104,6 +104,8 @@ class Readout:
     def rows(self, run: Callable[[Tensor, str | None], Tensor], images: Tensor) -> Tensor:
         """N x `width` float32. `run` takes the images and the layer."""
         count = len(images)
+        if self.needs_full_batches and count > self.batch_size:
+            return torch.cat([self.rows(run, part) for part in images.split(self.batch_size)])
         if self.needs_full_batches and count < self.batch_size:
             images = images[torch.arange(self.batch_size, device=images.device) % count]
         output = run(images, self.layer).float()

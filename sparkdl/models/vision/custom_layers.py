@@ -4,7 +4,7 @@ from typing import Any
 
 from sparkdl import user_code
 from sparkdl.models.caffe.formats.definitions import NetDefinition
-from sparkdl.models.caffe.net import pycaffe
+from sparkdl.models.caffe.shipping import code_names, install_code
 from sparkdl.user_code import UserCode
 
 
@@ -30,18 +30,9 @@ class CustomLayers:
         return sorted({layer.type for layer in self._definition.proto.layer})
 
     def _names(self) -> list[str]:
-        """The names that the layers look up with `user_code.find`."""
-        names = []
-        for layer in self._definition.proto.layer:
-            if layer.type == "Python":
-                names.append(f"{layer.python_param.module}.{layer.python_param.layer}")
-            elif layer.torch_param.factory:
-                names.append(layer.torch_param.factory)
-        return names
+        return code_names(self._definition.proto.layer)
 
 
 def _install(definition: NetDefinition, code: UserCode) -> CustomLayers:
-    if code.objects:
-        pycaffe.offer()
-        code.install()
+    install_code(code)
     return CustomLayers(definition)

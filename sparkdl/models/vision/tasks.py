@@ -110,7 +110,7 @@ class ImageClassification(_ImageTask):
     def loss(self, model: Any, batch: Mapping[str, Tensor]) -> dict[str, Tensor]:
         # Random crops have the size of central ones, so one spec transforms both.
         images = transform_images(self._spec, batch)
-        # An epoch may end with one image, from which a batch norm can take no statistics.
+        # Skipping or a tiny shard may leave one image, which gives a batch norm no statistics.
         is_left_over = len(images) == 1 and self.readout.batch_size > 1
         with stored_statistics(model) if is_left_over else nullcontext():
             scores = self.readout.rows(partial(self.backbone.run, model), images)

@@ -109,7 +109,7 @@ def test_training_keeps_gradient_hooks_and_leaves_the_users_module_alone():
     assert (module.training, module[1].num_batches_tracked) == (True, 0)
 
 
-def test_an_epoch_may_end_with_one_image():
+def test_one_image_that_is_left_of_a_batch_trains():
     task = classification(load(normalized(), size=(8, 8), classes=3), batch_size=4)
     module = task.model().train()
     task.loss(module, task.make_batch(rows_of(SMALL[:1]), True, 0))["loss"].backward()

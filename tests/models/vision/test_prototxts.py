@@ -110,12 +110,14 @@ def test_statistics_are_trained_unless_they_are_frozen(frozen):
     np.testing.assert_allclose(means, [0] * 3 if frozen else SMALL.mean((0, 2, 3)), 1e-5)
 
 
-def test_a_net_with_a_written_batch_size_takes_a_short_batch():
+def test_a_net_with_a_written_batch_size_takes_other_batches():
     reshape = """layer { name: "flat" type: "Reshape" bottom: "data" top: "flat"
       reshape_param { shape { dim: [6, 192] } } }"""
     backbone = classifier(INPUT, reshape, dense("ip", "flat", "ip", 3), batch_size=6)
     whole = outputs(backbone, SMALL, batch_size=6)
     np.testing.assert_allclose(outputs(backbone, SMALL[2:], batch_size=6), whole[2:], 1e-5)
+    longer = outputs(backbone, [*SMALL, SMALL[0]], batch_size=6)
+    np.testing.assert_allclose(longer, [*whole, whole[0]], 1e-5)
 
 
 def test_what_would_give_random_or_wrong_results_is_refused():

@@ -1,3 +1,5 @@
+"""The image stages on Spark. tests/models/vision has all that needs no JVM."""
+
 import json
 import os
 import shutil
@@ -8,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from pyspark.ml import Pipeline
+from pyspark.ml import Pipeline, PipelineModel
 from pyspark.ml.evaluation import MulticlassClassificationEvaluator
 from pyspark.ml.feature import VectorAssembler
 from pyspark.sql import functions as F
@@ -19,10 +21,9 @@ from sparkdl.ml import (
     ImageClassifier,
     ImageClassifierModel,
     ImageFeaturizer,
-    TorchEstimator,
 )
-from sparkdl.ml.fitting import _run_name, _split
 from tests.cli.test_tools import DEPLOY
+from tests.models.vision.images import PHOTOS
 from tests.support import FIXTURES, images_and_labels, make_solver, png, refusal, write_project
 
 IMAGES, LABELS = images_and_labels(60)
@@ -82,7 +83,11 @@ def test_a_pipeline_fits_and_gives_the_same_in_a_new_process_over_connect(rows):
         found[0].probability, torch.tensor(found[0].rawPrediction).softmax(0), atol=1e-6
     )
     assert sum(row["validation"] is not None for row in fitted.stages[0].history) == 8
-    assert "15 validation records" in Path("report.html").read_text()
+    assert "100.0% of 15 validation records" in Path("report.html").read_text()
+    module = fitted.stages[0].module
+    assert type(module) is Local
+    scores = module(torch.from_numpy(IMAGES[:, ::-1] / np.float32(255))).detach()
+    np.testing.assert_allclose([row.rawPrediction for row in found], scores, atol=1e-4)
 
     fitted.save(str(Path("pipeline").absolute()))
     rows.write.parquet(str(Path("rows").absolute()))
@@ -118,6 +123,7 @@ def test_a_prototxt_gets_a_new_head_stops_early_and_keeps_what_is_frozen(rows, c
     }
     assert f"that of iteration {min(losses, key=losses.get)}," in capsys.readouterr().err
     assert (model.numClasses, len(losses) < 50) == (2, True)
+    assert isinstance(model.module, Net)
     expected = (
         Net("deploy.prototxt", "m")({"data": (IMAGES - 102.0) / 102}, ["pool"])["pool"]
         .flatten(1)
@@ -184,52 +190,95 @@ def test_features_of_a_stream_and_bad_records(spark, rows, monkeypatch):
         expected,
         1e-6,
     )
+    kept = stage.copy().setOnBadRecord("keep").transform(broken).where("features is null")
+    assert [(row.id, row.error[:15]) for row in kept.collect()] == [(3, "it has no image")]
     monkeypatch.delattr(F, "arrow_udf", raising=False)  # As in Spark 4.0.
     np.testing.assert_allclose(
         [row.features for row in stage.transform(broken).orderBy("id").collect()], expected, 1e-6
     )
-    with pytest.raises(Exception, match=r'record "3": it has no image.*onBadRecord="skip"'):
+    with pytest.raises(Exception, match=r"id='3'.*it has no image(.|\n)*onBadRecord=.skip"):
         stage.setOnBadRecord("fail").transform(broken).collect()
 
 
-def test_odd_columns_validation_and_checkpoints(rows):
-    # The last of nine held-out rows is wrong, and would fill a batch of its own.
+def test_odd_columns_validation_the_report_and_checkpoints(rows):
+    # The last of nine held-out rows is wrong, and fills a batch of its own.
     label = F.when(F.col("id") == 8, (F.col("label") + 1) % 3).otherwise(F.col("label"))
     frame = rows.select(
-        F.col("content").alias("encoded"), label.alias("a.`b"), (F.col("id") < 9).alias("height")
+        F.when(F.col("id") != 20, F.col("content")).alias("encoded"),
+        F.when(F.col("id") != 21, label).alias("a.`b"),
+        (F.col("id") < 9).alias("height"),
+        F.concat(F.lit("photo"), "id").alias("path"),
     )
     classifier = ImageClassifier(
         model=lambda: nn.Sequential(nn.Flatten(), nn.Linear(192, 3)),
         inputCol="encoded",
         labelCol="a.`b",
         validationIndicatorCol="height",
+        monitor="accuracy",
+        onBadRecord="skip",
         imageSize=8,
         batchSize=8,
-        epochs=3,
+        epochs=6,
         learningRate=0.02,
         checkpointDir="checkpoints",
     )
-    model = classifier.fit(frame)
+    model = classifier.copy().setReportPath("report.html").fit(frame)
     scored = model.transform(frame)
     assert scored.columns[:-3] == frame.columns
     held = scored.where("height").collect()
     loss = -np.mean([np.log(row.probability[row[1]]) for row in held])
-    assert model.history[-1]["validation"]["loss"] == [pytest.approx(loss, 1e-4)]
+    validations = [row["validation"] for row in model.history if row["validation"]]
+    best = max(validations, key=lambda scores: scores["accuracy"])
+    assert best == {"loss": [pytest.approx(loss, 1e-4)], "accuracy": [pytest.approx(8 / 9)]}
+    report = Path("report.html").read_text()
+    assert "88.9% of 9 validation records" in report
+    assert report.count("<figure><img") == 1
+    assert "<small>photo8</small>" in report
 
-    def name(stage, data):
-        return _run_name(stage, _split(stage, data), {"data": "encoded", "label": "a.`b"})
-
-    (own,) = os.listdir("checkpoints")
-    assert name(classifier.copy().setTimeout(9), frame.repartition(2)) == own
-    assert name(classifier.copy().setLearningRate(0.5), frame) != own
-    assert name(classifier, frame.withColumn("a.`b", F.lit(1))) != own
+    # Neither the ids, the partitions nor the threads make it another fit.
+    moved = frame.withColumn("path", F.expr("uuid()")).repartition(3)
+    again = classifier.setParams(transform_thread_per_device=3).fit(moved)
+    assert len(os.listdir("checkpoints")) == 1
+    torch.testing.assert_close(again.module.state_dict(), model.module.state_dict())
 
 
-def test_a_file_as_long_as_its_pixels_is_still_a_file(spark):
-    file = png(np.full((3, 8, 8), 255, np.uint8)).ljust(192, b"\0")
-    frame = spark.createDataFrame([(file,)], "content binary").coalesce(1)
-    found = ImageFeaturizer(model=nn.Flatten(), imageSize=8).transform(frame).first()
-    np.testing.assert_allclose(found.features, np.ones(192), 1e-6)
+def test_every_kind_of_image_column_gives_the_same_pixels(spark):
+    # The file is as long as its pixels would be.
+    pixels = np.tile(np.uint8([10, 20, 30]), (8, 8, 1))
+    pixels[0, 1] = 255
+    file = png(pixels.transpose(2, 0, 1)).ljust(192, b"\0")
+    assert len(file) == pixels.size
+    raw = pixels.tobytes()
+    columns = {
+        "content binary": (file,),
+        "image struct<bytes: binary, path: string>": ((file, "a.png"),),
+        "image struct<origin: string, height: int, width: int, nChannels: int, data: binary>": (
+            ("a.png", 8, 8, 3, raw),
+        ),
+        "data binary, channels int, height int, width int, encoded boolean": (raw, 3, 8, 8, False),
+        "data array<float>, id int, id int": (list(map(float, raw)), 1, 2),
+    }
+    stage = ImageFeaturizer(model=nn.Flatten(), imageSize=8)
+    expected = pixels.transpose(2, 0, 1)[::-1].ravel() / 255
+    for schema, row in columns.items():
+        found = stage.transform(spark.createDataFrame([row], schema).coalesce(1)).first()
+        np.testing.assert_allclose(found.features, expected, 1e-6, err_msg=schema)
+
+
+def test_stages_of_version_1_give_their_results_and_are_saved_again(spark):
+    folder = FIXTURES / "version_1_images"
+    expected = json.loads((folder / "expected.json").read_text())
+    frame = spark.createDataFrame([(png(PHOTOS[0]),)], "content binary").coalesce(1)
+    Pipeline(
+        stages=[
+            ImageClassifierModel.load(folder / "prototxt"),
+            ImageFeaturizer.load(folder / "layer_features"),
+        ]
+    ).fit(frame).save(saved := str(Path("again").absolute()))
+    found = PipelineModel.load(saved).transform(frame).first()
+    np.testing.assert_allclose(found.rawPrediction, expected["prototxt"][0], rtol=1e-4)
+    np.testing.assert_allclose(found.features, expected["layer_features"][0], atol=1e-5)
+    assert found.predictedLabel == "abc"[np.argmax(expected["prototxt"][0])]
 
 
 def test_mistakes(rows, monkeypatch):
@@ -237,7 +286,6 @@ def test_mistakes(rows, monkeypatch):
     assert 'Did you mean "epochs"?' in refusal(ImageClassifier, epoch=3)
     assert "batchSize must be a whole number" in refusal(ImageClassifier, batchSize=0)
     assert "epochs must be a number above 0" in refusal(ImageClassifier, epochs=0)
-    assert TorchEstimator(inputCols=[" a"]).getInputCols() == [" a"]
     assert "fit takes a Spark DataFrame" in refusal(ImageClassifier().fit, [])
     for options, expected in (
         ({"model": "microsoft/resnet-18"}, 'write "hf:microsoft/resnet-18"'),
