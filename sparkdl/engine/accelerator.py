@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import fields, is_dataclass, replace
 from typing import Any
 
 import torch
@@ -107,7 +108,12 @@ class CudaAccelerator(Accelerator):
         if isinstance(value, Tensor):
             return value.to(self.device, non_blocking=True)
         # A tokenizer's BatchEncoding and a graph library's batch move themselves.
-        return value.to(self.device) if callable(getattr(value, "to", None)) else value
+        if callable(getattr(value, "to", None)):
+            return value.to(self.device)
+        if is_dataclass(value) and not isinstance(value, type):
+            parts = {each.name: getattr(value, each.name) for each in fields(value) if each.init}
+            return replace(value, **self.upload(parts))
+        return value
 
 
 CPU = Accelerator.of("cpu")

@@ -8,6 +8,7 @@ from functools import partial
 from itertools import count
 from typing import Any, NamedTuple
 
+import cloudpickle
 import torch
 from torch.utils.data import DataLoader, Dataset
 
@@ -146,7 +147,9 @@ class _Steps(Dataset[bytes]):
         try:
             batches = self._make_step(requests)
             with user_code.running("pickling the batch that collate returned"):
-                return pickle.dumps(batches, pickle.HIGHEST_PROTOCOL)
+                # A class that came with the task has no name that plain pickle could look up.
+                pickled: bytes = cloudpickle.dumps(batches)
+                return pickled
         except SparkdlError as error:
             return pickle.dumps(error)
 

@@ -44,7 +44,9 @@ class TrainLoop:
         """Train to the end. Returns False if `stop_asked` ended it sooner, with a checkpoint."""
         finished = self.run_until(self._timetable.max_iteration, stop_asked)
         self._step.stop_reading()
-        if finished and self._timetable.checkpoints_at_end and self._last_saved != self.iteration:
+        # A run that a validation has ended has its checkpoint from before that validation.
+        is_at_end = finished and self.iteration >= self._timetable.max_iteration
+        if is_at_end and self._timetable.checkpoints_at_end and self._last_saved != self.iteration:
             self.save()
         self._checkpointer.wait()
         return finished

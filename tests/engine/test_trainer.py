@@ -2,6 +2,7 @@
 
 import os
 import random
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -124,6 +125,24 @@ def test_a_collate_runs_off_the_training_thread_and_draws_anew_for_each_batch(lo
     assert len({draw for _, draw in seen}) == 8
     assert not any(Path(f"/proc/{process}").exists() for process, _ in seen)
     assert loader_threads() == 0
+
+
+def test_a_batch_may_be_of_a_class_that_cannot_be_imported():
+    @dataclass
+    class Pair:
+        x: torch.Tensor
+        y: torch.Tensor
+
+    class Paired(Regression):
+        def collate(self, rows, training):
+            batch = super().collate(rows, training)
+            return Pair(batch["x"], batch["y"])
+
+        def loss(self, model, batch):
+            assert isinstance(batch, Pair)
+            return super().loss(model, vars(batch))
+
+    assert_same_state(fit(Paired()), fit(Regression()), 0)
 
 
 def test_a_last_batch_of_one_row_joins_the_one_before_under_batchnorm():
