@@ -147,11 +147,18 @@ class _Steps(Dataset[bytes]):
         try:
             batches = self._make_step(requests)
             with user_code.running("pickling the batch that collate returned"):
-                # A class that came with the task has no name that plain pickle could look up.
-                pickled: bytes = cloudpickle.dumps(batches)
-                return pickled
+                return _pickled(batches)
         except SparkdlError as error:
             return pickle.dumps(error)
+
+
+def _pickled(batches: list[LoadedBatch]) -> bytes:
+    try:
+        return pickle.dumps(batches, pickle.HIGHEST_PROTOCOL)
+    except (pickle.PicklingError, AttributeError):
+        # A class that came to the trainer inside the task has no name that pickle can look up.
+        pickled: bytes = cloudpickle.dumps(batches)
+        return pickled
 
 
 def _ignore_interrupts(_: int) -> None:

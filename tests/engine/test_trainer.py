@@ -1,10 +1,12 @@
 """A task on one trainer, in this process."""
 
 import os
+import pickle
 import random
 from dataclasses import dataclass
 from pathlib import Path
 
+import cloudpickle
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -142,7 +144,8 @@ def test_a_batch_may_be_of_a_class_that_cannot_be_imported():
             assert isinstance(batch, Pair)
             return super().loss(model, vars(batch))
 
-    assert_same_state(fit(Paired()), fit(Regression()), 0)
+    as_on_a_trainer = pickle.loads(cloudpickle.dumps(Paired()))
+    assert_same_state(fit(as_on_a_trainer), fit(Regression()), 0)
 
 
 def test_a_last_batch_of_one_row_joins_the_one_before_under_batchnorm():
