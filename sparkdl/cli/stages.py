@@ -27,14 +27,14 @@ def open_fitted_stage(storage: Storage, folder: str, net: str | None) -> SavedSt
 
 def stage_as_net(saved: SavedStage) -> "ModelBundle":
     """The tools run Caffe nets, so each kind of stage that they take is given that form here."""
-    from sparkdl.models.caffe.formats.stages import read_trained
+    from sparkdl.models.caffe.formats.stages import read_bundle
     from sparkdl.models.modules.net_form import module_net
     from sparkdl.models.modules.saving import load_task
     from sparkdl.models.vision.net_form import to_net
     from sparkdl.models.vision.saving import IMAGE_STAGES, ImageModel
 
     if saved.version == 1:
-        return read_trained(saved.storage, saved.folder, saved.entry)
+        return read_bundle(saved.storage, saved.folder, saved.entry)
     if saved.class_name in IMAGE_STAGES:
         model = ImageModel.load(saved)
         return replace(to_net(model.backbone), classes=model.classes)

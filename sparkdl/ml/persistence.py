@@ -17,7 +17,6 @@ from pyspark.ml.util import (
 from sparkdl import pickling
 from sparkdl.errors import SparkdlError
 from sparkdl.ml.params import Stage
-from sparkdl.models.caffe.formats.stages import ModelBundle, read_trained
 from sparkdl.spark.connect import storage_of
 from sparkdl.spark.storage import HadoopStorage
 from sparkdl.storage.drafts import clear_drafts, drafting
@@ -34,9 +33,6 @@ from sparkdl.storage.stages import (
 
 class Persistent(Stage, MLReadable[Any], MLWritable):
     """A stage that can be saved. One that holds more than Params overrides the two state hooks."""
-
-    #: The Caffe net of a stage that runs one.
-    _trained: ModelBundle | None = None
 
     def write(self) -> MLWriter:
         return _Writer(self)
@@ -58,13 +54,10 @@ class Persistent(Stage, MLReadable[Any], MLWritable):
 
     def _saved_state(self) -> tuple[dict[str, bytes], Any]:
         """Its own files by name, and JSON values that come back as `SavedStage.entry`."""
-        return self._trained.files() if self._trained else ({}, None)
+        return {}, None
 
     def _load_state(self, saved: SavedStage) -> None:
         """Take back what `_saved_state` gave, in any version. The Params are back already."""
-        if saved.entry:
-            self._trained = read_trained(saved.storage, saved.folder, saved.entry)
-        self._loaded()
 
     def _saved_records(self) -> dict[str, bytes]:
         """Files that tell how the state came about, and that no result depends on."""
@@ -72,9 +65,6 @@ class Persistent(Stage, MLReadable[Any], MLWritable):
 
     def _load_records(self, saved: SavedStage) -> None:
         """Take back what `_saved_records` gave."""
-
-    def _loaded(self) -> None:
-        """Called once its Params and its net are back."""
 
 
 class _Writer(MLWriter):

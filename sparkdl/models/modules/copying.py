@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from sparkdl import pickling, user_code
-from sparkdl.errors import SparkdlError
+from sparkdl.models.modules.factories import make_module
 
 
 def copy_for_fit(model: Any, loss: Any) -> tuple[nn.Module, Any]:
@@ -15,29 +15,13 @@ def copy_for_fit(model: Any, loss: Any) -> tuple[nn.Module, Any]:
 
     A loss that uses the module, as a penalty on its weights does, uses the copy.
     """
-    original = _make_module(model)
+    original = make_module(model)
     module, copied_loss = pickling.deep_copy((original, loss), "the model and the loss")
     copied_loss = redirected(copied_loss, original, module)
     for each in (module, copied_loss):
         if isinstance(each, nn.Module):
             each.cpu().float()
     return module, copied_loss
-
-
-def _make_module(model: Any) -> nn.Module:
-    if isinstance(model, nn.Module):
-        return model
-    if not callable(model):
-        raise SparkdlError(
-            f"model is a {type(model).__name__}, not a torch module or a function that makes one."
-        )
-    with user_code.running(getattr(model, "__name__", "the model's factory")):
-        module = model()
-    if not isinstance(module, nn.Module):
-        raise SparkdlError(
-            f"the model's factory returned a {type(module).__name__}, not a torch module."
-        )
-    return module
 
 
 def _parts(module: nn.Module) -> list[object]:

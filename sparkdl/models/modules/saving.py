@@ -3,20 +3,14 @@
 from dataclasses import asdict
 from typing import Any
 
-import torch
-from torch import Tensor
-
-from sparkdl import user_code
-from sparkdl.errors import SparkdlError, first_line
 from sparkdl.logs import log
-from sparkdl.models.caffe.formats.stages import read_trained
-from sparkdl.models.caffe.net.pickling import load_architecture
+from sparkdl.models.caffe.formats.stages import read_bundle
 from sparkdl.models.modules import trials
 from sparkdl.models.modules.arguments import Argument
 from sparkdl.models.modules.columns import FLOAT, WHOLE, TensorColumn
+from sparkdl.models.modules.module_files import load_layer_module, load_module, module_files
 from sparkdl.models.modules.outputs import BINARY, ExtraOutput, Outputs
 from sparkdl.models.modules.task import Inputs, ModuleTask
-from sparkdl.models.vision.module_files import load_module, module_files
 from sparkdl.storage.stages import SavedStage
 
 
@@ -43,22 +37,8 @@ def _fields(values: dict[str, Any]) -> dict[str, Any]:
 
 def _load_version_1(saved: SavedStage) -> ModuleTask:
     """It is a net of a data layer and a Torch layer, whose module wraps the user's."""
-    net = read_trained(saved.storage, saved.folder, saved.entry)
-    layer = net.net.proto.layer[1]
-    with user_code.running("loading the saved module"):
-        adapted = load_architecture(net.net.files.contents[layer.torch_param.pickle])
-    # A module's extra state is in the pickle, and not among the weights.
-    state = {
-        key: each for key, each in adapted.state_dict().items() if not isinstance(each, Tensor)
-    }
-    for name, array in net.weights.layers.get(layer.name, {}).items():
-        state[name] = torch.from_numpy(array)
-    try:
-        adapted.load_state_dict(state)
-    except RuntimeError as error:
-        raise SparkdlError(
-            f"{net.weights.name} does not fit the saved module: {first_line(error)}"
-        ) from None
+    net = read_bundle(saved.storage, saved.folder, saved.entry)
+    adapted = load_layer_module(net)
     inputs = _version_1_inputs(adapted)
     results = trials.run(adapted.module, inputs, sample=None, training=False)
     kind = net.notes["task"]

@@ -1,7 +1,7 @@
 """What the user's modules and those from a hub have in common."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -15,6 +15,7 @@ from sparkdl.engine.freezing import freeze
 from sparkdl.engine.seeds import own_torch_generator
 from sparkdl.errors import SparkdlError, format_shape, located, suggest_or_list
 from sparkdl.models.caffe.net.folding import optimized_copy
+from sparkdl.models.modules.submodules import submodule_output
 from sparkdl.models.vision.backbone import Backbone, Readout
 
 #: The `layer` that stands for the preprocessed images themselves.
@@ -42,7 +43,7 @@ class ModuleBackbone(Backbone):
         images = images.contiguous()
         with user_code.running(type(module).__name__):
             if layer:
-                return _submodule_output(module, layer, images)
+                return submodule_output(module, layer, images)
             return self.output_of(module(images))
 
     def run_final(self, module: nn.Module, images: Tensor, layer: str | None) -> Tensor:
@@ -119,26 +120,3 @@ def _require_submodule(module: nn.Module, layer: str) -> None:
     names = [name for name, _ in module.named_modules() if name]
     if layer not in names:
         raise SparkdlError(f'the model has no submodule "{layer}".{suggest_or_list(layer, names)}')
-
-
-class _SubmoduleFinished(Exception):
-    """Ends a module's forward pass once the submodule's output is known."""
-
-
-def _submodule_output(module: nn.Module, layer: str, images: Tensor) -> Tensor:
-    outputs: list[Any] = []
-
-    def keep(_module: nn.Module, _inputs: object, output: Any) -> None:
-        outputs.append(output)
-        raise _SubmoduleFinished
-
-    with module.get_submodule(layer).register_forward_hook(keep), suppress(_SubmoduleFinished):
-        module(images)
-    if not outputs:
-        raise SparkdlError(f'the submodule "{layer}" is never called. Name one that is inside it.')
-    (output,) = outputs
-    while isinstance(output, Mapping | list | tuple) and output:
-        output = next(iter(output.values() if isinstance(output, Mapping) else output))
-    if not isinstance(output, Tensor):
-        raise SparkdlError(f'the submodule "{layer}" returns no tensor.')
-    return output

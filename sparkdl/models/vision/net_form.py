@@ -4,19 +4,17 @@ In that form a module is a Torch layer called "model", whose top is "output".
 """
 
 import json
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from sparkdl import user_code
 from sparkdl.engine.checkpoint.weights import parse_state_dict, serialize_state_dict
-from sparkdl.errors import SparkdlError, first_line
 from sparkdl.models.caffe.formats import caffe_pb2 as pb
 from sparkdl.models.caffe.formats.definitions import NetDefinition, NetFiles
 from sparkdl.models.caffe.formats.models import Blobs, Weights
 from sparkdl.models.caffe.formats.stages import ModelBundle
-from sparkdl.models.caffe.net.pickling import dump_architecture, load_architecture
+from sparkdl.models.caffe.net.pickling import dump_architecture
+from sparkdl.models.modules.module_files import load_layer_module
 from sparkdl.models.vision.backbone import Backbone
 from sparkdl.models.vision.caffe_backbone import CaffeBackbone
 from sparkdl.models.vision.data_layer import read_data_layer, write_data_layer
@@ -88,19 +86,4 @@ def from_net(net: ModelBundle) -> Backbone:
             )
     if not options.pickle or options.output or len(layers) > 1:
         return whole
-    module = _unpickled(net.net.files.contents[options.pickle], state, net.weights.name)
-    return OwnBackbone(preprocessing=whole.preprocessing, module=module)
-
-
-def _unpickled(architecture: bytes, tensors: dict[str, Tensor], source: str) -> Any:
-    with user_code.running("loading the saved module"):
-        module = load_architecture(architecture)
-    # A module's extra state is in the pickle, and not among the weights.
-    extra = {
-        name: each for name, each in module.state_dict().items() if not isinstance(each, Tensor)
-    }
-    try:
-        module.load_state_dict(extra | tensors)
-    except RuntimeError as error:
-        raise SparkdlError(f"{source} does not fit the saved module: {first_line(error)}") from None
-    return module.eval()
+    return OwnBackbone(preprocessing=whole.preprocessing, module=load_layer_module(net).eval())

@@ -10,7 +10,7 @@ from torch import nn
 
 from sparkdl import pickling, user_code
 from sparkdl.errors import SparkdlError
-from sparkdl.models.vision.factories import make_module
+from sparkdl.models.modules.factories import make_module
 from sparkdl.models.vision.module_backbone import ModuleBackbone, first_tensor, trying_images
 from sparkdl.models.vision.preprocessing import Preprocessing
 
@@ -33,7 +33,8 @@ def load_own_module(
     model: Any, classes: int | None, size: tuple[int, int] | None, mean: Sequence[float] | None
 ) -> OwnBackbone:
     """`model` is a module or a factory. With `classes`, it gives that many scores."""
-    module = make_module(model, classes).float().eval()
+    # Even a factory may return a module that the user still holds.
+    module = pickling.deep_copy(make_module(model, classes), "the model").cpu().float().eval()
     size = size or _DEFAULT_SIZE
     trial = _find_channels(module, size, _likely_channels(module, mean))
     if classes and trial.width != classes:

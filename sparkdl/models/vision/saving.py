@@ -4,10 +4,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from sparkdl.data.labels import Classes
-from sparkdl.models.caffe.formats.stages import read_trained
+from sparkdl.models.caffe.formats.stages import read_bundle
+from sparkdl.models.modules.module_files import load_module, module_files
 from sparkdl.models.vision.backbone import Backbone
 from sparkdl.models.vision.hub_backbone import HubBackbone
-from sparkdl.models.vision.module_files import load_module, module_files
 from sparkdl.models.vision.net_form import caffe_backbone, from_net, to_net
 from sparkdl.models.vision.own_backbone import OwnBackbone
 from sparkdl.models.vision.preprocessing import Preprocessing
@@ -35,7 +35,7 @@ class ImageModel:
     def load(saved: SavedStage) -> "ImageModel":
         entry = saved.entry
         if saved.version == 1:
-            net = read_trained(saved.storage, saved.folder, entry)
+            net = read_bundle(saved.storage, saved.folder, entry)
             return ImageModel(from_net(net), net.notes.get("classes"), net.classes)
         backbone = _load_backbone(saved, entry["model"])
         return ImageModel(backbone, entry["numClasses"], tuple(entry["labels"]))
@@ -59,7 +59,7 @@ def _backbone_files(backbone: Backbone) -> tuple[dict[str, bytes], dict[str, Any
 
 def _load_backbone(saved: SavedStage, entry: dict[str, Any]) -> Backbone:
     if entry["kind"] == "prototxt":
-        return caffe_backbone(read_trained(saved.storage, saved.folder, entry["net"]))
+        return caffe_backbone(read_bundle(saved.storage, saved.folder, entry["net"]))
     preprocessing = Preprocessing.from_json(entry["preprocessing"])
     if entry["kind"] == "module":
         return OwnBackbone(preprocessing=preprocessing, module=load_module(saved))

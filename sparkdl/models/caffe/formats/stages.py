@@ -1,21 +1,23 @@
-"""A net with its weights, as the stages of sparkdl.ml hold it and save it."""
+"""A net with its weights, as a saved stage of sparkdl.ml holds it."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 from google.protobuf import text_format
 
 from sparkdl.data.labels import Classes
-from sparkdl.models.caffe.formats import caffe_pb2 as pb
 from sparkdl.models.caffe.formats.definitions import NetDefinition, NetFiles, parse_net
 from sparkdl.models.caffe.formats.models import Weights
 from sparkdl.models.caffe.formats.weight_files import parse_safetensors, serialize_safetensors
 from sparkdl.storage.files import Storage, display
+from sparkdl.storage.stages import WEIGHTS
+
+_NET = "net.prototxt"
 
 
 @dataclass(frozen=True, eq=False)
 class ModelBundle:
-    """The net's first layer is its data layer."""
+    """A net whose first layer is its data layer, with its weights."""
 
     net: NetDefinition
     weights: Weights
@@ -23,39 +25,47 @@ class ModelBundle:
     output: str
     #: The name of each class, if the labels were names.
     classes: Classes = ()
-    #: What else its stage needs, as JSON.
+    #: What else a stage of version 1 has saved, as JSON values.
     notes: dict[str, Any] = field(default_factory=dict)
 
-    def edited(self) -> tuple["ModelBundle", pb.NetParameter]:
-        """A copy, and its proto."""
-        copy = replace(self, net=self.net.frozen())
-        return copy, copy.net.proto
-
     def files(self) -> tuple[dict[str, bytes], dict[str, Any]]:
-        """The files that hold it, and its part of the manifest."""
-        copy, proto = self.edited()
-        files = {"weights.safetensors": serialize_safetensors(self.weights)}
-        for index, layer in enumerate(proto.layer):
-            for block, name, ending in (
+        """Returns the files that hold it, and its part of the manifest."""
+        net = self.net.frozen()
+        layer_files = {}
+        for index, layer in enumerate(net.proto.layer):
+            for block, field_name, ending in (
                 (layer.torch_param, "pickle", "pkl"),
                 (layer.transform_param, "mean_file", "mean"),
             ):
-                if (given := getattr(block, name)) in copy.net.files.contents:
-                    files[f"layer{index}.{ending}"] = copy.net.files.contents[given]
-                    setattr(block, name, f"layer{index}.{ending}")
+                old_name = getattr(block, field_name)
+                if old_name in net.files.contents:
+                    new_name = f"layer{index}.{ending}"
+                    layer_files[new_name] = net.files.contents[old_name]
+                    setattr(block, field_name, new_name)
+        files = {
+            _NET: text_format.MessageToString(net.proto).encode(),
+            WEIGHTS: serialize_safetensors(self.weights),
+            **layer_files,
+        }
         entry = {
             "output": self.output,
             "classes": self.classes,
             "notes": self.notes,
-            "files": list(files)[1:],
+            "files": list(layer_files),
         }
-        return files | {"net.prototxt": text_format.MessageToString(proto).encode()}, entry
+        return files, entry
 
 
-def read_trained(storage: Storage, folder: str, entry: dict[str, Any]) -> ModelBundle:
-    net = parse_net(storage.read(f"{folder}/net.prototxt"), f"{folder}/net.prototxt")
+def read_bundle(storage: Storage, folder: str, entry: dict[str, Any]) -> ModelBundle:
+    """`entry` is the part of the manifest that `ModelBundle.files` gave."""
+    net_path = f"{folder}/{_NET}"
+    weights_path = f"{folder}/{WEIGHTS}"
+    proto = parse_net(storage.read(net_path), net_path).proto
     contents = {name: storage.read(f"{folder}/{name}") for name in entry["files"]}
-    path = f"{folder}/weights.safetensors"
-    weights = parse_safetensors(storage.read(path), display(path))
-    net = NetDefinition(net.proto, files=NetFiles(None, contents))
-    return ModelBundle(net, weights, entry["output"], tuple(entry["classes"]), entry["notes"])
+    return ModelBundle(
+        net=NetDefinition(proto, files=NetFiles(None, contents)),
+        weights=parse_safetensors(storage.read(weights_path), display(weights_path)),
+        output=entry["output"],
+        classes=tuple(entry["classes"]),
+        notes=entry["notes"],
+    )

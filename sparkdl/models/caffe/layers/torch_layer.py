@@ -1,11 +1,10 @@
 """The `Torch` layer, and a layer that gives the output of one of its submodules as a blob."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from sparkdl import user_code
 from sparkdl.arrays import Shape
@@ -17,6 +16,7 @@ from sparkdl.models.caffe.layers.checks import require
 from sparkdl.models.caffe.layers.modules import ModuleLayer
 from sparkdl.models.caffe.layers.precision import Precision
 from sparkdl.models.caffe.net.pickling import load_architecture
+from sparkdl.models.modules.submodules import submodule_output
 
 
 @layer_type("Torch", reads="torch_param")
@@ -60,10 +60,6 @@ class Torch(ModuleLayer):
         return super().tops([named[key] for key in self.param.output])
 
 
-class _SubmoduleFinished(Exception):
-    """Ends a module's forward pass once the submodule's output is known."""
-
-
 class SubmoduleOutput(Layer):
     """Runs a ModuleLayer's module as far as one submodule, and gives that one's first output.
 
@@ -100,21 +96,4 @@ class SubmoduleOutput(Layer):
             return self._capture(*owner.copy_bottoms(bottoms))
 
     def _capture(self, *inputs: Tensor) -> Sequence[Tensor]:
-        module = self._owner[0].module
-        caught: list[Any] = []
-
-        def catch(_: nn.Module, __: object, output: Any) -> None:
-            caught.append(output)
-            raise _SubmoduleFinished
-
-        submodule = module.get_submodule(self._path)
-        with submodule.register_forward_hook(catch), suppress(_SubmoduleFinished):
-            module(*inputs)
-        require(
-            caught, f'the submodule "{self._path}" is never called. Name one that is inside it.'
-        )
-        (output,) = caught
-        while isinstance(output, Mapping | list | tuple) and output:
-            output = next(iter(output.values() if isinstance(output, Mapping) else output))
-        require(isinstance(output, Tensor), f'the submodule "{self._path}" returns no tensor.')
-        return [output.float()]
+        return [submodule_output(self._owner[0].module, self._path, *inputs).float()]

@@ -3,7 +3,7 @@
 import io
 import pickle
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -35,15 +35,6 @@ def dump_architecture(module: nn.Module) -> bytes:
     with _by_value([module]):
         Pickler(buffer).dump(module)
     return buffer.getvalue()
-
-
-def dump_code(values: Mapping[str, object]) -> bytes:
-    """Pickles functions and whole modules, with their weights and with the user's code."""
-    import cloudpickle
-
-    with _by_value(values.values()):
-        data: bytes = cloudpickle.dumps(dict(values))
-    return data
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""Gets a private module from what the user gave as `model`."""
+"""Gets a module from what the user gave as `model`."""
 
 import inspect
 from collections.abc import Callable
@@ -6,12 +6,12 @@ from typing import Any
 
 from torch import nn
 
-from sparkdl import pickling, user_code
+from sparkdl import user_code
 from sparkdl.errors import SparkdlError
 
 
 def make_module(model: Any, classes: int | None = None) -> nn.Module:
-    """A copy of a module, or of what a factory makes. One that needs an argument gets `classes`."""
+    """The module itself, or what a factory makes. One that needs an argument gets `classes`."""
     if not callable(model):
         raise SparkdlError(
             f"model is a {type(model).__name__}, not a torch module or a function that makes one."
@@ -21,8 +21,7 @@ def make_module(model: Any, classes: int | None = None) -> nn.Module:
         raise SparkdlError(
             f"the model's factory returned a {type(module).__name__}, not a torch module."
         )
-    # A factory may return a module that the user still holds.
-    return pickling.deep_copy(module, "the model").cpu()
+    return module
 
 
 def _call_factory(factory: Callable[..., object], classes: int | None) -> object:

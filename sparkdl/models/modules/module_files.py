@@ -1,10 +1,15 @@
 """The user's module as files: a pickle of its architecture, and its weights as safetensors."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
-from sparkdl import pickling
+from sparkdl import pickling, user_code
 from sparkdl.engine.checkpoint.weights import load_weights, serialize_weights
+from sparkdl.errors import SparkdlError, first_line
+from sparkdl.models.caffe.formats.stages import ModelBundle
+from sparkdl.models.caffe.net.pickling import load_architecture
 from sparkdl.storage.stages import WEIGHTS, SavedStage
 
 ARCHITECTURE = "module.pkl"
@@ -26,6 +31,24 @@ def load_module(saved: SavedStage) -> nn.Module:
     for tensor in _dense_state(module):
         tensor.data = tensor.new_zeros(tensor.shape)
     load_weights(module, saved.read(WEIGHTS))
+    return module
+
+
+def load_layer_module(net: ModelBundle) -> Any:
+    """The pickled module of a net's second layer, which is how version 1 saved one."""
+    layer = net.net.proto.layer[1]
+    with user_code.running("loading the saved module"):
+        module = load_architecture(net.net.files.contents[layer.torch_param.pickle])
+    # A module's extra state is in the pickle, and not among the weights.
+    state = {key: each for key, each in module.state_dict().items() if not isinstance(each, Tensor)}
+    for name, array in net.weights.layers.get(layer.name, {}).items():
+        state[name] = torch.from_numpy(array)
+    try:
+        module.load_state_dict(state)
+    except RuntimeError as error:
+        raise SparkdlError(
+            f"{net.weights.name} does not fit the saved module: {first_line(error)}"
+        ) from None
     return module
 
 
