@@ -156,7 +156,7 @@ def _predict_locally(flags: Flags, storage: Storage, origin: "Origin") -> Iterat
     job = _plan(flags, storage, Replacement(origin))
     (device,) = place(job.devices, [local_devices(job.devices)]).devices
     predictor = Predictor(job, torch.device(device))
-    names = job.fed.classes
+    names = job.net_with_inputs.classes
     with closing(RecordCounter("Classifying", predictor.count)) as counter:
         for found in predictor.features(range(predictor.count)):
             counter.add(len(found.ids))
@@ -201,7 +201,7 @@ def _run_on_spark(flags: Flags) -> None:
             with explained("classify the images"):
                 rows = frame.collect()
             # The DataFrame holds a class as text even where it is only a number.
-            as_class = str if job.fed.classes else int
+            as_class = str if job.net_with_inputs.classes else int
             found = [
                 Prediction(path, list(map(as_class, best)), scores) for path, best, scores in rows
             ]

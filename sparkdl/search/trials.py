@@ -15,8 +15,8 @@ from sparkdl.engine.seeds import own_torch_generator
 from sparkdl.errors import SettingError, SparkdlError, located, suggest_or_list
 from sparkdl.launch.protocol import Event
 from sparkdl.logs import hushed
-from sparkdl.models.caffe.feeding import build_net
 from sparkdl.models.caffe.jobs import TrainingJob
+from sparkdl.models.caffe.loading import build_net
 from sparkdl.models.caffe.net.net import Net
 from sparkdl.models.caffe.planning import plan_inference, plan_training, validates
 from sparkdl.models.caffe.training.solver_checks import check_solver
@@ -141,7 +141,7 @@ class SparkTrials:
         inputs = Source(conf, isTraining=False)._inputs(Frames(self.session, counted=False))
         job = plan_inference(inputs, False, None, with_model=False)
         with own_torch_generator():
-            net = build_net(job.fed, ())
+            net = build_net(job.net_with_inputs, ())
         scalars = [
             name for name in net.graph.outputs if math.prod(net.shapes[net.graph.find(name)]) == 1
         ]

@@ -116,10 +116,10 @@ def _plans_of_net(
 ) -> list[ShardPlan]:
     plans = [
         ShardPlan(each.dataset.token, frame, readers, each.spec.batch_size, in_order, trains)
-        for each in net.feeds
+        for each in net.inputs
         if isinstance(each.dataset, FrameDataset) and (frame := frames.of(each.dataset))
     ]
-    if 0 < len(plans) < len(net.feeds):
+    if 0 < len(plans) < len(net.inputs):
         raise SparkdlError(
             f"{net.net.definition.title} mixes a DataFrame with another kind of source, whose "
             "records would not stay paired. Put all its columns in one DataFrame."

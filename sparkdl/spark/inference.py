@@ -72,10 +72,10 @@ class Inference:
         self.count = predictor.count
         self._batch_size = predictor.batch_size
         #: What to print about the sources.
-        self.summaries = summarize_sources("Data", job.fed, predictor.net)
+        self.summaries = summarize_sources("Data", job.net_with_inputs, predictor.net)
         #: How many records each partition's task has read. A DataFrame is not counted beforehand.
         self._counts: dict[int, int] = {}
-        found = [frames.of(each.dataset) for each in job.fed.feeds]
+        found = [frames.of(each.dataset) for each in job.net_with_inputs.inputs]
         if any(found) and len(found) > 1:
             raise SparkdlError(
                 "test and features read one DataFrame. Put its columns in one CoSData layer."

@@ -19,7 +19,7 @@ _ARROW_SCHEMA = pa.schema(
 
 def predictions(inference: Inference, count: int) -> DataFrame:
     """Returns each image's path, its `count` best classes, and their scores."""
-    rank = partial(_ranked, count, inference.job.fed.classes)
+    rank = partial(_ranked, count, inference.job.net_with_inputs.classes)
     return inference.features(then=(rank, _SPARK_SCHEMA))
 
 

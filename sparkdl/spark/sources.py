@@ -75,10 +75,10 @@ class DataSource:
             raise SparkdlError(f"a source needs a Config, not {conf!r}.")
         source = Source(conf, bool(isTraining), user_frame)
         bound = source._net_with_inputs(Frames(self._session, counted=False))
-        if user_frame and len(bound.feeds) != 1:
+        if user_frame and len(bound.inputs) != 1:
             raise SparkdlError(
-                "a DataFrame feeds one data layer, such as MemoryData, but this phase of "
-                f"{bound.net.definition.title} has {len(bound.feeds)}."
+                "a DataFrame is for one data layer, such as MemoryData, but this phase of "
+                f"{bound.net.definition.title} has {len(bound.inputs)}."
             )
         return source
 
@@ -105,9 +105,9 @@ class Source:
         frames = Frames(session_of(sc), counted=False)
         context = frames.session.sparkContext
         bound = self._net_with_inputs(frames)
-        if not bound.feeds:
+        if not bound.inputs:
             raise SparkdlError("the net has no data layer in this phase, so it has no records.")
-        dataset = bound.feeds[0].dataset
+        dataset = bound.inputs[0].dataset
         count = self.conf.lmdb_partitions
         key = (context, dataset.name, len(dataset), count)
         if self.conf.isRddPersistent and self._rdd and self._rdd[0] == key:
@@ -132,11 +132,11 @@ class Source:
     def _net_with_inputs(self, frames: Frames) -> NetWithInputs:
         files = files_of(self.conf)
         net = files.train_net() if self.isTraining else files.test_net()
-        return self._inputs(frames).feed(net, self.isTraining)
+        return self._inputs(frames).open(net, self.isTraining)
 
 
 def _read_rows(payload: BroadcastPayload, chunks: Iterable[Chunk]) -> Iterator[Any]:
-    first_input = payload.open().feeds[0]
+    first_input = payload.open().inputs[0]
     spec = first_input.spec
     for chunk in chunks:
         for records in chunk.read(first_input.dataset):

@@ -89,5 +89,5 @@ def test_databases_of_one_length_shuffle_alike():
         data_layer("images") + data_layer("labels").replace('top: "', 'top: "other_'), "", 0
     )
     conf = Config(protoFile="solver.prototxt")
-    images, labels = Inputs(conf).feed(files_of(conf).train_net(), True).feeds
+    images, labels = Inputs(conf).open(files_of(conf).train_net(), True).inputs
     assert images.dataset.blocks == labels.dataset.blocks != index_database("labels").blocks

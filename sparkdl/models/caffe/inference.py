@@ -17,10 +17,10 @@ from sparkdl.engine.evaluation import Evaluator
 from sparkdl.engine.seeds import own_torch_generator
 from sparkdl.errors import SparkdlError, format_names, format_shape, located
 from sparkdl.launch.protocol import Rows
-from sparkdl.models.caffe.feeding import DeviceLoader, build_net, check_fed
 from sparkdl.models.caffe.inputs.batches import Batch
 from sparkdl.models.caffe.inputs.loader import NetInput
 from sparkdl.models.caffe.jobs import InferenceJob
+from sparkdl.models.caffe.loading import DeviceLoader, build_net, check_inputs
 from sparkdl.models.caffe.net.graph import Node, Slot
 
 
@@ -72,11 +72,11 @@ class Predictor:
     """
 
     def __init__(self, job: InferenceJob, device: torch.device) -> None:
-        self.fed = job.fed
+        self.net_with_inputs = job.net_with_inputs
         self._device = device
         self._evaluator = Evaluator(Accelerator.of(device, job.devices.precision))
         with own_torch_generator():
-            net = build_net(job.fed, job.models).to(device)
+            net = build_net(job.net_with_inputs, job.models).to(device)
         self.net = net
         self.blobs = net.graph.outputs if job.blobs is None else list(job.blobs)
         with located(net.definition.title):
@@ -86,11 +86,11 @@ class Predictor:
         # A test runs the whole net. Features run only the layers that they need.
         self._with_effects = job.blobs is None
         self._route = net.route(self._slots, self._with_effects)
-        check_fed(net, self._route, job.fed)
+        check_inputs(net, self._route, job.net_with_inputs)
         self._check_weights(job)
         self.carries_state = self._route.carries_state
 
-        net_inputs = job.fed.feeds
+        net_inputs = job.net_with_inputs.inputs
         if net_inputs:
             self.batch_size = net_inputs[0].spec.batch_size
             self.count = len(net_inputs[0].dataset)
@@ -189,10 +189,10 @@ class Predictor:
         self, records: range, dataset: Dataset | None, slots: tuple[Slot, ...]
     ) -> Iterator[tuple[list[int], Batch | None, list[Tensor]]]:
         """Yields, for each batch, its good records' positions, the Batch and the slots' values."""
-        net_with_inputs = self.fed
+        net_with_inputs = self.net_with_inputs
         if dataset is not None:
-            net_input = NetInput(self.fed.feeds[0].spec, dataset)
-            net_with_inputs = replace(self.fed, feeds=(net_input,))
+            net_input = NetInput(self.net_with_inputs.inputs[0].spec, dataset)
+            net_with_inputs = replace(self.net_with_inputs, inputs=(net_input,))
         size = self.batch_size
         spans = [records[start : start + size] for start in range(0, len(records), size)]
         loader = DeviceLoader(
@@ -248,9 +248,11 @@ class Predictor:
         shapes = self.net.shapes
         size = self.batch_size
         larger_shapes = None
-        if self.fed.feeds:
+        if self.net_with_inputs.inputs:
             with suppress(SparkdlError):
-                larger_shapes = self.net.check_route(self._route, self.fed.input_shapes(size + 1))
+                larger_shapes = self.net.check_route(
+                    self._route, self.net_with_inputs.input_shapes(size + 1)
+                )
         if larger_shapes is None:
             return True, {slot: self._axis_by_size(shapes[slot]) for slot in self._slots}
         axes: dict[Slot, int | None] = {}

@@ -28,7 +28,7 @@ class Inputs:
     wrap: Callable[[Replacement], Opener] = lambda opener: opener
     classes: Classes = ()
 
-    def feed(
+    def open(
         self,
         net: StatedNet,
         training_data: bool,

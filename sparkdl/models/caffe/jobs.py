@@ -19,7 +19,7 @@ class NetWithInputs:
     """A net, with the records for each of its data layers."""
 
     net: StatedNet
-    feeds: tuple[NetInput, ...]
+    inputs: tuple[NetInput, ...]
     #: Decoding threads for each device. None means as many as it computes with.
     decode_threads: int | None
     #: The names of the classes, if any are known.
@@ -27,7 +27,7 @@ class NetWithInputs:
 
     def input_shapes(self, count: int | None = None) -> dict[str, Shape]:
         """For a batch, or for `count` records."""
-        shapes = [each.spec.top_shapes(count) for each in self.feeds]
+        shapes = [each.spec.top_shapes(count) for each in self.inputs]
         return {name: shape for each in shapes for name, shape in each.items()}
 
 
@@ -82,7 +82,7 @@ class TrainingJob:
 
 @dataclass(frozen=True)
 class InferenceJob:
-    fed: NetWithInputs
+    net_with_inputs: NetWithInputs
     models: tuple[Weights, ...]
     #: The blobs to compute. None means the net's outputs.
     blobs: tuple[str, ...] | None

@@ -55,12 +55,12 @@ def plan_training(inputs: Inputs, validation: Inputs | None) -> TrainingJob:
 
     train_net = files_of(conf).train_net()
     classes = saved_classes(conf, models[0].name) if resume else ()
-    train = inputs.feed(train_net, training_data=True, classes=classes)
+    train = inputs.open(train_net, training_data=True, classes=classes)
     tests = []
     if validation:
         beside_training = validation.conf is conf
         for net in _validation_nets(validation.conf, len(solver.test_iter)):
-            test = validation.feed(
+            test = validation.open(
                 net, training_data=False, classes=train.classes, beside_training=beside_training
             )
             tests.append(test)
@@ -98,14 +98,14 @@ def plan_inference(
         net = _with_data_of(files_of(conf).train_net(), net)
     path = conf.modelPath or conf.snapshotModelFile
     classes = saved_classes(conf, path) if with_model else ()
-    net_with_inputs = inputs.feed(net, training_data, classes)
+    net_with_inputs = inputs.open(net, training_data, classes)
     batches = next(iter(conf.solverParameter.test_iter), 0)
-    if net_with_inputs.feeds:
-        _check_equal_sizes(net_with_inputs.feeds)
+    if net_with_inputs.inputs:
+        _check_equal_sizes(net_with_inputs.inputs)
     else:
         _check_makes_own_data(net, batches)
     net_inputs = tuple(
-        replace(each, spec=each.spec.for_inference()) for each in net_with_inputs.feeds
+        replace(each, spec=each.spec.for_inference()) for each in net_with_inputs.inputs
     )
     if with_model and not path:
         raise SettingError("no model is given. Name it with -model (modelPath) or -weights.")
@@ -114,7 +114,7 @@ def plan_inference(
         add_model(read, path)
         check_layer_outputs(storage, [net_with_inputs], read)
     return InferenceJob(
-        fed=replace(net_with_inputs, feeds=net_inputs),
+        net_with_inputs=replace(net_with_inputs, inputs=net_inputs),
         models=_read_models(storage, [path]) if with_model and path else (),
         blobs=None if blobs is None else tuple(blobs),
         batches=batches,
@@ -201,8 +201,8 @@ def _with_data_of(source: StatedNet, net: StatedNet) -> StatedNet:
 
 def _plan_sync(conf: Config, train: NetWithInputs, solver: pb.SolverParameter) -> Sync:
     iterations_per_epoch = None
-    if train.feeds:
-        first = train.feeds[0]
+    if train.inputs:
+        first = train.inputs[0]
         global_batch = first.spec.batch_size * solver.iter_size * conf.clusterSize * conf.devices
         iterations_per_epoch = math.ceil(len(first.dataset) / global_batch)
     sync = plan_sync(conf, iterations_per_epoch)

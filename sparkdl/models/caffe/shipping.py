@@ -20,10 +20,10 @@ def with_datasets(payload: Any, change: Callable[[Dataset], Dataset]) -> Any:
     if isinstance(payload, Dataset):
         return change(payload)
     if isinstance(payload, NetWithInputs):
-        net_inputs = [replace(each, dataset=change(each.dataset)) for each in payload.feeds]
-        return replace(payload, feeds=tuple(net_inputs))
+        net_inputs = [replace(each, dataset=change(each.dataset)) for each in payload.inputs]
+        return replace(payload, inputs=tuple(net_inputs))
     if isinstance(payload, InferenceJob):
-        return replace(payload, fed=with_datasets(payload.fed, change))
+        return replace(payload, net_with_inputs=with_datasets(payload.net_with_inputs, change))
     train = with_datasets(payload.train, change)
     tests = tuple(with_datasets(test, change) for test in payload.tests)
     return replace(payload, train=train, tests=tests)
@@ -32,7 +32,7 @@ def with_datasets(payload: Any, change: Callable[[Dataset], Dataset]) -> Any:
 def datasets(payload: Payload) -> list[Dataset]:
     if isinstance(payload, Dataset):
         return [payload]
-    return [net_input.dataset for net in _nets(payload) for net_input in net.feeds]
+    return [net_input.dataset for net in _nets(payload) for net_input in net.inputs]
 
 
 def pack(payload: Payload, staged: Mapping[str, Mapping[str, str]]) -> bytes:
@@ -89,5 +89,5 @@ def _nets(payload: Payload) -> list[NetWithInputs]:
     if isinstance(payload, Dataset):
         return []
     if isinstance(payload, InferenceJob):
-        return [payload.fed]
+        return [payload.net_with_inputs]
     return [payload]

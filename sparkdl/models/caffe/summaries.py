@@ -6,17 +6,17 @@ from sparkdl.models.caffe.net.net import Net
 from sparkdl.models.caffe.training.state import TrainingState
 
 
-def summarize_sources(title: str, fed: NetWithInputs, net: Net) -> list[str]:
+def summarize_sources(title: str, net_with_inputs: NetWithInputs, net: Net) -> list[str]:
     """A text for each data layer of `net`."""
     whole_net = net.route(tuple(net.shapes))
     label_ranges = net.label_ranges(whole_net)
     texts = []
-    for feed in fed.feeds:
+    for net_input in net_with_inputs.inputs:
         ranges = [
-            each for top in feed.spec.tops for each in label_ranges.get(top.name, {}).values()
+            each for top in net_input.spec.tops for each in label_ranges.get(top.name, {}).values()
         ]
         scored_classes = min((each.classes for each in ranges), default=None)
-        texts.append(summarize(title, feed.dataset, scored_classes))
+        texts.append(summarize(title, net_input.dataset, scored_classes))
     return texts
 
 

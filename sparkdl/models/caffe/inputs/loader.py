@@ -1,10 +1,6 @@
-"""Reads and decodes batches ahead of the net, in threads."""
+"""Reads and decodes the batches of a data layer."""
 
-from collections import deque
-from collections.abc import Iterable
-from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from typing import Protocol
 
 from sparkdl.data.images.batches import DecodePool
 from sparkdl.data.order import Order
@@ -69,44 +65,3 @@ class BatchSource:
 
     def close(self) -> None:
         self._decoders.close()
-
-
-class Batches(Protocol):
-    def batch(self, positions: range) -> Batch: ...
-
-    def close(self) -> None: ...
-
-
-class Prefetcher:
-    """Iterates over the batches at `positions`, with at most `depth` made ahead.
-
-    A batch's error is raised when that batch is due. The threads end on `close`, or when nothing
-    refers to the prefetcher any more.
-    """
-
-    def __init__(self, source: Batches, positions: Iterable[range], depth: int) -> None:
-        self._source = source
-        self._positions = iter(positions)
-        self._worker = ThreadPoolExecutor(1, "sparkdl-read")
-        self._ahead: deque[Future[Batch]] = deque()
-        for _ in range(depth):
-            self._request()
-
-    def __iter__(self) -> "Prefetcher":
-        return self
-
-    def __next__(self) -> Batch:
-        if not self._ahead:
-            raise StopIteration
-        batch = self._ahead[0].result()
-        self._ahead.popleft()
-        self._request()
-        return batch
-
-    def close(self) -> None:
-        self._worker.shutdown(cancel_futures=True)
-        self._source.close()
-
-    def _request(self) -> None:
-        if (positions := next(self._positions, None)) is not None:
-            self._ahead.append(self._worker.submit(self._source.batch, positions))

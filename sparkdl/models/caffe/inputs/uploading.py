@@ -33,7 +33,3 @@ class Uploader:
         for tensor in tops.values():
             tensor.record_stream(torch.cuda.current_stream(self._device))
         return tops
-
-    def close(self) -> None:
-        self._source.close()
-        self._ready.clear()

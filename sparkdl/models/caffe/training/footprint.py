@@ -18,7 +18,9 @@ def estimate(job: TrainingJob, state: TrainingState, on_gpu: bool) -> Footprint:
     # Each blob and its gradient, and the weights with two copies of their gradients and the
     # history.
     computing = 8 * sum(map(math.prod, net.shapes.values())) + (3 + buffers) * weights
-    images = [top.image for feed in job.train.feeds for top in feed.spec.tops if top.image]
+    images = [
+        top.image for net_input in job.train.inputs for top in net_input.spec.tops if top.image
+    ]
     reading = sum(6 * state.batch_size * math.prod(each.record_shape) for each in images)
     host_bytes = saving + reading if on_gpu else saving + reading + computing
     has_large_images = any(math.prod(each.record_shape) > 100_000 for each in images)

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from sparkdl.data.order import random_bits
 from sparkdl.engine.world import World
-from sparkdl.models.caffe.feeding import DeviceLoader, Draws
 from sparkdl.models.caffe.inputs.loader import NetInput
 from sparkdl.models.caffe.jobs import TrainingJob
+from sparkdl.models.caffe.loading import DeviceLoader, ReadOrder
 from sparkdl.models.caffe.training.state import TrainingState
 
 
@@ -39,7 +39,7 @@ class TrainLoader:
     def records_read(self, iteration: int) -> list[int]:
         """For each data layer, by all trainers together. A resumed run may have another batch."""
         job = self._jobs[self._world.rank]
-        inputs = job.train.feeds
+        inputs = job.train.inputs
         saved = job.resume.state.resume if job.resume else None
         if saved and len(saved.records_read) == len(inputs):
             starts = list(saved.records_read)
@@ -67,7 +67,7 @@ class TrainLoader:
             self._world.device,
             partial(_positions, starts, job.seed, virtual_rank, self._world.virtual_world_size),
             self._on_skip,
-            draws=Draws(job.seed, self._state.shuffle, virtual_rank),
+            order=ReadOrder(job.seed, self._state.shuffle, virtual_rank),
             uploads_ahead=job.cuda_graph and self._world.accelerator.has_graphs,
         )
 

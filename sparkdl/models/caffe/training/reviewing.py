@@ -15,15 +15,19 @@ from sparkdl.report.thumbnails import thumbnail
 
 def plan_review(job: TrainingJob, model: Weights) -> InferenceJob | None:
     """None unless the run validates a net that gives one class for each record."""
-    fed = job.tests[0] if job.tests else None
-    if fed is None or len(fed.feeds) != 1:
+    net_with_inputs = job.tests[0] if job.tests else None
+    if net_with_inputs is None or len(net_with_inputs.inputs) != 1:
         return None
-    (feed,) = fed.feeds
-    labels = [top.name for top in feed.spec.tops if np.prod(top.shape) == 1]
-    for layer in reversed(fed.net.definition.layers(fed.net.state)):
+    (net_input,) = net_with_inputs.inputs
+    labels = [top.name for top in net_input.spec.tops if np.prod(top.shape) == 1]
+    for layer in reversed(net_with_inputs.net.definition.layers(net_with_inputs.net.state)):
         if layer.proto.type in ("Accuracy", "SoftmaxWithLoss") and layer.proto.bottom[1] in labels:
-            fed = replace(fed, feeds=(replace(feed, spec=feed.spec.for_inference()),))
-            return InferenceJob(fed, (model,), tuple(layer.proto.bottom), 0, job.devices)
+            net_with_inputs = replace(
+                net_with_inputs, inputs=(replace(net_input, spec=net_input.spec.for_inference()),)
+            )
+            return InferenceJob(
+                net_with_inputs, (model,), tuple(layer.proto.bottom), 0, job.devices
+            )
     return None
 
 
@@ -48,10 +52,10 @@ def review(predictor: Predictor, records: range, dataset: Dataset | None = None)
         worst = sorted([*worst, *(row for row in known if row[3] != row[4])], reverse=True)[
             :MOST_MISTAKES
         ]
-    feed, mistakes = predictor.fed.feeds[0], []
-    read = (feed.dataset if dataset is None else dataset).open()
+    net_input, mistakes = predictor.net_with_inputs.inputs[0], []
+    read = (net_input.dataset if dataset is None else dataset).open()
     for confidence, position, name, label, guess in worst:
-        image = read([position]).value(0, 0) if feed.spec.tops[0].image else None
+        image = read([position]).value(0, 0) if net_input.spec.tops[0].image else None
         picture = thumbnail(image.data if isinstance(image, Encoded) else image)
         mistakes.append(Mistake(confidence, name, label, guess, picture))
     return Review(confusion, mistakes)

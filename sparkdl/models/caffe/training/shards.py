@@ -17,7 +17,7 @@ def with_shards(job: TrainingJob, folder: str, virtual_rank: int) -> TrainingJob
 
 def _net_with_shards(net: NetWithInputs, folder: str, virtual_rank: int) -> NetWithInputs:
     inputs: list[NetInput] = []
-    for net_input in net.feeds:
+    for net_input in net.inputs:
         frame = net_input.dataset
         if isinstance(frame, FrameDataset):
             shard = ShardDataset.of(Shard.open(folder, frame.token, virtual_rank), frame.name)
@@ -25,4 +25,4 @@ def _net_with_shards(net: NetWithInputs, folder: str, virtual_rank: int) -> NetW
             twin = next((each.dataset for each in inputs if len(each.dataset) == len(shard)), shard)
             net_input = NetInput(net_input.spec, shard.with_blocks(twin.blocks), whole=len(frame))
         inputs.append(net_input)
-    return replace(net, feeds=tuple(inputs))
+    return replace(net, inputs=tuple(inputs))

@@ -10,9 +10,9 @@ from sparkdl.engine.seeds import own_torch_generator
 from sparkdl.engine.timetable import Timetable
 from sparkdl.errors import SparkdlError, format_names, located
 from sparkdl.logs import warn_once
-from sparkdl.models.caffe.feeding import build_net, check_fed
 from sparkdl.models.caffe.formats import caffe_pb2 as pb
 from sparkdl.models.caffe.jobs import TrainingJob
+from sparkdl.models.caffe.loading import build_net, check_inputs
 from sparkdl.models.caffe.net.graph import Route
 from sparkdl.models.caffe.net.net import Net
 from sparkdl.models.caffe.training.schedules import Schedule
@@ -38,12 +38,12 @@ def assemble(job: TrainingJob, device: torch.device) -> TrainingState:
     with own_torch_generator():
         CPU.seed(job.seed, 0)
         net = build_net(job.train, job.models)
-        tests = [build_net(fed, job.models, donor=net) for fed in job.tests]
+        tests = [build_net(net_with_inputs, job.models, donor=net) for net_with_inputs in job.tests]
     _check_weights(job, net)
     if not net.graph.loss_weights:
         _run_without_loss(job, net)
     route = net.route(tuple(net.graph.loss_weights), with_effects=True)
-    check_fed(net, route, job.train)
+    check_inputs(net, route, job.train)
     for each in (net, *tests):
         each.to(device)
     updater = Updater(
@@ -53,7 +53,7 @@ def assemble(job: TrainingJob, device: torch.device) -> TrainingState:
     if job.resume:
         with located(job.resume.name):
             updater.restore(job.resume.state.history)
-    first_inputs = job.train.feeds[:1]
+    first_inputs = job.train.inputs[:1]
     batch_size = first_inputs[0].spec.batch_size if first_inputs else math.prod(net.shapes[0][:1])
     return TrainingState(
         net=net,
@@ -98,7 +98,7 @@ def describe(job: TrainingJob, state: TrainingState) -> Plan:
         threads=torch.get_num_threads(),
         batch_size=state.batch_size,
         iter_size=job.solver.iter_size,
-        records=len(job.train.feeds[0].dataset) if job.train.feeds else 0,
+        records=len(job.train.inputs[0].dataset) if job.train.inputs else 0,
         first_iteration=state.first_iteration,
         max_iteration=job.solver.max_iter,
         sync=str(job.sync),
@@ -117,7 +117,7 @@ def starting_notes(job: TrainingJob, state: TrainingState) -> list[str]:
 
 def _shuffles(job: TrainingJob, route: Route) -> bool:
     """The Config decides, and then a data layer. By default, only a recurrent net does not."""
-    choices = [job.shuffle, *(each.spec.shuffle for each in job.train.feeds)]
+    choices = [job.shuffle, *(each.spec.shuffle for each in job.train.inputs)]
     return next((each for each in choices if each is not None), not route.carries_state)
 
 
@@ -125,9 +125,9 @@ def _run_without_loss(job: TrainingJob, net: Net) -> None:
     """Caffe runs such a net, to gather BatchNorm's statistics or to write blobs to a file."""
     graph = net.graph
     title = net.definition.title
-    is_fed = all(name in job.train.input_shapes() for name in graph.inputs)
+    has_inputs = all(name in job.train.input_shapes() for name in graph.inputs)
     has_work = any(node.layer.blob_count or node.layer.has_effects for node in graph.nodes)
-    if not (is_fed and has_work):
+    if not (has_inputs and has_work):
         raise SparkdlError(
             f"{title} has no loss in the TRAIN phase, so there is nothing to train. "
             "Add a loss layer, such as SoftmaxWithLoss. A deploy net has none."

@@ -69,7 +69,7 @@ class SolverStep(TrainStep):
     def epochs(self) -> float:
         records = 0.0
         for job in self._jobs.values():
-            for first in job.train.feeds[:1]:
+            for first in job.train.inputs[:1]:
                 # A source that has no shards is read by all virtual ranks together.
                 readers = 1 if first.whole else self.world.virtual_world_size
                 records += len(first.dataset) / readers
@@ -207,9 +207,9 @@ class ServerUpdater:
 
 def _share(job: TrainingJob, virtual_world_size: int) -> float:
     """Sources that are read in place have no shards, so there all trainers count alike."""
-    if not (job.sync.weighted and job.train.feeds):
+    if not (job.sync.weighted and job.train.inputs):
         return 1
-    first = job.train.feeds[0]
+    first = job.train.inputs[0]
     if not first.whole or first.whole < virtual_world_size:
         return 1
     return len(first.dataset) * virtual_world_size / first.whole

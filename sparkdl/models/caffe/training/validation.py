@@ -12,9 +12,9 @@ from sparkdl.engine.evaluation import Evaluator
 from sparkdl.engine.world import World
 from sparkdl.errors import SparkdlError
 from sparkdl.launch.protocol import Emit
-from sparkdl.models.caffe.feeding import DeviceLoader, Draws, check_fed
 from sparkdl.models.caffe.inputs.loader import NetInput
 from sparkdl.models.caffe.jobs import NetWithInputs, TrainingJob
+from sparkdl.models.caffe.loading import DeviceLoader, ReadOrder, check_inputs
 from sparkdl.models.caffe.net.net import Net
 from sparkdl.report.events import Validation
 
@@ -34,7 +34,7 @@ class Validator:
         self._route = net.route(self._slots, with_effects=True)
         #: How many virtual ranks take part, or None for all. They take the batches in turn.
         self.readers = 1 if self._route.carries_state else None
-        check_fed(net, self._route, job.tests[index])
+        check_inputs(net, self._route, job.tests[index])
 
     def run(
         self, iteration: int, jobs: Mapping[int, TrainingJob], world: World, on_skip: OnSkip
@@ -53,8 +53,8 @@ class Validator:
             own_batches = [batch for batch in batches if batch % readers == virtual_rank]
             weight = _batch_weight(test, readers)
             positions = partial(_positions, own_batches, readers)
-            draws = Draws(job.seed, False, 0)
-            loader = DeviceLoader(net, self._route, test, world.device, positions, on_skip, draws)
+            order = ReadOrder(job.seed, False, 0)
+            loader = DeviceLoader(net, self._route, test, world.device, positions, on_skip, order)
             with closing(loader):
                 for batch in own_batches:
                     inputs, _ = next(loader)
@@ -79,8 +79,8 @@ class Validator:
         if not solver.test_initialization:
             earlier -= 1
         batches = range(count * earlier, count * (earlier + 1))
-        if test.feeds and (records := test.feeds[0].whole):
-            batches_per_epoch = math.ceil(records / test.feeds[0].spec.batch_size)
+        if test.inputs and (records := test.inputs[0].whole):
+            batches_per_epoch = math.ceil(records / test.inputs[0].spec.batch_size)
             return [batch % batches_per_epoch for batch in batches]
         return batches
 
@@ -111,9 +111,9 @@ def validate_all(
 
 def _batch_weight(test: NetWithInputs, readers: int) -> float:
     """A batch that only repeats the few rows of a small shard counts for those rows."""
-    if readers == 1 or not test.feeds or test.feeds[0].whole is None:
+    if readers == 1 or not test.inputs or test.inputs[0].whole is None:
         return 1
-    first = test.feeds[0]
+    first = test.inputs[0]
     return min(1, len(first.dataset) / first.spec.batch_size)
 
 

@@ -1,5 +1,6 @@
 import io
 import os
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
@@ -12,10 +13,11 @@ import torch
 from PIL import Image
 
 from sparkdl import Config
+from sparkdl.data.prefetch import Prefetcher
 from sparkdl.models.caffe.config_files import files_of
 from sparkdl.models.caffe.formats import caffe_pb2 as pb
 from sparkdl.models.caffe.formats.lmdb_file import open_database
-from sparkdl.models.caffe.inputs.loader import BatchSource, Prefetcher
+from sparkdl.models.caffe.inputs.loader import BatchSource
 from sparkdl.models.caffe.inputs.transform import Transform
 from sparkdl.models.caffe.job_inputs import Inputs
 from tests.support import (
@@ -39,7 +41,7 @@ PLAIN = data_layer(transform="")
 def open_input(layer, **settings):
     write_project(layer, records=0)
     conf = Config(protoFile="solver.prototxt", **settings)
-    return Inputs(conf).feed(files_of(conf).train_net(), True).feeds[0]
+    return Inputs(conf).open(files_of(conf).train_net(), True).inputs[0]
 
 
 def read(layer=PLAIN, positions=None, threads=1, **settings):
@@ -182,7 +184,10 @@ def test_prefetch_is_bounded_and_ends_its_threads(loader_threads):
     write_lmdb("db")
     asked = []
     positions = (asked.append(at) or range(at, at + 2) for at in range(0, 100, 2))
-    with closing(Prefetcher(BatchSource(open_input(PLAIN), {}, 2), positions, depth=3)) as batches:
+    source = BatchSource(open_input(PLAIN), {}, 2)
+    prefetcher = Prefetcher((source.batch(each) for each in positions), depth=3)
+    with closing(source), closing(prefetcher) as batches:
         assert next(batches).ids == ["00000000", "00000001"]
+        time.sleep(0.1)
         assert len(asked) == 4
     assert loader_threads() == 0

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from sparkdl import register_layer
-from sparkdl.models.caffe import feeding
+from sparkdl.models.caffe import loading
 from sparkdl.models.caffe.net import compiling, fused_layers
 from sparkdl.models.caffe.training import loader as stream
 from tests.parity.layers import one
@@ -170,7 +170,7 @@ def test_batches_that_are_uploaded_ahead_keep_their_order(monkeypatch):
     monkeypatch.setattr(torch.cuda, "current_stream", Mock())
     monkeypatch.setattr(torch.Tensor, "record_stream", Mock())
     monkeypatch.setattr(
-        stream, "DeviceLoader", lambda *args: feeding.DeviceLoader(*args[:-1], True)
+        stream, "DeviceLoader", lambda *args: loading.DeviceLoader(*args[:-1], True)
     )
     assert_same_weights(trained().net, expected)
     assert side.synchronize.call_count >= 8

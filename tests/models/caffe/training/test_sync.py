@@ -120,7 +120,7 @@ def test_a_diverging_trainer_names_the_iteration_that_it_was_on():
 def test_epochs_are_of_a_trainers_own_shard():
     write_project(records=16)
     job, events = plan_training(Inputs(Config(protoFile="solver.prototxt")), None), []
-    shard = replace(job.train, feeds=(replace(job.train.feeds[0], whole=100),))
+    shard = replace(job.train, inputs=(replace(job.train.inputs[0], whole=100),))
     one_trainer(replace(job, train=shard), events.append).run_until(8)
     assert events[-1].epochs == 2
 
