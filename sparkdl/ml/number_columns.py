@@ -92,8 +92,12 @@ def _with_large_numbers(rows: EvaluatedFrame) -> set[str]:
     """The columns with a whole number that float32 would round."""
 
     def is_rounded(number: Column) -> Column:
-        restored = number.cast("float").cast("double").try_cast("long")
-        return ~number.between(-LAST_EXACT, LAST_EXACT) & ~restored.eqNullSafe(number)
+        # Spark's optimizer drops a cast of a long to float and on to double. So this goes by the
+        # bits: float32 holds a number whose odd factor is small enough.
+        whole = number.try_cast("long")
+        lowest_bit = whole.bitwiseAND(F.try_subtract(F.lit(0), whole))
+        is_beyond_int64 = whole.isNull() & number.isNotNull()
+        return is_beyond_int64 | (F.abs(F.try_divide(whole, lowest_bit)) > LAST_EXACT)
 
     names = [field.name for field in rows.schema if is_whole(field.type)]
     if not names:

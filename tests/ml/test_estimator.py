@@ -13,6 +13,8 @@ from pyspark.ml.tuning import CrossValidator, ParamGridBuilder
 from torch import nn
 
 from sparkdl.ml import TorchEstimator, TorchModel
+from sparkdl.ml.fitting import training_rows
+from sparkdl.ml.number_columns import describe_columns
 from tests.support import FIXTURES, refusal
 
 FIRST_ID = 10**12
@@ -81,6 +83,7 @@ def test_names_ids_outputs_bad_rows_and_saving(spark):
     )
 
 
+@pytest.mark.slow
 def test_a_checkpoint_belongs_to_its_loss(spark):
     frame = spark.createDataFrame([(Vectors.dense([1.0]), 0.0)] * 4, ["features", "label"])
 
@@ -123,6 +126,16 @@ def test_any_module_and_loss_under_cross_validation(spark):
     ).fit(frame)
     assert tuned.avgMetrics[1] < 0.2 < 1 < tuned.avgMetrics[0]
     assert tuned.bestModel.transform(frame).columns == [*frame.columns, "prediction"]
+
+
+def test_only_numbers_that_float32_would_round_are_large(spark):
+    exact = [0, 2**24, -(2**24), 2**24 + 2, 3 << 50, -(2**63), None]
+    schema = "exact array<long>, int int, long long, negative array<long>, huge decimal(38)"
+    row = (exact, 2**24 + 1, FIRST_ID, [1, -(2**24) - 1], Decimal(10**30))
+    frame = spark.createDataFrame([row], schema).coalesce(1)
+    with training_rows(TorchEstimator(), frame, {name: name for name in frame.columns}) as rows:
+        columns = describe_columns(rows, rows.sample(1))
+    assert [name for name, each in columns.items() if not each.has_large_numbers] == ["exact"]
 
 
 def test_every_row_is_checked_before_the_training(spark):
