@@ -5,10 +5,11 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 import pytest
 import torch
 
-from sparkdl import Net, pickling, user_code
+from sparkdl import Net, Trainer, pickling, register_layer, user_code
 from sparkdl.data.images.transform import transform_images
 from sparkdl.models.caffe.formats.weight_files import serialize_safetensors
 from tests.models.vision.images import (
@@ -147,3 +148,31 @@ def test_a_pickled_net_brings_the_code_of_its_layers(monkeypatch):
     del sys.modules["own_layers"]
     found = outputs(pickle.loads(sent), SMALL, "half")
     torch.testing.assert_close(found, SMALL.reshape(6, -1) / np.float32(2))
+
+
+@pytest.mark.parametrize("devices", [1, pytest.param(2, marks=pytest.mark.slow)])
+def test_a_fit_moves_only_what_learns(devices, monkeypatch):
+    monkeypatch.setattr(user_code, "REGISTERED", {})
+    register_layer("Tanh2", lambda: torch.nn.Tanh())
+    layers = [
+        INPUT,
+        'layer { name: "kept" type: "BatchNorm" bottom: "data" top: "data" }',
+        dense("a", "data", "a", 4, "param { lr_mult: 0 } param { lr_mult: 3 }"),
+        'layer { name: "norm" type: "BatchNorm" bottom: "a" top: "norm" }',
+        'layer { name: "own" type: "Tanh2" bottom: "norm" top: "own" }',
+        dense("b", "own", "b", 3),
+    ]
+    task = classification(classifier(*layers, frozen=["kept"]), batch_size=6)
+    rows = rows_of(SMALL, [0, 1, 2, 0, 0, 0])
+    start = task.model().train()
+    task.loss(start, task.make_batch(rows, True, 0))["loss"].backward()
+    options = {"optimizer": "sgd", "learningRate": 0.5, "schedule": "constant", "weightDecay": 0.1}
+    trainer = Trainer(task, devices=devices, batchSize=6, frozenLayers=["kept"], **options)
+    fitted = trainer.fit(pa.Table.from_batches([rows])).params
+    assert torch.equal(fitted["a"][0], start.params["a"][0])
+    assert (fitted["kept"][2].item(), fitted["norm"][2].item()) == (0, 1)
+    weight = start.params["b"][0]
+    assert not torch.equal(fitted["b"][0], weight)
+    if devices == 1:
+        expected = weight - 0.5 * (weight.grad + 0.1 * weight)
+        torch.testing.assert_close(fitted["b"][0], expected, atol=1e-4, rtol=1e-3)
