@@ -187,6 +187,8 @@ def _numbers(values: pa.Array, column: str) -> Array:
         return _as_int64(values.to_numpy(), column)
     if pa.types.is_boolean(kind):
         return np.array(values.to_numpy(zero_copy_only=False))
+    if pa.types.is_decimal(kind) and kind.scale <= 0:
+        return _whole_decimals(values, column)
     if pa.types.is_decimal(kind):
         return _as_float32(values.cast(pa.float64()).to_numpy(), column)
     if pa.types.is_date(kind):
@@ -199,6 +201,17 @@ def _numbers(values: pa.Array, column: str) -> Array:
         f'the column "{column}" has the type {kind}, which cannot become a tensor. Cast it to a '
         "number or a string, or give the task a collate of its own."
     )
+
+
+def _whole_decimals(values: pa.Array, column: str) -> Array:
+    """Databases give ids such a type."""
+    try:
+        return np.array(values.cast(pa.int64()))
+    except pa.ArrowInvalid:
+        raise BadRecord(
+            f'the column "{column}" has a whole number that is too large for int64. Hash it, or '
+            "cast it to a double."
+        ) from None
 
 
 def _as_float32(numbers: Array, column: str) -> Array:

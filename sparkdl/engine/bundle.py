@@ -1,10 +1,11 @@
 """A task together with the weights that a fit has given it."""
 
-from dataclasses import dataclass, field
+import gc
+from dataclasses import dataclass, field, replace
 
 from torch import nn
 
-from sparkdl import user_code
+from sparkdl import pickling, user_code
 from sparkdl.engine.checkpoint.weights import load_weights
 from sparkdl.engine.seeds import seeded
 from sparkdl.engine.task import Task
@@ -20,7 +21,7 @@ class TaskBundle:
     weights: bytes | None = field(default=None, repr=False)
 
     def build(self) -> nn.Module:
-        """The module, with the weights. If `model()` returns the task's own, that one changes."""
+        """The module, with the weights. A module that `model()` only hands on is changed."""
         with seeded(self.seed), user_code.running(f"{type(self.task).__name__}.model"):
             module: object = self.task.model()
         if not isinstance(module, nn.Module):
@@ -31,3 +32,21 @@ class TaskBundle:
         if self.weights is not None:
             load_weights(module, self.weights)
         return module
+
+    def build_copy(self) -> tuple[Task, nn.Module]:
+        """A copy of the task, and its module. Changing them changes nothing that the user has."""
+        # Holding these also keeps their ids from being used again.
+        existing = {id(each): each for each in gc.get_objects() if _has_state(each)}
+        task = pickling.deep_copy(self.task, "the task")
+        module = replace(self, task=task, weights=None).build()
+        if any(id(each) in existing for each in (*module.modules(), *module.parameters())):
+            # model() has used a layer from outside the task, such as a notebook's variable.
+            module = pickling.deep_copy(module, "the model")
+        if self.weights is not None:
+            load_weights(module, self.weights)
+        return task, module
+
+
+def _has_state(value: object) -> bool:
+    """`isinstance` would run code of arbitrary objects, such as proxies."""
+    return issubclass(type(value), nn.Module | nn.Parameter)

@@ -55,6 +55,11 @@ class TaskFit:
         self.notes = list(self.rehearsal.notes)
         if folder and self.store.resumed:
             self.notes.append(f"Resuming from the checkpoint in {display(folder)}.")
+        elif folder and len(storage.names(folder.rpartition("/")[0])) > 1:
+            self.notes.append(
+                "Starting afresh: the checkpoints in checkpointDir are of other code, starting "
+                "weights, Params or rows."
+            )
 
     @property
     def plan(self) -> Plan:
@@ -69,7 +74,8 @@ class TaskFit:
     def run_here(self, shards: TrainerShards) -> Fit:
         """With one trainer, in this process."""
         began = time.monotonic()
-        job = self.job
+        task, model = TaskBundle(self.job.task, self._options.seed).build_copy()
+        job = replace(self.job, task=task)
         if not self._options.checkpointDir:
             # Nothing would be left to recover a process that dies.
             job = replace(job, recovery_interval_s=math.inf)
@@ -78,7 +84,9 @@ class TaskFit:
         outputs = self.outputs
         with host_generators_restored(), self.stop, outputs:
             outputs.reporter.begin(replace(self.plan, devices=placement.devices), self.notes)
-            run = TaskRun(job, shards, world, outputs.take, self.store.resumed, self.run_callbacks)
+            run = TaskRun(
+                job, model, shards, world, outputs.take, self.store.resumed, self.run_callbacks
+            )
             if not run.train(self.stop.made, began):
                 raise self.stop.outcome(self.store.how_to_go_on())
         return self._result()

@@ -50,7 +50,7 @@ class TaskJob:
             max_iteration=self.max_iteration,
             records_per_iteration=sum(self.training.shard_sizes) / epoch,
             report_interval=report_interval,
-            averaged_losses=report_interval,
+            averaged_losses=min(report_interval, epoch),
             validation_interval=epoch,
             validates_at_start=False,
             checkpoint_interval=epoch if keeps_checkpoints else 0,

@@ -18,10 +18,17 @@ from sparkdl.data.batching import BatchPlan
 from sparkdl.data.order import Blocks, Order
 from sparkdl.data.prefetch import Prefetcher
 from sparkdl.data.shards import Shard
-from sparkdl.engine.batches import bad_row_error, describe_row, make_batch, uses_global_generators
+from sparkdl.engine.batches import (
+    Batch,
+    bad_row_error,
+    describe_row,
+    make_batch,
+    uses_global_generators,
+)
 from sparkdl.engine.job import TaskJob
 from sparkdl.engine.seeds import mix_seed
-from sparkdl.errors import SparkdlError
+from sparkdl.errors import SparkdlError, first_line
+from sparkdl.launch.failures import RetryableError
 
 #: The steps that are made ahead.
 _DEPTH = 2
@@ -98,6 +105,9 @@ def _make_step(
     for request in requests:
         rows = shards[request.virtual_rank].take(request.indices)
         batch = make_batch(job.task, rows, training, mix_seed(*request.place, 0))
+        if training and job.training.joins_last_row and batch.errors and len(batch.kept) == 1:
+            cause = "it is the only good row of its batch, and BatchNorm cannot train on one row."
+            batch = Batch(None, (), {**batch.errors, batch.kept[0]: cause})
         skipped = {}
         for place, cause in batch.errors.items():
             row = describe_row(rows, place)
@@ -130,11 +140,22 @@ def _in_processes(
         # Without one, DataLoader would draw from the model's generator.
         generator=torch.Generator(),
     )
-    for pickled in loader:
+    for pickled in _noticing_deaths(loader):
         result = pickle.loads(pickled)
         if isinstance(result, SparkdlError):
             raise result
         yield result
+
+
+def _noticing_deaths(loader: Iterable[bytes]) -> Iterator[bytes]:
+    """The collate's own errors come as results, so an error here is that of a dead process."""
+    try:
+        yield from loader
+    except (RuntimeError, OSError, EOFError) as error:
+        raise RetryableError(
+            f"a process that runs the task's collate has died ({first_line(error)}). That is most "
+            "often a lack of memory: lower batchSize or transform_thread_per_device."
+        ) from None
 
 
 class _Steps(Dataset[bytes]):

@@ -34,10 +34,13 @@ class Mean:
 def create_metrics(task: Task) -> dict[str, Any]:
     method = f"{type(task).__name__}.metrics"
     with user_code.running(method):
-        made = task.metrics()
-    if not hasattr(made, "items"):
-        raise SparkdlError(f"{method} returned a {type(made).__name__}, but must return a dict.")
-    metrics = dict(made.items())
+        made: object = task.metrics()
+    if not isinstance(made, Mapping):
+        raise SparkdlError(
+            f'{method} returned a {type(made).__name__}, but must return a dict, as in {{"name": '
+            "metric}. A MetricCollection may be one of its values."
+        )
+    metrics = dict(made)
     for name, metric in metrics.items():
         if name == "loss":
             raise SparkdlError(f'{method} has a metric called "loss", which is taken. Rename it.')

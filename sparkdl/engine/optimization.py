@@ -44,6 +44,11 @@ class Optimization:
         """Set if the scheduler watches a validation score: "min" or "max"."""
         return self._scheduler.mode if isinstance(self._scheduler, ReduceLROnPlateau) else None
 
+    @property
+    def has_hooks(self) -> bool:
+        optimizer = self.optimizer
+        return bool(optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
+
     def advance_to(self, iteration: int) -> None:
         """Step the scheduler once for each iteration that has passed."""
         while self._iteration < iteration:

@@ -13,15 +13,18 @@ from sparkdl.config.training import OPTIONS, TrainingOptions
 from sparkdl.data.batching import BatchPlan
 from sparkdl.data.collate import check_collatable
 from sparkdl.data.shards import shard_sizes
+from sparkdl.engine.accelerator import CPU
 from sparkdl.engine.bundle import TaskBundle
+from sparkdl.engine.checkpoint.weights import check_extra_state
 from sparkdl.engine.devices import DeviceRequest
 from sparkdl.engine.early_stopping import score_mode
 from sparkdl.engine.fingerprint import fingerprint
 from sparkdl.engine.job import TaskJob
 from sparkdl.engine.metrics import create_metrics
 from sparkdl.engine.optimization import Optimization
+from sparkdl.engine.preparation import is_lazy, prepare_model
 from sparkdl.engine.strategies.sync import plan_sync
-from sparkdl.engine.task import BuiltInTask, Task, freeze_layers, overrides, require_method
+from sparkdl.engine.task import BuiltInTask, Task, overrides, require_method
 from sparkdl.errors import SettingError
 from sparkdl.launch.footprint import Footprint
 from sparkdl.report.events import Plan
@@ -61,15 +64,17 @@ class Rehearsal:
 
 
 def rehearse(task: Task, options: TrainingOptions, conf: Config, rows: RowFacts) -> Rehearsal:
-    """Builds the model, its optimizer and its metrics once, but runs no batch."""
+    """Builds the model, its optimizer and its metrics once, and leaves the task as it is."""
     require_method(task, "loss")
     if not (overrides(task, "collate") or isinstance(task, BuiltInTask)):
         check_collatable(rows.schema)
-    model = TaskBundle(task, options.seed).build()
-    freeze_layers(task, model, options.frozenLayers)
+    copied_task, model = TaskBundle(task, options.seed).build_copy()
     job = _make_job(task, model, options, conf, rows)
+    trial_job = replace(job, task=copied_task)
+    prepare_model(trial_job, model, CPU)
+    check_extra_state(model)
     name = _fingerprint(job, model, options, rows) if options.checkpointDir else None
-    notes = _check_scores(job, model)
+    notes = _check_optimizer_and_scores(trial_job, model)
     if conf.cudaGraph:
         notes.append("The step runs eagerly: cudaGraph replays only a Caffe solver's step.")
     plan = Plan(
@@ -85,6 +90,7 @@ def rehearse(task: Task, options: TrainingOptions, conf: Config, rows: RowFacts)
         iterations_per_epoch=job.training.steps_per_epoch,
     )
     tensors = (*model.parameters(), *model.buffers())
+    # A lazy layer that the loss never calls still has no size.
     sized = (each for each in tensors if not nn.parameter.is_lazy(each))
     model_bytes = sum(each.numel() * each.element_size() for each in sized)
     return Rehearsal(job, plan, notes, model_bytes, name)
@@ -94,6 +100,11 @@ def _make_job(
     task: Task, model: nn.Module, options: TrainingOptions, conf: Config, rows: RowFacts
 ) -> TaskJob:
     trainers = conf.clusterSize * conf.devices
+    if trainers > 1 and any(isinstance(each, nn.SyncBatchNorm) for each in model.modules()):
+        raise SettingError(
+            "SyncBatchNorm needs a batch on every trainer in every step, which the end of an epoch "
+            "may not have. Use BatchNorm or GroupNorm."
+        )
     training = BatchPlan(
         shard_sizes=shard_sizes(rows.train_count, trainers),
         batch_size=options.batchSize,
@@ -109,7 +120,7 @@ def _make_job(
         has_callbacks=bool(options.callbacks),
         training=training,
         validation=validation,
-        sample=rows.sample(options.batchSize) if _is_lazy(model) else None,
+        sample=rows.sample(options.batchSize) if is_lazy(model) else None,
         devices=DeviceRequest(conf.accelerator, None, 0, conf.precision),
         sync=plan_sync(conf, training.steps_per_epoch),
         compiles=conf.compile,
@@ -119,18 +130,21 @@ def _make_job(
     )
 
 
-def _is_lazy(model: nn.Module) -> bool:
-    return any(map(nn.parameter.is_lazy, (*model.parameters(), *model.buffers())))
-
-
-def _check_scores(job: TaskJob, model: nn.Module) -> list[str]:
-    """Checks the metrics and all that watches them. Returns notes for the user."""
+def _check_optimizer_and_scores(job: TaskJob, model: nn.Module) -> list[str]:
+    """Returns notes for the user."""
     options = job.options
     metrics = create_metrics(job.task)
     if metrics:
         require_method(job.task, "evaluate")
     mode = score_mode(options, metrics)
-    plateau_mode = Optimization(job.task, model, options, job.max_iteration).plateau_mode
+    optimization = Optimization(job.task, model, options, job.max_iteration)
+    server_steps = job.sync.update_type != "BSP" and not job.sync.steps_locally
+    if server_steps and optimization.has_hooks:
+        raise SettingError(
+            f"under updateType {job.sync.update_type}, the optimizer's hooks would run on the "
+            "server's copy of the model, and what they do would be lost. Use BSP."
+        )
+    plateau_mode = optimization.plateau_mode
     if plateau_mode and not job.validation:
         raise SettingError("ReduceLROnPlateau watches the validation. Set validationIndicatorCol.")
     if plateau_mode and plateau_mode != mode:
@@ -145,7 +159,9 @@ def _check_scores(job: TaskJob, model: nn.Module) -> list[str]:
 
 
 def _fingerprint(job: TaskJob, model: nn.Module, options: TrainingOptions, rows: RowFacts) -> str:
-    settings = {name: getattr(options, name) for name in OPTIONS if name != "checkpointDir"}
+    # Callbacks change no step, and often keep what they have seen of an interrupted run.
+    names = [name for name in OPTIONS if name not in ("checkpointDir", "callbacks")]
+    settings = {name: getattr(options, name) for name in names}
     settings |= vars(job.sync)
     settings["shards"] = list(job.training.shard_sizes)
     settings["precision"] = job.devices.precision

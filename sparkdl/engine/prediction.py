@@ -3,13 +3,13 @@
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from sparkdl import pickling, user_code
+from sparkdl import user_code
 from sparkdl.engine.accelerator import CPU, Accelerator
 from sparkdl.engine.batches import Batch, make_batch, uses_global_generators
 from sparkdl.engine.bundle import TaskBundle
@@ -48,14 +48,13 @@ class SampledTypes:
 class TaskPredictor:
     """A task's module on its device. It keeps nothing from one call to the next."""
 
-    def __init__(self, bundle: TaskBundle, accelerator: Accelerator) -> None:
-        """If the task holds its module, that one is changed. So give it a copy of the user's."""
-        self._task = bundle.task
+    def __init__(self, bundle: TaskBundle, accelerator: Accelerator, copies: bool = False) -> None:
+        """In the user's own process, `copies` keeps their task and their modules as they are."""
+        self._task, self._module = bundle.build_copy() if copies else (bundle.task, bundle.build())
         self._seed = bundle.seed
         self._accelerator = accelerator
         self._evaluator = Evaluator(accelerator)
         self._method = f"{type(bundle.task).__name__}.predict"
-        self._module = bundle.build()
         self._module.to(accelerator.device)
         self._module.eval()
 
@@ -161,7 +160,7 @@ class TaskPredictor:
 
 def copied_predictor(bundle: TaskBundle) -> TaskPredictor:
     """A predictor on the CPU, for trials that must leave the user's task as it is."""
-    return TaskPredictor(replace(bundle, task=pickling.deep_copy(bundle.task, "the task")), CPU)
+    return TaskPredictor(bundle, CPU, copies=True)
 
 
 def check_predict(bundle: TaskBundle, sample: pa.RecordBatch) -> None:

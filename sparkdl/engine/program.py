@@ -8,27 +8,25 @@ from torch import nn
 
 from sparkdl import user_code
 from sparkdl.data.shards import Shard
-from sparkdl.engine.batches import bad_row_error, describe_row, make_batch
 from sparkdl.engine.bundle import TaskBundle
 from sparkdl.engine.checkpoint.task import TaskCheckpointer, check_weights
 from sparkdl.engine.checkpoint.weights import serialize_weights
 from sparkdl.engine.early_stopping import EarlyStopping, score_mode, single_score
-from sparkdl.engine.evaluation import Evaluator
 from sparkdl.engine.job import TaskJob
 from sparkdl.engine.joining import joined_world
 from sparkdl.engine.loop import TrainLoop
-from sparkdl.engine.losses import compute_loss
 from sparkdl.engine.metrics import create_metrics
-from sparkdl.engine.seeds import seeded
+from sparkdl.engine.preparation import prepare_model
 from sparkdl.engine.strategies.choice import create_strategy
-from sparkdl.engine.task import freeze_layers
+from sparkdl.engine.task import BuiltInTask
 from sparkdl.engine.task_step import TaskStep
+from sparkdl.engine.unsaved_state import UnsavedState
 from sparkdl.engine.validation import TaskValidator
 from sparkdl.engine.world import World
 from sparkdl.errors import SparkdlError
 from sparkdl.launch.program import Worker
 from sparkdl.launch.protocol import Emit, Saved
-from sparkdl.report.events import Validation
+from sparkdl.report.events import Note, Validation
 
 
 @dataclass(frozen=True)
@@ -61,7 +59,8 @@ class TaskProgram:
             return bool(worker.meet({"epoch_ended": True})["stop"])
 
         with joined_world(worker, job.devices) as world:
-            run = TaskRun(job, shards, world, worker.send, self.checkpoint, ask_callbacks)
+            model = TaskBundle(job.task, job.options.seed).build()
+            run = TaskRun(job, model, shards, world, worker.send, self.checkpoint, ask_callbacks)
             return run.train(worker.stop_asked, worker.began)
 
 
@@ -71,6 +70,7 @@ class TaskRun:
     def __init__(
         self,
         job: TaskJob,
+        model: nn.Module,
         shards: TrainerShards,
         world: World,
         emit: Emit,
@@ -84,8 +84,8 @@ class TaskRun:
         self._world = world
         self._emit = emit
         self._ask_callbacks = ask_callbacks
-        self._model = _build_model(job, world)
-        frozen = freeze_layers(job.task, self._model, job.options.frozenLayers)
+        self._model = model.to(world.device)
+        frozen = prepare_model(job, self._model, world.accelerator)
         first_iteration = checkpoint.iteration if checkpoint else 0
         self._step = TaskStep(
             job, self._model, frozen, shards.training, world, first_iteration, emit
@@ -100,6 +100,7 @@ class TaskRun:
         world.share(self._model.parameters())
         self._step.share_buffers()
         self._timetable = job.timetable(first_iteration)
+        self._unsaved = None if isinstance(job.task, BuiltInTask) else UnsavedState(job.task, model)
 
     def train(self, stop_asked: Callable[[], bool], began: float) -> bool:
         """Train, and send the model. Returns False if `stop_asked` ended it, with a checkpoint.
@@ -118,14 +119,21 @@ class TaskRun:
 
     def _end_epoch(self, iteration: int) -> bool:
         """Returns True if the training should end."""
-        if self._job.skips_bad_rows:
+        first_iteration = self._timetable.first_iteration
+        has_whole_epoch = iteration - first_iteration >= self._job.training.steps_per_epoch
+        if self._job.skips_bad_rows and (has_whole_epoch or first_iteration == 0):
             self._step.skips.require_good_rows(self._world, self._step.rows, "training")
+        if self._world.rank == 0 and self._unsaved and (warning := self._unsaved.warning()):
+            self._emit(Note(warning))
+            self._unsaved = None
         ends = self._validate(iteration) if self._job.validation else False
         if self._job.has_callbacks and self._ask_callbacks():
             return True
         return ends
 
     def _validate(self, iteration: int) -> bool:
+        # The scores must be those of rank 0's model, even if a forward pass has changed weights.
+        self._world.share(each for each in self._model.parameters() if each.requires_grad)
         self._step.share_buffers()
         scores = self._validator.run(self._step.skips)
         if self._world.rank == 0:
@@ -149,19 +157,3 @@ class TaskRun:
             )
         check_weights(self._model, iteration)
         return Saved(iteration, "safetensors", serialize_weights(self._model))
-
-
-def _build_model(job: TaskJob, world: World) -> nn.Module:
-    model = TaskBundle(job.task, job.options.seed).build().to(world.device)
-    if job.sample is None:
-        return model
-    # A lazy module makes its weights when it sees its first batch.
-    with seeded(job.options.seed):
-        batch = make_batch(job.task, job.sample, True, job.options.seed)
-        if not batch.kept:
-            raise bad_row_error(describe_row(job.sample, 0), batch.errors[0])
-        values = world.accelerator.upload(batch.values)
-        Evaluator(world.accelerator).run(
-            [job.options.seed], lambda: compute_loss(job.task, model.eval(), values)
-        )
-    return model

@@ -17,7 +17,7 @@ from sparkdl.engine.loader import LoadedBatch, StepLoader, load_training
 from sparkdl.engine.losses import compute_loss
 from sparkdl.engine.metrics import Mean
 from sparkdl.engine.optimization import Optimization
-from sparkdl.engine.seeds import seed_host_generators
+from sparkdl.engine.seeds import mix_seed, seed_host_generators
 from sparkdl.engine.skips import SkipReporter
 from sparkdl.engine.step import TrainStep
 from sparkdl.engine.strategies.base import Strategy
@@ -58,6 +58,7 @@ class TaskStep(TrainStep):
         #: The rows that it has trained on.
         self.rows = 0
         self._frozen = frozen
+        self._has_checked_gradients = False
         self._untrained = {
             name: each for name, each in model.named_parameters() if not each.requires_grad
         }
@@ -102,16 +103,12 @@ class TaskStep(TrainStep):
     def weighted_loss(self, batch: LoadedBatch, row_weight: float) -> Tensor:
         """The task's mean loss, times the batch's rows, times `row_weight`."""
         accelerator = self.world.accelerator
-        accelerator.seed(batch.seed)
-        seed_host_generators(batch.seed)
+        self._seed(batch.seed)
         values = accelerator.upload(batch.values)
         with accelerator.autocast():
             loss = compute_loss(self.job.task, self.model, values, self._compiled_loss)
         if not loss.value.requires_grad:
-            raise SparkdlError(
-                f"the result of {type(self.job.task).__name__}.loss has no gradient. Compute it "
-                "from the outputs of its argument model, with no item(), detach() or no_grad()."
-            )
+            raise self._no_gradient()
         for name, value in loss.logged.items():
             self._logged.setdefault(name, Mean()).update(value, batch.rows)
         self.batches += 1
@@ -123,6 +120,8 @@ class TaskStep(TrainStep):
     def backward(self, loss: Tensor) -> None:
         with user_code.running("the backward pass"):
             loss.backward()
+        if self.batches and not self._has_checked_gradients:
+            self._refuse_unused_model()
         self.world.heartbeat.tick()
 
     def accumulate(self, batches: Sequence[LoadedBatch]) -> Tensor:
@@ -141,6 +140,8 @@ class TaskStep(TrainStep):
     def update(self, iteration: int) -> float:
         """Apply the parameters' gradients. Returns the rate."""
         self._refuse_thawed_weights()
+        # An optimizer that draws random numbers must draw the same on every trainer.
+        self._seed(mix_seed(self.job.options.seed, iteration))
         self.optimization.advance_to(iteration)
         rate = self.optimization.rate
         self.optimization.apply()
@@ -207,6 +208,23 @@ class TaskStep(TrainStep):
         means = {name: mean.compute() for name, mean in self._logged.items()}
         self._logged = {}
         return means
+
+    def _seed(self, seed: int) -> None:
+        self.world.accelerator.seed(seed)
+        seed_host_generators(seed)
+
+    def _refuse_unused_model(self) -> None:
+        """A loss that calls another module than its argument would train nothing."""
+        self._has_checked_gradients = True
+        if all(each.grad is None for each in self.model.parameters()):
+            raise self._no_gradient()
+
+    def _no_gradient(self) -> SparkdlError:
+        return SparkdlError(
+            f"the result of {type(self.job.task).__name__}.loss has no gradient for the model. "
+            "Compute it from the outputs of its argument model, with no item(), detach() or "
+            "no_grad()."
+        )
 
     def _refuse_thawed_weights(self) -> None:
         """Their gradients would be neither exchanged nor cleared."""

@@ -78,7 +78,8 @@ class Trainer:
         else:
             result = self._run_on_processes(fit, rows)
         fit.write_report()
-        return result.bundle.build().eval()
+        _, module = result.bundle.build_copy()
+        return module.eval()
 
     def _run_on_processes(self, fit: TaskFit, rows: TableRows) -> Fit:
         layout = layout_for(self._conf, fit.rehearsal.footprint(on_gpu=False))

@@ -1,5 +1,6 @@
 """Scores a task's model on the validation rows, each of them once."""
 
+import copy
 from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import closing
@@ -24,7 +25,9 @@ from sparkdl.engine.metrics import (
 )
 from sparkdl.engine.seeds import seed_host_generators
 from sparkdl.engine.skips import SkipReporter
+from sparkdl.engine.task import BuiltInTask
 from sparkdl.engine.world import World
+from sparkdl.errors import SparkdlError
 
 Scores = dict[str, list[float]]
 
@@ -59,8 +62,9 @@ class TaskValidator:
         task = self._job.task
         seed_host_generators(batch.seed)
         values = self._world.accelerator.upload(batch.values)
-        # The loss gets a dict of its own, since many a loss pops its labels from the batch.
-        own_values = dict(values) if type(values) is dict else values
+        # Many a loss pops its labels from the batch, or scales a tensor in place.
+        needs_copy = metrics and not isinstance(task, BuiltInTask)
+        own_values = copy.deepcopy(values) if needs_copy else values
         loss = compute_loss(task, self._model, own_values)
         for name, value in {"loss": loss.value, **loss.logged}.items():
             means[name].update(value, batch.rows)
@@ -76,6 +80,10 @@ class TaskValidator:
             merge_states(mean, [each[name] for each in all_means if name in each])
             scores[name] = [mean.compute()]
         for name, metric in metrics.items():
+            if name in scores:
+                raise SparkdlError(
+                    f'the loss logs "{name}", and a metric has that name. Rename one.'
+                )
             merge_states(metric, self._world.gather(state_of(metric)))
             if self._world.rank == 0:
                 scores |= scores_of(name, metric)

@@ -1,12 +1,10 @@
 """What the stages that run a model share."""
 
 import json
-from dataclasses import replace
 from typing import Any
 
 from torch import nn
 
-from sparkdl import pickling
 from sparkdl.config.settings import choice
 from sparkdl.engine.bundle import TaskBundle
 from sparkdl.errors import SparkdlError
@@ -71,8 +69,7 @@ class Fitted(Applies, Persistent):
         """
         bundle = self._bundle
         if self._built is None or self._built[0] is not bundle:
-            task = pickling.deep_copy(bundle.task, "the task")
-            module = replace(bundle, task=task).build()
+            _, module = bundle.build_copy()
             module.eval()
             self._built = (bundle, module)
         return self._built[1]

@@ -5,7 +5,6 @@ from contextlib import closing, contextmanager
 
 from pyspark.sql import Column, DataFrame
 
-from sparkdl import pickling
 from sparkdl.config import Config
 from sparkdl.engine.bundle import TaskBundle
 from sparkdl.engine.coordinator import layout_for
@@ -57,8 +56,7 @@ def fit_task(
         sample=rows.sample,
         digest=lambda: rows.digest,
     )
-    # Building and freezing the model must not change a module that the user's task holds.
-    fit = TaskFit(pickling.deep_copy(task, "the task"), options, conf, facts)
+    fit = TaskFit(task, options, conf, facts)
     cluster = Cluster.of(session)
     footprint = fit.rehearsal.footprint(cluster.will_use_gpus(fit.job.devices))
     layout = layout_for(conf, footprint)

@@ -30,6 +30,7 @@ def collate(array):
         (pa.uint64(), [2**63 - 1], torch.int64, [2**63 - 1]),
         (pa.float32(), [0.5], torch.float32, [0.5]),
         (pa.float64(), [0.5, np.inf, 1e-300], torch.float32, [0.5, np.inf, 0]),
+        (pa.decimal128(20, 0), [Decimal(2**53 + 1)], torch.int64, [2**53 + 1]),
         (pa.decimal128(6, 2), [Decimal("1.25")], torch.float32, [1.25]),
         (pa.bool_(), [True, False], torch.bool, [True, False]),
         (pa.date32(), [datetime.date(1970, 1, 3)], torch.int64, [2]),

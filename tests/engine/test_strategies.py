@@ -29,9 +29,10 @@ TABLE = make_table()
 def _train(world, emit, job, training, validation, checkpoint):
     own_training, own_validation = (Shard.of(each[world.rank]) for each in (training, validation))
     shards = TrainerShards({world.rank: own_training}, {world.rank: own_validation})
-    run = TaskRun(job, shards, world, emit, checkpoint, bool)
+    model = TaskBundle(job.task).build()
+    run = TaskRun(job, model, shards, world, emit, checkpoint, bool)
     run.train(bool, time.monotonic())
-    return serialize_weights(run._model)
+    return serialize_weights(model)
 
 
 def cut(table, sizes):
@@ -168,6 +169,23 @@ def test_three_trainers_resume_bit_for_bit(ranks):
     resumed = train(ranks, Noisy(), checkpoint=run.saved[0], **params)
     assert resumed.trainers[0]["batches"] == 8
     assert resumed.model == run.model
+
+
+class Langevin(Regression):
+    def optimizer(self, model, steps):
+        def add_noise(*_):
+            for each in model.parameters():
+                each.data += torch.randn_like(each)
+
+        optimizer = torch.optim.SGD(model.parameters())
+        optimizer.register_step_post_hook(add_noise)
+        return optimizer
+
+
+def test_an_optimizers_draws_are_the_same_on_every_trainer(ranks):
+    run = train(ranks, Langevin(), batchSize=4)
+    assert len(set(run.weights)) == 1
+    assert "hooks would run on the server" in refusal(train, ranks, Langevin(), updateType="ASP")
 
 
 def test_compression_sends_fewer_bytes(ranks):

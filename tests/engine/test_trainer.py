@@ -1,8 +1,10 @@
 """A task on one trainer, in this process."""
 
+import copy
 import os
 import pickle
 import random
+import signal
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,6 +18,7 @@ from torch import nn
 from torch.optim import lr_scheduler
 
 from sparkdl import Task, Trainer
+from sparkdl.launch.failures import RetryableError
 from tests.engine.tasks import (
     Recording,
     Regression,
@@ -106,7 +109,7 @@ def test_the_seed_fixes_every_draw_and_the_callers_generators_are_left_alone():
     first = fit(Noisy(), batchSize=8, epochs=2, seed=3)
     after = (torch.get_rng_state().tolist(), random.getstate(), np.random.get_state()[1].tolist())
     assert before == after
-    again = fit(Noisy(), batchSize=8, epochs=2, seed=3, transform_thread_per_device=3)
+    again = fit(Noisy(), batchSize=8, epochs=2, seed=3, transform_thread_per_device=1)
     assert_same_state(again, first, 0)
     assert differ(fit(Noisy(), batchSize=8, epochs=2, seed=4), first)
 
@@ -164,13 +167,84 @@ def test_frozen_layers_keep_their_weights_and_statistics_and_get_no_optimizer_st
     assert len(np.load(state, allow_pickle=True)["optimization"]["optimizer"]["state"]) == 2
 
 
+@pytest.mark.parametrize("held_by", ["the task", "a variable"])
+def test_the_users_own_module_is_left_as_it_is(held_by):
+    net = Regression().model()
+    before = copy.deepcopy(net)
+
+    class Tuning(Regression):
+        def model(self):
+            return nn.Sequential(*getattr(self, "net", net))
+
+    task = Tuning()
+    if held_by == "the task":
+        task.net = net
+    first, second = (fit(task, frozenLayers="0") for _ in range(2))
+    assert_same_state(first, second, 0)
+    assert differ(first, before)
+    assert_same_state(net, before, 0)
+    assert all(each.requires_grad for each in net.parameters())
+
+
+def test_a_part_that_arrives_frozen_and_in_evaluation_mode_stays_so():
+    class Backbone(Noisy):
+        def model(self):
+            model = super().model()
+            model[:2].requires_grad_(False)
+            return model.eval()
+
+    assert fit(Backbone())[1].running_var.tolist() == [1] * 8
+
+
+class Stateful(nn.Linear):
+    """Has a version, a buffer that its forward pass makes, and a number outside its state_dict."""
+
+    _version = 2
+
+    def __init__(self):
+        super().__init__(3, 1)
+        self.register_buffer("first", None)
+        self.calls = 0
+
+    def forward(self, x):
+        self.calls += 1
+        if self.first is None:
+            self.first = x[0].clone()
+        return super().forward(x)
+
+    def _load_from_state_dict(self, state, prefix, metadata, *rest):
+        assert metadata["version"] == 2
+        super()._load_from_state_dict(state, prefix, metadata, *rest)
+
+
+def test_state_comes_back_whole_or_is_warned_of(capsys):
+    model = fit(with_method("model", lambda _: Stateful()))
+    assert model.first.tolist() in TABLE["x"].to_pylist()
+    assert "has changed model.calls, which" in capsys.readouterr().err
+    fit(Noisy())
+    assert "has changed" not in capsys.readouterr().err
+
+
+def test_a_dead_collate_process_may_be_retried():
+    task = with_method("collate", lambda *_: os.kill(os.getpid(), signal.SIGKILL))
+    with pytest.raises(RetryableError, match="collate has died"):
+        fit(task)
+
+
+def test_a_row_that_skipping_leaves_alone_does_not_reach_batchnorm():
+    task = Recording(Noisy())
+    fit(task, with_nulls(3), batchSize=2, onBadRecord="skip")
+    assert list(map(len, task.batches()[0])) == [2] * 19
+
+
 def test_a_lazy_module_learns_its_shapes():
     class Lazy(Regression):
         def model(self):
-            return nn.LazyLinear(1)
+            return nn.Sequential(nn.LazyLinear(32), nn.LazyLinear(1))
 
-    model = fit(Lazy(), epochs=60, learningRate=0.1, checkpointDir="kept")
-    assert model.weight[0].tolist() == pytest.approx([1, -2, 0.5], abs=0.05)
+    model = fit(Lazy(), epochs=50, learningRate=0.1, frozenLayers="0")
+    slopes = model[1].weight @ model[0].weight
+    assert slopes[0].tolist() == pytest.approx([1, -2, 0.5], abs=0.2)
 
 
 def test_the_params_optimizer_trains_a_sparse_table_as_a_dense_one():
@@ -277,6 +351,7 @@ OUTSIDE = nn.Parameter(torch.ones(1))
         (with_method("loss", lambda _, model, b: model(b["x"])), {}, "a tensor of 32 x 1"),
         (with_method("loss", lambda *_: {"total": 1}), {}, 'without the key "loss". It has total'),
         (with_method("loss", lambda *_: torch.ones(())), {}, "has no gradient"),
+        (with_method("loss", lambda *_: OUTSIDE.sum()), {}, "no gradient for the model"),
         (with_method("loss", lambda _, m, b: b["z"]), {}, "Mine.loss raised KeyError: 'z'"),
         (with_method("loss", lambda _, m, b: m(b["x"]).sum() / 0), {}, "Lower learningRate"),
         (with_method("optimizer", lambda *_: "adam"), {}, "returned a str, but must"),

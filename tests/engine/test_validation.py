@@ -85,6 +85,15 @@ def test_callbacks_see_each_epoch_and_can_stop_it():
     assert seen[-1]["validation"]["loss"] == pytest.approx([0.2])
 
 
+def test_evaluate_gets_the_batch_as_the_collate_made_it():
+    class Consuming(Pull):
+        def loss(self, model, batch):
+            return super().loss(model, {"y": batch.pop("y").mul_(2)})
+
+    _, history = pull(Consuming(), epochs=1)
+    assert history[0]["validation"]["above"] == pytest.approx([1.6])
+
+
 def test_a_plateau_scheduler_steps_with_the_validation():
     class Plateau(Pull):
         def optimizer(self, model, steps):
@@ -163,17 +172,24 @@ def test_an_interrupted_fit_goes_on_to_the_unbroken_runs_bits(monkeypatch):
     assert [each.name for each in Path("kept").glob("*/iteration-*")] == ["iteration-12"]
 
 
-def test_a_checkpoint_belongs_to_its_code_params_and_rows():
-    class Edited(Noisy):
-        def loss(self, model, batch):
-            return -super().loss(model, batch)
+def test_a_checkpoint_belongs_to_its_code_weights_params_and_rows(capsys):
+    def cell(loss="super().loss(model, batch)", bias=0.0):
+        """The task as a notebook's cell defines it, each time under the same name."""
+        names = {"Noisy": Noisy, "__name__": "__main__", "start": Noisy().model()}
+        for each in names["start"].parameters():
+            nn.init.constant_(each, 0.1 + bias)
+        text = "class Mine(Noisy):\n def model(self): return start\n"
+        exec(f"{text} def loss(self, model, batch): return {loss}", names)
+        return names["Mine"]()
 
-    first = fit(Noisy(), checkpointDir="kept")
-    assert differ(fit(Edited(), checkpointDir="kept"), first)
-    assert differ(fit(Noisy(), checkpointDir="kept", clipGradNorm=0.1), first)
-    assert differ(fit(Noisy(), TABLE[::-1], checkpointDir="kept"), first)
-    fit(Noisy(), checkpointDir="kept", logDir="log")
-    assert len(os.listdir("kept")) == 4
+    first = fit(cell(), checkpointDir="kept")
+    assert differ(fit(cell(loss="-super().loss(model, batch)"), checkpointDir="kept"), first)
+    assert "Starting afresh" in capsys.readouterr().err
+    assert differ(fit(cell(bias=0.1), checkpointDir="kept"), first)
+    assert differ(fit(cell(), checkpointDir="kept", clipGradNorm=0.1), first)
+    assert differ(fit(cell(), TABLE[::-1], checkpointDir="kept"), first)
+    fit(cell(), checkpointDir="kept", logDir="log", callbacks=print)
+    assert len(os.listdir("kept")) == 5
 
 
 def test_a_damaged_checkpoint_is_passed_over_and_a_newer_format_is_refused(capsys):

@@ -2,6 +2,8 @@
 
 import io
 import json
+import pickle
+from collections import OrderedDict
 from collections.abc import Mapping
 from typing import Any
 
@@ -65,7 +67,10 @@ def parse_state_dict(data: bytes) -> dict[str, Any]:
 
 
 def load_weights(module: nn.Module, data: bytes) -> None:
-    state = parse_state_dict(data)
+    state: Any = OrderedDict(parse_state_dict(data))
+    # Without their versions, some layers take the weights for those of an old release of torch.
+    state._metadata = getattr(module.state_dict(), "_metadata", None)
+    _fit_buffers(module, state)
     try:
         module.load_state_dict(state)
     except RuntimeError as error:
@@ -73,6 +78,32 @@ def load_weights(module: nn.Module, data: bytes) -> None:
             "the task's model() no longer makes the module that was trained: "
             f"{' '.join(str(error).split())}"
         ) from None
+
+
+def check_extra_state(module: nn.Module) -> None:
+    """Fail now if the weights could be saved but not loaded again."""
+    for name, value in module.state_dict().items():
+        if isinstance(value, Tensor):
+            continue
+        try:
+            parse_state_dict(serialize_state_dict({name: value}))
+        except (pickle.PickleError, AttributeError, TypeError):
+            raise SparkdlError(
+                f'the module\'s extra state "{name}" cannot be saved. Let get_extra_state return '
+                "only tensors, numbers, strings, lists and dicts."
+            ) from None
+
+
+def _fit_buffers(module: nn.Module, state: Mapping[str, Any]) -> None:
+    """A forward pass may have filled a buffer that began as None, or have changed its size."""
+    for path, part in module.named_modules():
+        for name, buffer in part._buffers.items():
+            saved = state.get(f"{path}.{name}" if path else name)
+            if saved is None or nn.parameter.is_lazy(buffer):
+                continue
+            if buffer is None or buffer.shape != saved.shape:
+                device = next((each.device for each in module.parameters()), saved.device)
+                setattr(part, name, torch.empty_like(saved, device=device))
 
 
 def _fits_safetensors(value: object) -> bool:

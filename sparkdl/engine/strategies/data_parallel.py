@@ -101,7 +101,7 @@ class DataParallel(Strategy):
         try:
             self.step.backward(loss)
         except SparkdlError as error:
-            if self._is_exchanging and not isinstance(error, PeerError):
+            if self._is_exchanging and type(error) is SparkdlError and error.__cause__:
                 raise PeerError(str(error.__cause__)) from error
             raise
         finally:
@@ -138,6 +138,8 @@ class _LossModule(nn.Module):
         self.model = model
         #: It is in every loss, so that the backward pass always reaches DDP.
         self.anchor = nn.Parameter(torch.zeros(1, device=device))
+        #: If DDP found no unused parameter, it would advise a setting that users cannot reach.
+        self.unused = nn.Parameter(torch.zeros(1, device=device))
 
     def forward(self, compute: Callable[[], Tensor | float]) -> Tensor:
         return compute() + 0 * self.anchor.sum()

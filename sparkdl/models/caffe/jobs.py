@@ -76,8 +76,6 @@ class TrainingJob:
     #: Whether the step goes through torch.compile, and through a CUDA graph.
     compiles: bool = False
     cuda_graph: bool = False
-    #: Whether to list the layers that `models` has and lacks.
-    reports_weights: bool = True
 
 
 @dataclass(frozen=True)

@@ -110,7 +110,7 @@ def starting_notes(job: TrainingJob, state: TrainingState) -> list[str]:
     models = " and ".join(model.name for model in job.models)
     if job.resume:
         return [f"Resuming from {job.resume.name} and {models}."]
-    if models and job.reports_weights:
+    if models:
         return [f"Starting from the weights in {models}\n{state.net.load_report}"]
     return []
 
@@ -148,7 +148,7 @@ def _check_weights(job: TrainingJob, net: Net) -> None:
             f"{models} has no weights for {format_names(report.fresh)}, so {job.resume.name} is "
             "not a snapshot of this net. To fine-tune, use -weights without -snapshot."
         )
-    if job.models and job.reports_weights and report.fresh and not report.loaded:
+    if job.models and report.fresh and not report.loaded:
         raise SparkdlError(
             f"no layer of {models} ({format_names(report.skipped)}) has the name of one in "
             f"{net.definition.title} ({format_names(report.fresh)}). Weights are matched by layer "
