@@ -46,6 +46,8 @@ class TaskProgram:
     def run(self, worker: Worker) -> bool:
         with user_code.running("loading the task"):
             job: TaskJob = pickle.loads(self.pickled_job)
+        if isinstance(job.task, BuiltInTask):
+            job.task.set_rank(worker.rank, worker.size)
         folder = worker.shards
         assert folder
         ranks = range(worker.rank, worker.virtual_world_size, worker.size)

@@ -77,6 +77,9 @@ class BuiltInTask(Task):
         """
         return default_collate(rows)
 
+    def set_rank(self, rank: int, size: int) -> None:
+        """A trainer's process calls this before `model`, with the number of trainers as `size`."""
+
     def freeze(self, model: Any, patterns: Sequence[str]) -> list[nn.Module]:
         """Apply frozenLayers. Returns the submodules that stay in evaluation mode."""
         return freeze(model, patterns)

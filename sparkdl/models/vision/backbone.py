@@ -30,6 +30,9 @@ class Backbone(ABC):
     def build(self, batch_size: int) -> nn.Module:
         """A new module with the weights. Only a Caffe net's shapes depend on `batch_size`."""
 
+    def set_rank(self, rank: int, size: int) -> None:  # noqa: B027
+        """Tell the model's code which trainer this process is, if it has a way to ask."""
+
     def build_for_training(self, batch_size: int) -> nn.Module:
         return self.build(batch_size)
 

@@ -16,6 +16,7 @@ from sparkdl.models.caffe.formats.definitions import NetDefinition
 from sparkdl.models.caffe.formats.models import Weights
 from sparkdl.models.caffe.formats.solver_files import StatedNet
 from sparkdl.models.caffe.layers.modules import ModuleLayer
+from sparkdl.models.caffe.net import pycaffe
 from sparkdl.models.caffe.net.graph import Graph, Node
 from sparkdl.models.caffe.net.net import Blueprint, Net
 from sparkdl.models.vision.backbone import Backbone, Readout
@@ -46,6 +47,9 @@ class CaffeBackbone(Backbone):
         stated = StatedNet(self.definition.frozen(), pb.NetState(phase=pb.TEST))
         shapes = {self.input: (batch_size, *self.preprocessing.shape)}
         return Net(Blueprint(stated, shapes, [self.weights]))
+
+    def set_rank(self, rank: int, size: int) -> None:
+        pycaffe.position = (rank, size)
 
     def build_for_training(self, batch_size: int) -> Net:
         """BatchNorm's statistics become buffers, since that is what trainers keep in step."""

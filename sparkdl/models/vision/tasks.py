@@ -99,6 +99,9 @@ class ImageClassification(_ImageTask):
         super().__post_init__()
         self._training_spec = self.backbone.preprocessing.spec(self.augmentation)
 
+    def set_rank(self, rank: int, size: int) -> None:
+        self.backbone.set_rank(rank, size)
+
     def model(self) -> nn.Module:
         return self.backbone.build_for_training(self.readout.batch_size)
 

@@ -176,3 +176,31 @@ def test_a_fit_moves_only_what_learns(devices, monkeypatch):
     if devices == 1:
         expected = weight - 0.5 * (weight.grad + 0.1 * weight)
         torch.testing.assert_close(fitted["b"][0], expected, atol=1e-4, rtol=1e-3)
+
+
+RANK_LAYER = """
+import caffe
+from pathlib import Path
+
+class Rank(caffe.Layer):
+    def setup(self, bottom, top):
+        Path(self.param_str, f"{caffe.solver_rank()} of {caffe.solver_count()}").touch()
+
+    def reshape(self, bottom, top):
+        top[0].reshape(*bottom[0].shape)
+
+    def forward(self, bottom, top):
+        top[0].data[...] = bottom[0].data
+"""
+
+
+@pytest.mark.slow
+def test_a_python_layer_knows_its_trainer(monkeypatch):
+    monkeypatch.setattr(sys, "meta_path", list(sys.meta_path))
+    monkeypatch.setattr(user_code, "_roots", set())
+    Path("rank_layer.py").write_text(RANK_LAYER)
+    rank = f"""layer {{ name: "rank" type: "Python" bottom: "data" top: "rank"
+      python_param {{ module: "rank_layer" layer: "Rank" param_str: "{Path.cwd()}" }} }}"""
+    task = classification(classifier(INPUT, rank, dense("ip", "rank", "ip", 3)), batch_size=3)
+    Trainer(task, devices=2, batchSize=3).fit(pa.Table.from_batches([rows_of(SMALL)]))
+    assert sorted(each.name for each in Path().glob("* of 2")) == ["0 of 2", "1 of 2"]
