@@ -19,9 +19,13 @@ def open_fitted_stage(storage: Storage, folder: str, net: str | None) -> SavedSt
             f"{folder} is a whole pipeline. Name one of the folders in {stages}: "
             f"{format_names(sorted(storage.names(stages)))}."
         )
-    saved = None if net else SavedStage.open(storage, absolute(folder))
-    if saved is None or not saved.entry:
-        raise SparkdlError("a saved stage must be a fitted one, and takes no -net.")
+    saved = SavedStage.open(storage, absolute(folder))
+    if net:
+        raise SparkdlError(f"{folder} is a saved stage, which takes no -net. Remove that flag.")
+    if not saved.entry:
+        raise SparkdlError(
+            f"{folder} holds a {saved.class_name} with no weights. Save the model that fit returns."
+        )
     return saved
 
 
