@@ -3,12 +3,13 @@
 import copy
 import importlib
 import io
+import operator
 import pickle
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
-from types import FunctionType, ModuleType
+from types import CellType, FunctionType, ModuleType
 from typing import Any, TypeVar
 
 import cloudpickle
@@ -87,17 +88,69 @@ class _Unpickler(pickle.Unpickler):
         return super().find_class(module, name)
 
 
-def deep_copy(value: T, what: str) -> T:
-    """Like `copy.deepcopy`, which would drop the hooks of parameters."""
-    memo: dict[int, Any] = {}
+def deep_copy(value: T, what: str, shared: Iterable[object] = ()) -> T:
+    """A deep copy that has the objects `shared` in common with the original.
+
+    `copy.deepcopy` would drop the hooks of parameters, and leave a module's lambdas and hooks
+    working on the original module.
+    """
+    memo: dict[int, Any] = {id(each): each for each in shared}
     with user_code.running(f"copying {what}"):
         copied = copy.deepcopy(value, memo)
     restore = _make_hook_restorer()
     # Under its own id, the memo lists every object that has been copied.
     for original in memo.get(id(memo), ()):
-        if isinstance(original, nn.Parameter) and not nn.parameter.is_lazy(original):
-            restore(memo[id(original)], ({}, *_hooks_of(original)))
+        if isinstance(original, nn.Module):
+            _rebind_functions(vars(memo[id(original)]), memo)
+        elif isinstance(original, nn.Parameter) and not nn.parameter.is_lazy(original):
+            hooks = ([_rebound(hook, memo) for hook in each] for each in _hooks_of(original))
+            restore(memo[id(original)], ({}, *hooks))
     return copied
+
+
+def _rebind_functions(attributes: dict[str, Any], memo: dict[int, Any]) -> None:
+    """A module has functions as attributes, and in lists and dicts, as it has its hooks."""
+    for container in (attributes, *attributes.values()):
+        if isinstance(container, dict | list):
+            entries = container.items() if isinstance(container, dict) else enumerate(container)
+            key: Any
+            for key, value in list(entries):
+                rebound = _rebound(value, memo) if isinstance(value, FunctionType) else value
+                if rebound is not value:
+                    container[key] = rebound
+
+
+def _rebound(value: Any, memo: dict[int, Any]) -> Any:
+    """The copy of a module or a tensor, or a function with those in its closure and defaults."""
+    if isinstance(value, nn.Module | Tensor):
+        return memo.get(id(value), value)
+    if not isinstance(value, FunctionType):
+        return value
+    if id(value) in memo:
+        return memo[id(value)]
+    # A recursive function has itself in its closure.
+    memo[id(value)] = value
+    cells = value.__closure__ or ()
+    defaults = value.__defaults__ or ()
+    new_cells = tuple(_rebound_cell(cell, memo) for cell in cells)
+    new_defaults = tuple(_rebound(each, memo) for each in defaults)
+    if all(map(operator.is_, (*cells, *defaults), (*new_cells, *new_defaults))):
+        return value
+    function = FunctionType(value.__code__, value.__globals__, None, new_defaults, new_cells)
+    function.__kwdefaults__ = value.__kwdefaults__
+    vars(function).update(vars(value))
+    memo[id(value)] = function
+    return function
+
+
+def _rebound_cell(cell: CellType, memo: dict[int, Any]) -> CellType:
+    try:
+        contents = cell.cell_contents
+    except ValueError:
+        # Its variable has no value yet.
+        return cell
+    rebound = _rebound(contents, memo)
+    return cell if rebound is contents else CellType(rebound)
 
 
 def _hooks_of(tensor: Tensor) -> tuple[list[Any], list[Any]]:

@@ -78,6 +78,9 @@ class _ReadsColumns(Predicts, Applies):
 class TorchModel(_ReadsColumns, Fitted, Model):
     """What TorchEstimator fits. A classifier adds three columns, and another model `prediction`."""
 
+    #: The last bundle that was applied. Executors get each one once.
+    _applied: TaskBundle | None = None
+
     def _transform(self, dataset: DataFrame) -> DataFrame:
         require_frame(dataset, "transform")
         names = self._get("inputCols")
@@ -88,9 +91,9 @@ class TorchModel(_ReadsColumns, Fitted, Model):
         if self._get("transform_thread_per_device") is not None:
             warn_once("A TorchModel decodes nothing, so transform_thread_per_device has no effect.")
         extras = self._extra_columns(self._task.outputs)
-        self._update_task(names, tuple(extras))
-        types = _output_types(self._task)
-        applied = apply_task(self, dataset, self._bundle, {name: name for name in names}, types)
+        bundle = self._bundle_for(names, tuple(extras))
+        types = _output_types(self._task.outputs, extras)
+        applied = apply_task(self, dataset, bundle, {name: name for name in names}, types)
         column_of = {
             RAW_PREDICTION: self._get("rawPredictionCol"),
             PROBABILITY: self._get("probabilityCol"),
@@ -105,12 +108,14 @@ class TorchModel(_ReadsColumns, Fitted, Model):
         assert isinstance(task, ModuleTask)
         return task
 
-    def _update_task(self, names: list[str], extras: tuple[ExtraOutput, ...]) -> None:
-        """The bundle stays the same while the Params do, so that it is sent only once."""
-        task = self._task
-        inputs = task.inputs.renamed(names)
-        if inputs != task.inputs or extras != task.extras:
-            self._bundle = replace(self._bundle, task=replace(task, inputs=inputs, extras=extras))
+    def _bundle_for(self, names: list[str], extras: tuple[ExtraOutput, ...]) -> TaskBundle:
+        """The fitted task stays as it is, so that no transform depends on an earlier one."""
+        task = replace(self._task, inputs=self._task.inputs.renamed(names), extras=extras)
+        applied = self._applied
+        if applied is None or vars(applied.task) != vars(task):
+            applied = TaskBundle(task)
+            self._applied = applied
+        return applied
 
     def _saved_state(self) -> tuple[dict[str, bytes], Any]:
         return task_files(self._task) if self._stored_bundle else ({}, None)
@@ -120,12 +125,12 @@ class TorchModel(_ReadsColumns, Fitted, Model):
             self._bundle = TaskBundle(load_task(saved))
 
 
-def _output_types(task: ModuleTask) -> T.StructType:
+def _output_types(outputs: Outputs, extras: Iterable[ExtraOutput]) -> T.StructType:
     types = T.StructType()
-    if task.outputs.kind != VALUES:
+    if outputs.kind != VALUES:
         types.add(RAW_PREDICTION, _VECTOR).add(PROBABILITY, _VECTOR)
-    types.add(PREDICTION, T.DoubleType() if task.outputs.has_scalar_prediction else _VECTOR)
-    for extra in task.extras:
+    types.add(PREDICTION, T.DoubleType() if outputs.has_scalar_prediction else _VECTOR)
+    for extra in extras:
         element = T.LongType() if extra.is_whole else T.DoubleType()
         types.add(extra.key, element if extra.is_scalar else T.ArrayType(element))
     return types
@@ -179,12 +184,13 @@ class TorchEstimator(_ReadsColumns, Supervised, Persistent, Estimator[TorchModel
                     sample=sample,
                     labels=FrameLabels(rows, label),
                 )
-            extras = tuple(self._extra_columns(task.outputs))
+            # A mistake in extraOutputCols should show before the training.
+            self._extra_columns(task.outputs)
             fit = fit_task(self, task, rows)
         assert fit.bundle.weights is not None
         load_weights(task.model(), fit.bundle.weights)
         model: TorchModel = self._copyValues(TorchModel())
         model.clear(model.getParam("transform_thread_per_device"))
-        model._bundle = TaskBundle(ModuleTask(module, task.inputs, task.outputs, extras))
+        model._bundle = TaskBundle(ModuleTask(module, task.inputs, task.outputs))
         model.history = fit.history
         return model

@@ -50,6 +50,11 @@ def call(module: nn.Module, arguments: Sequence[Argument], columns: Sequence[Ten
     return module(*positional, **named)
 
 
+def short_name(column: str) -> str:
+    """A field of a struct, as in "tokens.input_ids", goes by its own name."""
+    return column.rpartition(".")[2]
+
+
 def possible_bindings(module: nn.Module, columns: Sequence[str]) -> list[Binding]:
     """The likeliest comes first. If the names settle it, there is no other."""
     forward = _Forward(module, columns)
@@ -170,5 +175,4 @@ class _Forward:
         return len(places) == 1 and self._short_name(places[0]).lower() == str(target).lower()
 
     def _short_name(self, place: int) -> str:
-        """A field of a struct, as in "tokens.input_ids", goes by its own name."""
-        return self._columns[place].rpartition(".")[2]
+        return short_name(self._columns[place])

@@ -51,10 +51,13 @@ def plan_fit(
     It runs the module, which gives its lazy parameters their shapes and values.
     """
     inputs = trials.find_inputs(module, columns, sample)
+    # A part that is both frozen and in evaluation mode trains in that mode, so the modes are kept.
+    modes = {part: part.training for part in module.modules()}
     module.eval()
     with torch.no_grad():
         trials.run_in_place(module, inputs, sample)
-    module.train()
+    for part, mode in modes.items():
+        part.training = mode
     predicting = trials.run(module, inputs, sample, training=False)
     require_rows(predicting)
     # In training, some modules return more or leave out a last Softmax. Others do not run on a
@@ -69,6 +72,7 @@ def plan_fit(
     _warn_of_activation(family_of(loss), training)
     label_is_whole = is_whole(sample.schema.field(label.name).type)
     objective = find_objective(loss, label, label_is_whole, training, task)
+    _warn_of_reshaped_labels(objective.label)
     kind = _kind(objective, predicting, family, task)
     check_labels(objective, training, labels, is_classifier=kind != VALUES)
     outputs = _outputs(objective, predicting, kind)
@@ -147,6 +151,19 @@ def _warn_of_activation(family: Family, training: Results) -> None:
         log.warning(
             "NLLLoss takes log-probabilities, which the model does not return, so it will learn "
             'poorly. End the model in a LogSoftmax, or give logits to the loss "cross_entropy".'
+        )
+
+
+def _warn_of_reshaped_labels(label: TensorColumn) -> None:
+    own_axes = [size for size in label.shape if size > 1]
+    given_axes = [size for size in label.tensor_shape if size > 1]
+    if min(len(own_axes), len(given_axes)) > 1 and own_axes != given_axes:
+        log.warning(
+            'The labels in "%s" are %s, but the model\'s output is %s. The labels are reshaped '
+            "to that, and not transposed. If their axes are in another order, permute the output.",
+            label.name,
+            format_shape(label.shape),
+            format_shape(label.tensor_shape),
         )
 
 

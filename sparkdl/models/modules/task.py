@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_map_only
 
 from sparkdl.engine.freezing import freeze
 from sparkdl.engine.task import BuiltInTask
-from sparkdl.models.modules.arguments import Argument, call
+from sparkdl.models.modules.arguments import Argument, call, short_name
 from sparkdl.models.modules.columns import TensorColumn
 from sparkdl.models.modules.copying import redirected
 from sparkdl.models.modules.outputs import (
@@ -44,10 +44,22 @@ class Inputs:
 
     def renamed(self, names: Sequence[str]) -> "Inputs":
         """For other columns in the same places. Those that go by name may come in any order."""
-        if self.is_by_name and sorted(names) == sorted(each.name for each in self.columns):
-            return self
-        pairs = zip(self.columns, names, strict=True)
+        ordered = self._order_by_name(names) if self.is_by_name else names
+        pairs = zip(self.columns, ordered, strict=True)
         return replace(self, columns=tuple(replace(each, name=name) for each, name in pairs))
+
+    def _order_by_name(self, names: Sequence[str]) -> list[str]:
+        """A column with an argument's name takes its place, and the others fill the rest."""
+        others = list(names)
+        placed: dict[int, str] = {}
+        for fold in (str, str.lower):
+            for place, column in enumerate(self.columns):
+                own_name = fold(short_name(column.name))
+                matches = [name for name in others if fold(short_name(name)) == own_name]
+                if len(matches) == 1 and place not in placed:
+                    placed[place] = matches[0]
+                    others.remove(matches[0])
+        return [placed.get(place) or others.pop(0) for place in range(len(self.columns))]
 
 
 @dataclass(frozen=True)

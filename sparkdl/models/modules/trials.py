@@ -1,6 +1,5 @@
 """Runs a module on a few rows before a fit, to learn how it is called and what it returns."""
 
-import copy
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -11,7 +10,7 @@ import pyarrow as pa
 import torch
 from torch import Tensor, nn
 
-from sparkdl import user_code
+from sparkdl import pickling, user_code
 from sparkdl.errors import BadRecord, SparkdlError, format_names, format_shape
 from sparkdl.logs import log
 from sparkdl.models.modules.arguments import Binding, possible_bindings
@@ -74,9 +73,8 @@ def run(
     module: nn.Module, inputs: Inputs, sample: pa.RecordBatch | None, training: bool
 ) -> Results:
     """Runs a copy, so the module's statistics and other state stay as they are."""
-    shared = {id(each): each for each in module.parameters() if not nn.parameter.is_lazy(each)}
-    with user_code.running("copying the model"):
-        duplicate = copy.deepcopy(module, shared)
+    shared = [each for each in module.parameters() if not nn.parameter.is_lazy(each)]
+    duplicate = pickling.deep_copy(module, "the model", shared)
     duplicate.train(training)
     with torch.enable_grad():
         return run_in_place(duplicate, inputs, sample)

@@ -21,9 +21,17 @@ _DEFAULT_SIZE = (224, 224)
 class OwnBackbone(ModuleBackbone):
     #: A private copy, on the CPU. Only copies of it are run.
     module: nn.Module = field(repr=False)
+    #: The submodules that the user gave in evaluation mode. Those that are frozen train in it.
+    evaluating: tuple[str, ...] = ()
 
     def build(self, batch_size: int) -> nn.Module:
         return pickling.deep_copy(self.module, "the model")
+
+    def build_for_training(self, batch_size: int) -> nn.Module:
+        module = self.build(batch_size)
+        for name, part in module.named_modules():
+            part.training = name not in self.evaluating
+        return module
 
     def with_weights_of(self, module: nn.Module) -> "OwnBackbone":
         return replace(self, module=module.eval())
@@ -34,7 +42,9 @@ def load_own_module(
 ) -> OwnBackbone:
     """`model` is a module or a factory. With `classes`, it gives that many scores."""
     # Even a factory may return a module that the user still holds.
-    module = pickling.deep_copy(make_module(model, classes), "the model").cpu().float().eval()
+    module = pickling.deep_copy(make_module(model, classes), "the model").cpu().float()
+    evaluating = tuple(name for name, part in module.named_modules() if not part.training)
+    module.eval()
     size = size or _DEFAULT_SIZE
     trial = _find_channels(module, size, _likely_channels(module, mean))
     if classes and trial.width != classes:
@@ -47,7 +57,7 @@ def load_own_module(
         std=(255.0,),
     )
     head = (trial.head,) if trial.head else ()
-    return OwnBackbone(preprocessing=preprocessing, head=head, module=module)
+    return OwnBackbone(preprocessing=preprocessing, head=head, module=module, evaluating=evaluating)
 
 
 class _Trial(NamedTuple):

@@ -288,3 +288,57 @@ def test_the_parameters_and_buffers_of_a_loss_are_part_of_what_trains():
     plan.loss().backward()
     assert trained.loss.scale.grad != 0
     assert "nothing to train" in refusal(plan.task.freeze, trained, ["0"])
+
+
+class Closing(nn.Module):
+    """It reaches its layers through a lambda, a default argument and a hook."""
+
+    def __init__(self):
+        super().__init__()
+        self.norm = nn.BatchNorm1d(1)
+        self.first = linear(2.0)
+        self.second = linear(3.0)
+        self.stem = lambda x: self.first(self.norm(x))
+        self.steps = [lambda x, layer=self.second: layer(x)]
+        self.second.register_forward_hook(lambda _, __, output: setattr(self, "seen", output))
+
+    def forward(self, x):
+        self.steps[0](self.stem(x))
+        return self.seen
+
+
+def test_the_lambdas_and_hooks_of_a_module_use_its_copy():
+    original = Closing()
+    planned = Planned(original, x=X, label=[1.0, 2.0, 3.0])
+    module = planned.task.module
+    assert module.norm.num_batches_tracked == 0
+    planned.loss().backward()
+    assert all(each.grad is not None for each in module.parameters())
+    assert all(each.grad is None for each in original.parameters())
+    assert not hasattr(original, "seen")
+
+
+def test_a_frozen_part_in_evaluation_mode_stays_so():
+    module = nn.Sequential(nn.BatchNorm1d(1).requires_grad_(False).eval(), linear(1.0))
+    planned = Planned(module, x=X, label=X)
+    assert [part.training for part in planned.task.module] == [False, True]
+
+
+@pytest.mark.parametrize(("shape", "warns"), [((3, 2), True), ((1, 2, 3), False), ((6,), False)])
+def test_labels_with_their_axes_in_another_order(shape, warns, caplog):
+    module = nn.Sequential(nn.Linear(1, 6), nn.Unflatten(1, shape))
+    Planned(module, x=X, label=np.ones((3, 2, 3)).tolist())
+    assert ("not transposed" in warnings(caplog)) == warns
+
+
+@pytest.mark.parametrize(
+    ("names", "expected"),
+    [(["b", "a"], "a b"), (["B", "row.a"], "row.a B"), (["b", "c"], "c b"), (["d", "c"], "d c")],
+)
+def test_other_columns_go_by_name_if_those_of_the_fit_did(names, expected):
+    class Difference(nn.Module):
+        def forward(self, a, b):
+            return a - b
+
+    inputs = Planned(Difference(), a=X, b=X, label=X).task.inputs
+    assert [each.name for each in inputs.renamed(names).columns] == expected.split()

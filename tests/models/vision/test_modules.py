@@ -4,11 +4,13 @@ import json
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 import pytest
 import torch
 from PIL import Image
 from torch import nn
 
+from sparkdl import Trainer
 from sparkdl.models.vision import hub_loading
 from sparkdl.models.vision.own_backbone import OwnBackbone
 from tests.models.vision.images import (
@@ -164,3 +166,12 @@ def test_a_hub_model_is_the_hubs_own_module_with_a_new_head():
     assert not torch.equal(module.classifier[1].weight, original.classifier[1].weight)
     task.freeze(module, ["*"])
     assert learning_shapes(module) == [(3, 8), (3,)]
+
+
+@pytest.mark.parametrize("training", [True, False])
+def test_a_frozen_part_trains_in_the_mode_that_it_was_given_in(training):
+    norm = nn.BatchNorm2d(3).requires_grad_(False).train(training)
+    module = nn.Sequential(norm, nn.Flatten(), nn.Linear(192, 2))
+    task = classification(load(module, classes=2, size=(8, 8)))
+    fitted = Trainer(task).fit(pa.Table.from_batches([rows_of(SMALL)]))
+    assert fitted[0].running_mean.any() == training
