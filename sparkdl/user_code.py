@@ -92,11 +92,16 @@ def running(what: str, failure: type[SparkdlError] = SparkdlError) -> Iterator[N
         raise
     except Exception as error:
         frames = traceback.extract_tb(error.__traceback__)
-        own = [each for each in frames if each.filename[0] != "<" and _is_users_file(each.filename)]
+        own = [each for each in frames if _is_users_frame(each.filename)]
         where = "".join(traceback.format_list(own[-5:])).rstrip()
         cause = str(error).removesuffix(".")
         message = f"{what} raised {type(error).__name__}: {cause}.{_hint_for(error)}\n{where}"
         raise failure(message.rstrip()) from error
+
+
+def _is_users_frame(filename: str) -> bool:
+    """cloudpickle gives one name to the files of all the code that it has carried."""
+    return filename == "<dynamic-code>" or (filename[0] != "<" and _is_users_file(filename))
 
 
 def _hint_for(error: Exception) -> str:

@@ -26,6 +26,8 @@ settings.load_profile("seeded")
 def pytest_sessionstart():
     """A shell's background jobs ignore interrupts, and several tests send one."""
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    # The tests' JVMs run too briefly to gain from an optimizing compiler or a parallel collector.
+    os.environ.setdefault("_JAVA_OPTIONS", "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC")
 
 
 def pytest_addoption(parser):

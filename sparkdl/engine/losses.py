@@ -23,17 +23,25 @@ def compute_loss(
 ) -> Loss:
     """`function` stands in for `task.loss`, as its compiled form does."""
     method = f"{type(task).__name__}.loss"
-    with user_code.running(method):
-        result = (function or task.loss)(model, batch)
+    try:
+        with user_code.running(method):
+            result = (function or task.loss)(model, batch)
+    except SparkdlError as error:
+        if isinstance(error.__cause__, KeyError) and isinstance(batch, dict):
+            hint = (
+                f"The batch has {format_names(map(str, batch))}. A label is one of inputCols too."
+            )
+            raise SparkdlError(f"{error}\n{hint}") from error.__cause__
+        raise
     parts = dict(result) if isinstance(result, Mapping) else {"loss": result}
     if "loss" not in parts:
         names = format_names(map(str, parts))
         raise SparkdlError(f'{method} returned a dict without the key "loss". It has {names}.')
     value = parts.pop("loss")
     if not (isinstance(value, Tensor) and value.numel() == 1):
+        fix = "Take the mean over the batch" if isinstance(value, Tensor) else "Leave out item()"
         raise SparkdlError(
-            f"{method} returned {_describe(value)}, but must return a tensor with one value. "
-            "Take the mean over the batch."
+            f"{method} returned {_describe(value)}, but must return a tensor with one value. {fix}."
         )
     logged: dict[str, Tensor | float] = {}
     for name, part in parts.items():
@@ -49,7 +57,25 @@ def compute_loss(
     return Loss(value.reshape(()), logged)
 
 
+def count_outside_weights(loss: Tensor, model: nn.Module) -> int:
+    """How many parameters get a gradient from `loss`, and are not the model's."""
+    own = set(map(id, model.parameters()))
+    seen: set[Any] = set()
+    waiting: list[Any] = [loss.grad_fn]
+    count = 0
+    while waiting:
+        node = waiting.pop()
+        if node is None or node in seen:
+            continue
+        seen.add(node)
+        leaf = getattr(node, "variable", None)
+        if isinstance(leaf, nn.Parameter) and id(leaf) not in own:
+            count += 1
+        waiting.extend(parent for parent, _ in node.next_functions)
+    return count
+
+
 def _describe(value: object) -> str:
     if isinstance(value, Tensor):
-        return f"a tensor of {format_shape(value.shape)}"
+        return f"a tensor of shape {format_shape(value.shape)}"
     return f"a {type(value).__name__}"

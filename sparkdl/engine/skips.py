@@ -7,6 +7,9 @@ from sparkdl.errors import SparkdlError
 from sparkdl.launch.protocol import Emit
 from sparkdl.report.events import Skipped
 
+#: If a trainer's first rows are all bad, this many of them end the run.
+_MOST_BAD_AT_START = 1000
+
 
 class SkipReporter:
     """A bad record comes up in every epoch, and is reported only the first time."""
@@ -28,3 +31,11 @@ class SkipReporter:
         if not any(counts) and any(examples):
             place, cause = next(filter(None, examples))
             raise SparkdlError(f"every {kind} row is bad. One is {place}: {cause}")
+
+    def refuse_long_series(self) -> None:
+        """Call it while no row has been good. A broken collate must not cost a whole epoch."""
+        if len(self._seen) >= _MOST_BAD_AT_START:
+            place, cause = next(iter(self._seen.items()))
+            raise SparkdlError(
+                f"a trainer's first {len(self._seen):,} rows are all bad. One is {place}: {cause}"
+            )

@@ -1,5 +1,6 @@
 """Task: what is learned. The engine does everything else."""
 
+import inspect
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -121,4 +122,21 @@ def require_task(value: object) -> Task:
         raise SparkdlError(
             f"task must be an instance of a subclass of sparkdl.Task, not a {type(value).__name__}."
         )
+    for method in ("model", "loss", "predict", "collate", "optimizer", "metrics", "evaluate"):
+        _check_signature(value, method)
     return value
+
+
+def _check_signature(task: Task, method: str) -> None:
+    name = f"{type(task).__name__}.{method}"
+    found = getattr(task, method)
+    if isinstance(found, nn.Module) or not callable(found):
+        raise SparkdlError(
+            f"{name} is a {type(found).__name__}, which hides the task's method of that name. "
+            "Give the attribute another name."
+        )
+    arguments = list(inspect.signature(getattr(Task, method)).parameters)
+    try:
+        inspect.signature(found).bind(*arguments[1:])
+    except TypeError:
+        raise SparkdlError(f"{name} must take the arguments ({', '.join(arguments)}).") from None

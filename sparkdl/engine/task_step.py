@@ -14,7 +14,7 @@ from sparkdl.engine.compiling import compile_loss
 from sparkdl.engine.flat import ModuleBuffers, ModuleServerOptimizer
 from sparkdl.engine.job import TaskJob
 from sparkdl.engine.loader import LoadedBatch, StepLoader, load_training
-from sparkdl.engine.losses import compute_loss
+from sparkdl.engine.losses import compute_loss, count_outside_weights
 from sparkdl.engine.metrics import Mean
 from sparkdl.engine.optimization import Optimization
 from sparkdl.engine.seeds import mix_seed, seed_host_generators
@@ -24,12 +24,14 @@ from sparkdl.engine.strategies.base import Strategy
 from sparkdl.engine.strategies.data_parallel import DataParallel, OneProcess
 from sparkdl.engine.strategies.sync import Sync
 from sparkdl.engine.world import World
-from sparkdl.errors import SparkdlError
+from sparkdl.errors import SparkdlError, format_count
 from sparkdl.launch.protocol import Emit
 from sparkdl.pickling import deep_copy
 from sparkdl.report.events import Note
 
-DIVERGENCE_ADVICE = "Lower learningRate, set clipGradNorm, or check the data's scale and values."
+DIVERGENCE_ADVICE = (
+    "Check the data for NaN and for its scale. Lower learningRate, or set clipGradNorm."
+)
 
 
 class TaskStep(TrainStep):
@@ -58,6 +60,7 @@ class TaskStep(TrainStep):
         #: The rows that it has trained on.
         self.rows = 0
         self._frozen = frozen
+        self._emit = emit
         self._has_checked_gradients = False
         self._untrained = {
             name: each for name, each in model.named_parameters() if not each.requires_grad
@@ -96,6 +99,8 @@ class TaskStep(TrainStep):
         self.position += 1
         for batch in batches:
             self.skips(batch.skipped)
+        if not self.rows and not any(batch.rows for batch in batches):
+            self.skips.refuse_long_series()
         self.world.heartbeat.tick()
         self.clock.lap("data")
         return [batch for batch in batches if batch.rows]
@@ -109,6 +114,8 @@ class TaskStep(TrainStep):
             loss = compute_loss(self.job.task, self.model, values, self._compiled_loss)
         if not loss.value.requires_grad:
             raise self._no_gradient()
+        if self.batches == 0 and self.world.rank == 0:
+            self._warn_of_outside_weights(loss.value)
         for name, value in loss.logged.items():
             self._logged.setdefault(name, Mean()).update(value, batch.rows)
         self.batches += 1
@@ -212,6 +219,15 @@ class TaskStep(TrainStep):
     def _seed(self, seed: int) -> None:
         self.world.accelerator.seed(seed)
         seed_host_generators(seed)
+
+    def _warn_of_outside_weights(self, loss: Tensor) -> None:
+        if count := count_outside_weights(loss, self.model):
+            text = (
+                f"Warning: the loss uses {format_count(count, 'parameter')} outside the model, "
+                "where nothing learns or is saved. Make such layers part of the module that "
+                "model() returns, and call them through it. If they should not learn, freeze them."
+            )
+            self._emit(Note(text))
 
     def _refuse_unused_model(self) -> None:
         """A loss that calls another module than its argument would train nothing."""

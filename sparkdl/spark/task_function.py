@@ -10,10 +10,10 @@ from pyspark import TaskContext
 
 from sparkdl import user_code
 from sparkdl.engine.accelerator import Accelerator
-from sparkdl.engine.batches import bad_row_error, describe_row
+from sparkdl.engine.batches import describe_row
 from sparkdl.engine.devices import DeviceRequest
 from sparkdl.engine.prediction import Predictions, TaskPredictor
-from sparkdl.errors import SparkdlError
+from sparkdl.errors import BadRecord, SparkdlError
 from sparkdl.report.skips import SkipLog
 from sparkdl.spark.python_workers import load_once, task_device
 
@@ -92,7 +92,11 @@ class TaskFunction:
         for place, cause in predictions.errors.items():
             row = describe_row(predictions.rows, place)
             if self.on_bad_record == "fail":
-                raise bad_row_error(row, cause)
+                raise BadRecord(
+                    f"{row}: {cause}\nIf the model does not read a column, such as a label, drop "
+                    'that before transform. To leave out such rows, set onBadRecord="skip", or '
+                    '"keep" to give them null outputs.'
+                )
             skips.add({f"{row}, number {start + place + 1:,} of its partition": cause})
 
 

@@ -299,6 +299,26 @@ def test_a_collate_that_fails_on_every_row_is_not_skipped_in_silence():
     message = refusal(fit, Broken(), onBadRecord="skip")
     assert "every training row is bad" in message
     assert "Broken.collate raised KeyError" in message
+    message = refusal(fit, Broken(), make_table(5000), onBadRecord="skip", batchSize=500)
+    assert "first 1,000 rows are all bad" in message
+
+
+def test_weights_outside_the_model_are_warned_of(capsys):
+    task = with_method("loss", lambda self, model, batch: self.head(model(batch["x"])).mean())
+    task.head = nn.Linear(1, 1)
+    fit(task)
+    assert "uses 2 parameters outside the model" in capsys.readouterr().err
+    task.head.requires_grad_(False)
+    fit(task)
+    assert "outside the model" not in capsys.readouterr().err
+
+
+def test_an_error_in_code_that_was_sent_shows_its_function_and_line():
+    def loss(self, model, batch):
+        return 1 / 0
+
+    task = with_method("loss", pickle.loads(cloudpickle.dumps(loss)))
+    assert f"line {loss.__code__.co_firstlineno + 1}, in loss" in refusal(fit, task)
 
 
 def test_progress_tensorboard_and_the_report_have_what_the_loss_logs(capsys):
@@ -348,11 +368,14 @@ OUTSIDE = nn.Parameter(torch.ones(1))
         (Regression, {}, "Give Regression()"),
         (Task(), {}, "Task needs a method loss(self, model, batch)"),
         (with_method("model", lambda self: None), {}, "Mine.model returned a NoneType"),
-        (with_method("loss", lambda _, model, b: model(b["x"])), {}, "a tensor of 32 x 1"),
+        (with_method("loss", lambda _, model, b: model(b["x"])), {}, "a tensor of shape 32 x 1"),
         (with_method("loss", lambda *_: {"total": 1}), {}, 'without the key "loss". It has total'),
         (with_method("loss", lambda *_: torch.ones(())), {}, "has no gradient"),
         (with_method("loss", lambda *_: OUTSIDE.sum()), {}, "no gradient for the model"),
-        (with_method("loss", lambda _, m, b: b["z"]), {}, "Mine.loss raised KeyError: 'z'"),
+        (with_method("loss", lambda _, m, b: b["z"]), {}, "The batch has id, x, y, held."),
+        (with_method("loss", lambda _, m, b: m(b["x"]).sum().item()), {}, "Leave out item()"),
+        (with_method("collate", lambda self, rows: 1), {}, "arguments (self, rows, training)"),
+        (with_method("model", nn.Linear(1, 1)), {}, "hides the task's method"),
         (with_method("loss", lambda _, m, b: m(b["x"]).sum() / 0), {}, "Lower learningRate"),
         (with_method("optimizer", lambda *_: "adam"), {}, "returned a str, but must"),
         (with_method("optimizer", lambda *_: torch.optim.SGD([OUTSIDE])), {}, "not the model's"),
