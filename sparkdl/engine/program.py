@@ -3,6 +3,7 @@
 import pickle
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from importlib import import_module
 
 from torch import nn
 
@@ -24,6 +25,7 @@ from sparkdl.engine.unsaved_state import UnsavedState
 from sparkdl.engine.validation import TaskValidator
 from sparkdl.engine.world import World
 from sparkdl.errors import SparkdlError
+from sparkdl.launch.allocator import importing
 from sparkdl.launch.program import Worker
 from sparkdl.launch.protocol import Emit, Saved
 from sparkdl.report.events import Note, Validation
@@ -44,7 +46,9 @@ class TaskProgram:
     checkpoint: Saved | None
 
     def run(self, worker: Worker) -> bool:
-        with user_code.running("loading the task"):
+        with importing(), user_code.running("loading the task"):
+            # torch.optim would import this at its first use.
+            import_module("torch._dynamo")
             job: TaskJob = pickle.loads(self.pickled_job)
         if isinstance(job.task, BuiltInTask):
             job.task.set_rank(worker.rank, worker.size)

@@ -1,8 +1,11 @@
-"""Tunes glibc's allocator for a loop that frees and allocates the same large buffers."""
+"""Tunes how a trainer's process manages its memory."""
 
 import ctypes
+import gc
 import os
 import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 _M_TRIM_THRESHOLD = -1
 _M_MMAP_THRESHOLD = -3
@@ -26,6 +29,21 @@ def keep_freed_memory() -> None:
     # Older versions refuse a threshold above 32 MiB.
     if mallopt(_M_MMAP_THRESHOLD, 512 << 20) or mallopt(_M_MMAP_THRESHOLD, 32 << 20):
         mallopt(_M_TRIM_THRESHOLD, 1 << 30)
+
+
+@contextmanager
+def importing() -> Iterator[None]:
+    """Python's collector pauses inside, and afterwards passes over all that exists.
+
+    Importing torch makes a million objects that live on, and searching them for garbage again and
+    again takes a large part of a trainer's start.
+    """
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def _is_tuned() -> bool:

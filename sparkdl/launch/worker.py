@@ -1,6 +1,7 @@
 """A trainer's process: `python -m sparkdl.launch.worker FD RANK`.
 
 Its slot writes a WorkerSpec and the program to the socket FD, and then relays all messages to and
+from sparkdl.launch.allocator import importing
 from the driver. The process never ends of its own accord: if it did, its peers would fail too,
 and hide the first cause.
 """
@@ -41,7 +42,8 @@ def main(descriptor: int, rank: int) -> None:
 def _load_program(slot: Connection, link: Link) -> Program:
     pickled = slot.recv_bytes()
     link.listen()
-    program: Program = pickle.loads(pickled)
+    with importing():
+        program: Program = pickle.loads(pickled)
     return program
 
 
