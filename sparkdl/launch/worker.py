@@ -1,7 +1,6 @@
 """A trainer's process: `python -m sparkdl.launch.worker FD RANK`.
 
 Its slot writes a WorkerSpec and the program to the socket FD, and then relays all messages to and
-from sparkdl.launch.allocator import importing
 from the driver. The process never ends of its own accord: if it did, its peers would fail too,
 and hide the first cause.
 """
@@ -14,6 +13,7 @@ import threading
 import time
 from multiprocessing.connection import Connection
 
+from sparkdl.launch.allocator import importing
 from sparkdl.launch.failures import error_report
 from sparkdl.launch.program import Link, Program, Worker, WorkerSpec
 from sparkdl.launch.protocol import Done
