@@ -12,12 +12,16 @@ from pyspark.sql import functions as F
 
 from sparkdl.config.settings import choice
 from sparkdl.config.training import TrainingOptions, at_least_zero
+from sparkdl.data.order import Blocks
+from sparkdl.data.records import Dataset
+from sparkdl.data.summary import summarize
 from sparkdl.engine.bundle import TaskBundle
 from sparkdl.errors import SettingError, SparkdlError
+from sparkdl.logs import log
 from sparkdl.ml.columns import require_frame
 from sparkdl.ml.fitted import Fitted
 from sparkdl.ml.fitting import fit_task, training_rows
-from sparkdl.ml.image_columns import check_label_type, find_classes, image_columns
+from sparkdl.ml.image_columns import check_label_type, find_classes, find_images, image_columns
 from sparkdl.ml.image_review import review_classifier
 from sparkdl.ml.images import HasImageModel, ReadsImages
 from sparkdl.ml.params import Stage, Supervised, param
@@ -142,6 +146,7 @@ class ImageClassifier(
         columns = image_columns(dataset, self._get("inputCol")) | {LABEL: label}
         with training_rows(self, dataset, columns, incidental=[ID]) as rows:
             start = self._starting_model(rows)
+            self._announce_data(dataset, rows, start)
             task = self._task(start)
             fit = fit_task(self, task, rows, partial(self._review, task, rows), start.classes)
         trained = start.backbone.with_weights_of(fit.bundle.build())
@@ -155,6 +160,17 @@ class ImageClassifier(
         if options.monitor == "accuracy" and not options.monitorMode:
             return replace(options, monitorMode="max")
         return options
+
+    def _announce_data(self, frame: DataFrame, rows: EvaluatedFrame, start: ImageModel) -> None:
+        """Without inputCol, the column of images has been chosen by its name."""
+        images = find_images(frame.schema, self._get("inputCol")).name
+        described = Dataset(
+            name="the DataFrame",
+            blocks=Blocks.sized_for(rows.train_count, 1),
+            classes=start.classes,
+            column_summary=f'images in "{images}", labels in "{self._get("labelCol")}"',
+        )
+        log.info("%s", summarize("Training data", described, start.class_count))
 
     def _starting_model(self, rows: EvaluatedFrame) -> ImageModel:
         count, classes = find_classes(rows.frame, self._get("labelCol"))

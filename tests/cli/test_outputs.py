@@ -81,6 +81,7 @@ def test_features_never_replace_a_part_of_their_source(run, source, output):
 
 
 @pytest.mark.usefixtures("_on_spark")
+@pytest.mark.slow
 def test_an_output_beside_the_source_is_written_and_replaced(run):
     write_rows("rows/day1")
     read_from("rows/day*")
@@ -89,6 +90,7 @@ def test_an_output_beside_the_source_is_written_and_replaced(run):
 
 
 @pytest.mark.usefixtures("_on_spark")
+@pytest.mark.slow
 def test_the_tools_read_patterns_of_tables(run):
     for name in ("day1", "day2", "other"):
         write_rows(f"rows/{name}")

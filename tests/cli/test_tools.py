@@ -31,6 +31,7 @@ def stored(path):
 
 
 @pytest.mark.usefixtures("_on_spark")
+@pytest.mark.slow
 def test_records_survive_a_trip_through_every_format(run):
     write_folders()
     run("convert -imageRoot photos -output viewfs://test/d/trip -outputFormat parquet -mean mean")
@@ -46,6 +47,7 @@ def test_records_survive_a_trip_through_every_format(run):
 
 
 @pytest.mark.usefixtures("_on_spark")
+@pytest.mark.slow
 def test_shuffling_resizing_and_failures(run):
     write_folders()
     Path("photos/cat/broken.jpg").write_text("junk")

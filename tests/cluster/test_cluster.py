@@ -20,7 +20,7 @@ from tests.support import (
     write_project,
 )
 
-pytestmark = pytest.mark.spark
+pytestmark = [pytest.mark.spark, pytest.mark.slow]
 #: This is another folder in each process.
 PRIVATE = "/proc/self/cwd"
 AUGMENTED = "scale: 0.01 mean_value: 100 crop_size: 7 mirror: true"
@@ -113,7 +113,6 @@ def test_every_path_on_a_hadoop_file_system(cluster, unbroken):
     assert pq.read_table(cluster.folder / "project/out").num_rows == 29
 
 
-@pytest.mark.slow
 def test_fewer_executors_keep_the_global_batch(cluster, unbroken, request):
     # The executor stays withheld for as long as this driver lives.
     request.addfinalizer(cluster.end_driver)

@@ -16,6 +16,7 @@ from sparkdl.report.history import History
 HISTORY = {
     "rows": [{"iteration": 1, "loss": float("nan"), "validation": {"loss": [0.5]}, "epoch": 1}],
     "trainers": [{"rank": 0, "host": "a", "batches": 1, "seconds": {"compute": 1.0}}],
+    "best": None,
 }
 
 

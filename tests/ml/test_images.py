@@ -60,6 +60,7 @@ def rows(spark):
     return spark.createDataFrame(values, SCHEMA).coalesce(2)
 
 
+@pytest.mark.slow
 def test_a_pipeline_fits_and_gives_the_same_in_a_new_process_over_connect(rows):
     class Local(nn.Sequential):
         def __init__(self):
@@ -102,6 +103,7 @@ def test_a_pipeline_fits_and_gives_the_same_in_a_new_process_over_connect(rows):
     assert again == [[row.predictedLabel, *row.probability, *row.features] for row in found]
 
 
+@pytest.mark.slow
 def test_a_prototxt_gets_a_new_head_stops_early_and_keeps_what_is_frozen(rows, capsys):
     write_project()
     make_solver(modelPath="m").solve()
@@ -139,6 +141,7 @@ def test_a_prototxt_gets_a_new_head_stops_early_and_keeps_what_is_frozen(rows, c
         np.testing.assert_allclose([row.features for row in found], expected, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_hub_model_matches_transformers_and_is_fine_tuned(rows):
     import transformers
     from PIL import Image
@@ -242,6 +245,7 @@ def test_odd_columns_validation_the_report_and_checkpoints(rows):
     torch.testing.assert_close(again.module.state_dict(), model.module.state_dict())
 
 
+@pytest.mark.slow
 def test_every_kind_of_image_column_gives_the_same_pixels(spark):
     # The file is as long as its pixels would be.
     pixels = np.tile(np.uint8([10, 20, 30]), (8, 8, 1))

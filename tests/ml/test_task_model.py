@@ -158,6 +158,7 @@ def test_a_worker_loads_the_model_once_and_sees_only_the_input_columns(spark):
     assert len(loads) == len({load.split()[0] for load in loads}) < 12
 
 
+@pytest.mark.slow
 def test_wide_outputs_do_not_pile_up_in_a_worker(spark):
     def wide(batch):
         count = len(batch["id"])

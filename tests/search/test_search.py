@@ -33,6 +33,7 @@ def rows():
         return list(csv.DictReader(file))
 
 
+@pytest.mark.slow
 def test_a_killed_search_resumes_and_ends_with_a_model_that_is_ready(spark):
     write_project()
     Path("search.toml").write_bytes(SPEC.replace("\n", "\r\n").encode("utf-8-sig"))

@@ -56,6 +56,7 @@ def test_a_fit_takes_nested_labels(frame, capsys):
     assert 'records: 5 columns: images in "img", labels in "meta.fine.label"' in shown
 
 
+@pytest.mark.slow
 def test_a_job_reads_such_parquet_with_a_label_column(spark, frame, capsys):
     write_project()
     make_solver(modelPath="m").solve()

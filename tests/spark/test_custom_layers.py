@@ -4,6 +4,7 @@ from pathlib import Path
 
 import h5py
 import numpy as np
+import pytest
 import torch
 
 from sparkdl import CaffeOnSpark, Config, DataSource, register_layer
@@ -72,6 +73,7 @@ def test_users_layers_run_on_executors_that_cannot_import_them(spark, capsys):
     assert written_labels() == labels.tolist()
 
 
+@pytest.mark.slow
 def test_a_python_data_layer_trains_and_tests(spark):
     shutil.copy(FIXTURES / "pycaffe_layers.py", "counting.py")
     net = """layer { name: "data" type: "Python" top: "x" top: "y"

@@ -51,6 +51,7 @@ def test_java_reads_our_keys_and_we_read_its(spark):
     assert stream.readObject().toString() == "(é\U0001f408,1,3,3,900,false)"
 
 
+@pytest.mark.slow
 def test_every_form_of_the_same_images_gives_the_same_features(spark):
     write_lmdb("db", 24)
     write_project()
@@ -139,6 +140,7 @@ def test_uneven_partitions_train_and_validate_as_an_lmdb_does(spark):
     assert stored_rdds(spark) <= before
 
 
+@pytest.mark.slow
 def test_a_row_that_fills_a_validation_batch_counts_once(spark):
     phases = ("include { phase: TRAIN }", "include { phase: TEST }")
     layers = "".join(memory_layer(batch=8, extra=each) for each in phases)
@@ -151,6 +153,7 @@ def test_a_row_that_fills_a_validation_batch_counts_once(spark):
     assert found.loss == pytest.approx(driver.test(testing)["loss"], rel=1e-4)
 
 
+@pytest.mark.slow
 def test_a_file_as_long_as_the_pixels_is_still_a_file(spark):
     file = png(np.full((3, 8, 8), 7, np.uint8)).ljust(3 * 8 * 8, b"\0")
     write_project(memory_layer(), records=0)

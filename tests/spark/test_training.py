@@ -77,6 +77,7 @@ def test_resuming_through_hadoop_equals_an_unbroken_run(spark):
     assert storage.read(f"{remote}/m") == unbroken
 
 
+@pytest.mark.slow
 def test_fewer_records_than_trainers(spark):
     write_project(data_layer(batch=6), records=2)
     alone = make_solver()
@@ -97,6 +98,7 @@ def test_a_trainers_error_arrives_with_its_rank(spark):
     assert not Path("m").exists()
 
 
+@pytest.mark.slow
 def test_a_nan_loss_leaves_the_earlier_model_and_snapshots(spark):
     values = images_and_labels(32)[0].astype(np.float32)
     values[22] = np.nan
@@ -169,6 +171,7 @@ def test_asp_on_one_trainer_equals_solver(spark):
     assert_same_weights("m", alone.net)
 
 
+@pytest.mark.slow
 def test_a_parameter_server_recovers_from_a_killed_trainer(spark, capsys):
     write_project(max_iter=600, snapshot=100, base_lr=0.005, weight_decay=0)
     once("*.solverstate", lambda: trainer_processes()[1].kill())
@@ -178,6 +181,7 @@ def test_a_parameter_server_recovers_from_a_killed_trainer(spark, capsys):
     assert [each["rank"] for each in driver.history.trainers] == [0, 1]
 
 
+@pytest.mark.slow
 def test_weighting_counts_each_record_of_uneven_shards_alike(spark):
     write_project(data_layer(batch=3), records=3)
     (alone := make_solver()).solve()

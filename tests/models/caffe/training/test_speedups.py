@@ -170,7 +170,7 @@ def test_batches_that_are_uploaded_ahead_keep_their_order(monkeypatch):
     monkeypatch.setattr(torch.cuda, "current_stream", Mock())
     monkeypatch.setattr(torch.Tensor, "record_stream", Mock())
     monkeypatch.setattr(
-        stream, "DeviceLoader", lambda *args: loading.DeviceLoader(*args[:-1], True)
+        stream, "DeviceLoader", lambda *args, order, **_: loading.DeviceLoader(*args, order, True)
     )
     assert_same_weights(trained().net, expected)
     assert side.synchronize.call_count >= 8
