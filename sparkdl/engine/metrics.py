@@ -15,9 +15,8 @@ from sparkdl.errors import SparkdlError
 
 @dataclass
 class Mean:
-    """A weighted mean. sparkdl's own tasks use it, which spares them the import of torchmetrics."""
+    """A weighted mean of a loss, or of a value that it logs."""
 
-    higher_is_better: bool | None = None
     total: Tensor | float = 0.0
     weight: Tensor | float = 0.0
 
@@ -44,8 +43,7 @@ def create_metrics(task: Task) -> dict[str, Any]:
     for name, metric in metrics.items():
         if name == "loss":
             raise SparkdlError(f'{method} has a metric called "loss", which is taken. Rename it.')
-        if isinstance(metric, Mean):
-            continue
+        # Imported here, since it takes seconds and many tasks have no metrics.
         import torchmetrics
 
         if not isinstance(metric, torchmetrics.Metric | torchmetrics.MetricCollection):
@@ -58,16 +56,8 @@ def create_metrics(task: Task) -> dict[str, Any]:
     return metrics
 
 
-def move_metrics(metrics: Mapping[str, Any], device: torch.device) -> None:
-    for metric in metrics.values():
-        if not isinstance(metric, Mean):
-            metric.to(device)
-
-
 def state_of(metric: Any) -> Any:
     """What one trainer has gathered, on the CPU. A part that was never updated has None."""
-    if isinstance(metric, Mean):
-        return float(metric.total), float(metric.weight)
     states = [part.metric_state if part.update_called else None for part in _parts(metric)]
     return tree_map_only(Tensor, Tensor.cpu, states)
 
@@ -77,10 +67,6 @@ def merge_states(metric: Any, states: Sequence[Any]) -> None:
 
     torchmetrics' own exchange hangs or fails where a trainer has had no batch.
     """
-    if isinstance(metric, Mean):
-        metric.total = sum(total for total, _ in states)
-        metric.weight = sum(weight for _, weight in states)
-        return
     for part, states_of_part in zip(_parts(metric), zip(*states, strict=True), strict=True):
         updated = [state for state in states_of_part if state is not None]
         part._to_sync = False

@@ -19,7 +19,6 @@ from sparkdl.engine.metrics import (
     Mean,
     create_metrics,
     merge_states,
-    move_metrics,
     scores_of,
     state_of,
 )
@@ -46,7 +45,8 @@ class TaskValidator:
         """The loss, what it logs, and the metrics. Every rank calls this, and gets the same."""
         self._model.eval()
         metrics = create_metrics(self._job.task)
-        move_metrics(metrics, self._world.device)
+        for metric in metrics.values():
+            metric.to(self._world.device)
         means: dict[str, Mean] = defaultdict(Mean)
         rows = 0
         with closing(load_validation(self._job, self._shards)) as loader:
@@ -72,12 +72,14 @@ class TaskValidator:
             task.evaluate(self._model, values, metrics)
 
     def _merge(self, means: Mapping[str, Mean], metrics: Mapping[str, Any]) -> Scores:
-        own_means = {name: state_of(mean) for name, mean in means.items()}
+        own_means = {
+            name: Mean(float(mean.total), float(mean.weight)) for name, mean in means.items()
+        }
         all_means = self._world.gather(own_means)
         scores: Scores = {}
         for name in dict.fromkeys(name for each in all_means for name in each):
-            mean = Mean()
-            merge_states(mean, [each[name] for each in all_means if name in each])
+            parts = [each[name] for each in all_means if name in each]
+            mean = Mean(sum(part.total for part in parts), sum(part.weight for part in parts))
             scores[name] = [mean.compute()]
         for name, metric in metrics.items():
             if name in scores:
