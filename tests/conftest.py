@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
+from sparkdl.engine.seeds import seed_host_generators
 from sparkdl.logs import warn_once
 from tests.support import trainer_processes
 
@@ -47,6 +48,12 @@ def pytest_collection_modifyitems(config, items):
         slow = [item for item in items if item.get_closest_marker("slow")]
         items[:] = [item for item in items if not item.get_closest_marker("slow")]
         config.hook.pytest_deselected(items=slow)
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    """A module's starting weights must not depend on the tests that its worker has run before."""
+    seed_host_generators(0)
 
 
 @pytest.fixture(autouse=True)

@@ -137,7 +137,8 @@ STRATEGIES = [
     {"syncFrequency": "EPOCH", "compression": "powersgd"},
     *({"compression": each} for each in ("fp16", "bf16", "powersgd")),
     *({"updateType": each} for each in ("ASP", "SSP", "SBP")),
-    {"updateType": "ASP", "optimizer": "sgd", "compression": "bf16"},
+    # At the others' rate, stale gradients make SGD swing, so its last score is a matter of luck.
+    {"updateType": "ASP", "optimizer": "sgd", "compression": "bf16", "learningRate": 0.005},
     {"updateType": "SSP", "staleness": 0, "syncFrequency": "EPOCH", "modelAvg": True},
 ]
 

@@ -39,7 +39,7 @@ def test_names_ids_outputs_bad_rows_and_saving(spark):
             self.scale = nn.Parameter(torch.ones(()))
 
         def forward(self, outputs, labels):
-            return self.classes(outputs["scores"] * self.scale, labels)
+            return self.classes(outputs["scores"] * self.scale.abs(), labels)
 
     rows = [(1.0, ([at % 5, 4],), FIRST_ID + at, float((at + 1) % 3)) for at in range(30)]
     rows[0] = (1.0, ([1, 2, 3],), FIRST_ID, 1.0)
