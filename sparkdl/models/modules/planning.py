@@ -76,6 +76,7 @@ def plan_fit(
     kind = _kind(objective, predicting, family, task)
     check_labels(objective, training, labels, is_classifier=kind != VALUES)
     outputs = _outputs(objective, predicting, kind)
+    _warn_of_doubtful_class_axis(outputs, objective.label, family)
     if task == AUTO:
         _announce_kind(kind, objective, family)
     _announce_further_outputs(outputs, predicting, training)
@@ -164,6 +165,18 @@ def _warn_of_reshaped_labels(label: TensorColumn) -> None:
             label.name,
             format_shape(label.shape),
             format_shape(label.tensor_shape),
+        )
+
+
+def _warn_of_doubtful_class_axis(outputs: Outputs, label: TensorColumn, family: Family) -> None:
+    """torch's own losses have the classes first, but the user's may have them last."""
+    fits_last_axis_too = outputs.class_axis == 1 and outputs.shape[:-1] == label.shape
+    if fits_last_axis_too and family is Family.UNKNOWN:
+        log.warning(
+            "The model's output for a row is %s, so the classes could be its first axis or its "
+            "last. The prediction takes the first, as torch's losses do. If they are the last, "
+            "transpose the output.",
+            format_shape(outputs.shape),
         )
 
 

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from sparkdl.arrays import Shape
 from sparkdl.errors import SparkdlError, format_shape
+from sparkdl.logs import warn_once
 from sparkdl.models.vision.preprocessing import Preprocessing
 
 
@@ -76,6 +77,13 @@ class Readout:
     #: Whether the model takes batches of `batch_size` only, as one with a written shape does.
     needs_full_batches: bool = False
 
+    def __post_init__(self) -> None:
+        if self.batch_axis is None:
+            warn_once(
+                f"{_subject(self.layer)} gives one output for a whole batch, so all the images of "
+                "a batch get the same values. Choose a layer with an entry for each image."
+            )
+
     @staticmethod
     def compare(layer: str | None, batch_size: int, shapes: dict[int, Shape]) -> "Readout":
         """`shapes` has the output's shape for each of two numbers of images."""
@@ -122,9 +130,12 @@ class Readout:
         return output.reshape(len(images), self.width)[:count]
 
 
+def _subject(layer: str | None) -> str:
+    return f'the layer "{layer}"' if layer else "the model"
+
+
 def _inseparable(layer: str | None, shape: Shape, count: int) -> SparkdlError:
-    subject = f'the layer "{layer}"' if layer else "the model"
     return SparkdlError(
-        f"{subject} gives {format_shape(shape)} for {count} images, so its values cannot be told "
-        "apart by image. Choose a layer with the same number of values for each image."
+        f"{_subject(layer)} gives {format_shape(shape)} for {count} images, so its values cannot "
+        "be told apart by image. Choose a layer with the same number of values for each image."
     )

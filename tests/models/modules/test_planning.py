@@ -331,6 +331,17 @@ def test_labels_with_their_axes_in_another_order(shape, warns, caplog):
     assert ("not transposed" in warnings(caplog)) == warns
 
 
+@pytest.mark.parametrize(("classes", "warns"), [(2, True), (3, False)])
+def test_a_class_axis_that_the_shapes_do_not_settle_is_announced(classes, warns, caplog):
+    def loss(scores, labels):
+        return F.cross_entropy(scores.transpose(1, 2), labels)
+
+    module = nn.Sequential(nn.Linear(1, 2 * classes), nn.Unflatten(1, (2, classes)))
+    planned = Planned(module, loss, task="classification", x=X, label=[[0, 1]] * 3)
+    assert planned.task.outputs.class_axis == (1 if warns else 2)
+    assert ("first axis or its last" in warnings(caplog)) == warns
+
+
 @pytest.mark.parametrize(
     ("names", "expected"),
     [(["b", "a"], "a b"), (["B", "row.a"], "row.a B"), (["b", "c"], "c b"), (["d", "c"], "d c")],

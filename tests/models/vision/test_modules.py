@@ -93,6 +93,14 @@ def test_each_image_gets_its_own_values_whichever_axis_the_batch_is():
     assert "told apart by image" in refusal(outputs, load(nn.Flatten(0), size=(8, 8)))
 
 
+def test_one_output_for_a_whole_batch_is_announced(caplog):
+    outputs(load(Sequence(), size=(8, 8)), SMALL)
+    assert "whole batch" not in caplog.text
+    pooled = nn.Sequential(nn.Flatten(0), nn.Unflatten(0, (1, -1)), nn.AdaptiveAvgPool1d(2))
+    outputs(load(pooled, size=(8, 8)), SMALL)
+    assert "the model gives one output for a whole batch" in caplog.text
+
+
 def test_a_module_without_convolutions_may_be_for_grey_images():
     grey = nn.Sequential(nn.Flatten(), nn.Linear(64, 3))
     assert load(grey, size=(8, 8)).preprocessing.shape == (1, 8, 8)
