@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from sparkdl import user_code
 from sparkdl.errors import SparkdlError
-from sparkdl.storage.files import display
+from sparkdl.storage.paths import display
 from sparkdl.storage.stages import PYTHON_VERSION, SavedStage
 
 T = TypeVar("T")

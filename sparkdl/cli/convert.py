@@ -13,7 +13,8 @@ from sparkdl.config.settings import Setting, boolean, choice, image_size, text, 
 from sparkdl.data.sources.origin import Origin
 from sparkdl.errors import SettingError, SparkdlError, format_count
 from sparkdl.logs import log
-from sparkdl.storage.files import Storage, absolute, display
+from sparkdl.storage.files import Storage
+from sparkdl.storage.paths import absolute, display
 from sparkdl.storage.protection import ReadPaths, prepare_output_file
 
 if TYPE_CHECKING:

@@ -20,7 +20,8 @@ from sparkdl.models.caffe.formats.datum import image_records
 from sparkdl.models.caffe.formats.lmdb_file import write_database
 from sparkdl.spark.startup import command_session
 from sparkdl.storage.drafts import drafting
-from sparkdl.storage.files import Storage, absolute, display, local_path
+from sparkdl.storage.files import Storage
+from sparkdl.storage.paths import absolute, display, local_path
 
 _CREDIT = "FASHION-MNIST.txt"
 _MAIN = '''\

@@ -9,7 +9,8 @@ from sparkdl.cli.stages import open_fitted_stage, stage_as_net
 from sparkdl.config.settings import Setting, boolean, choice, names, positive, text
 from sparkdl.errors import SettingError, SparkdlError, format_names
 from sparkdl.logs import log
-from sparkdl.storage.files import Storage, display, local_path
+from sparkdl.storage.files import Storage
+from sparkdl.storage.paths import display, local_path
 from sparkdl.storage.protection import ReadPaths, prepare_output_file
 
 if TYPE_CHECKING:

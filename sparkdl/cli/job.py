@@ -15,7 +15,7 @@ from sparkdl.spark.frames import Frames
 from sparkdl.spark.inference import Inference, feature_schema
 from sparkdl.spark.outputs import OutputFolder
 from sparkdl.spark.sources import Source
-from sparkdl.storage.files import display
+from sparkdl.storage.paths import display
 from sparkdl.storage.protection import prepare_output_file
 
 if TYPE_CHECKING:

@@ -16,7 +16,8 @@ from sparkdl.config import Config
 from sparkdl.config.settings import Setting, boolean, choice, image_size, number, positive, text
 from sparkdl.errors import SettingError, SparkdlError, format_count
 from sparkdl.logs import log
-from sparkdl.storage.files import Storage, display, local_path
+from sparkdl.storage.files import Storage
+from sparkdl.storage.paths import display, local_path
 from sparkdl.storage.protection import ReadPaths, prepare_output_file
 from sparkdl.storage.stages import SavedStage
 

@@ -10,7 +10,8 @@ from sparkdl.config.settings import Setting, positive, text
 from sparkdl.config.storage import storage_of_config
 from sparkdl.errors import SettingError
 from sparkdl.search.specs import checked, parse_spec, require_packages
-from sparkdl.storage.files import Storage, display
+from sparkdl.storage.files import Storage
+from sparkdl.storage.paths import display
 
 _HELP = """\
 sparkdl search -conf solver.prototxt -spec search.toml -output DIR [FLAG ...]

@@ -4,7 +4,8 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from sparkdl.errors import SparkdlError, format_names
-from sparkdl.storage.files import Storage, absolute, display
+from sparkdl.storage.files import Storage
+from sparkdl.storage.paths import absolute, display
 from sparkdl.storage.stages import SavedStage
 
 if TYPE_CHECKING:

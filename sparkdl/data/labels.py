@@ -5,8 +5,9 @@ import unicodedata
 from collections.abc import Iterable, Sequence
 
 from sparkdl.errors import SparkdlError
-from sparkdl.storage.files import Storage, display
+from sparkdl.storage.files import Storage
 from sparkdl.storage.impostors import refuse_impostor
+from sparkdl.storage.paths import display
 from sparkdl.storage.text import decode_text
 
 #: The names of the classes 0, 1, 2 and so on.

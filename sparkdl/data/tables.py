@@ -14,7 +14,8 @@ from sparkdl.arrays import Array
 from sparkdl.data.order import permutation
 from sparkdl.data.shards import CHUNK_BYTES, Shard, shard_path, shard_sizes, write_batches
 from sparkdl.errors import SparkdlError, first_line, suggest_or_list
-from sparkdl.storage.files import Storage, display
+from sparkdl.storage.files import Storage
+from sparkdl.storage.paths import display
 
 
 @dataclass(frozen=True)

@@ -11,11 +11,9 @@ from sparkdl import pickling, user_code
 from sparkdl.config import Config, given_settings
 from sparkdl.config.storage import storage_of_config
 from sparkdl.config.training import TrainingOptions
-from sparkdl.engine.accelerator import Accelerator
 from sparkdl.engine.bundle import TaskBundle
 from sparkdl.engine.checkpoint.store import TaskCheckpointStore
 from sparkdl.engine.coordinator import Coordinator
-from sparkdl.engine.devices import local_devices, place
 from sparkdl.engine.outputs import RunOutputs, describe_settings
 from sparkdl.engine.planning import RowFacts, rehearse
 from sparkdl.engine.program import TaskProgram, TaskRun, TrainerShards
@@ -29,7 +27,7 @@ from sparkdl.report.events import Plan
 from sparkdl.report.history import History
 from sparkdl.report.progress import Reporter
 from sparkdl.report.run_report import Review
-from sparkdl.storage.files import absolute, display
+from sparkdl.storage.paths import absolute, display
 
 
 class Fit(NamedTuple):
@@ -79,11 +77,10 @@ class TaskFit:
         if not self._options.checkpointDir:
             # Nothing would be left to recover a process that dies.
             job = replace(job, recovery_interval_s=math.inf)
-        placement = place(job.devices, [local_devices(job.devices)])
-        world = World(Accelerator.of(placement.devices[0], job.devices.precision))
+        world = World.of_this_process(job.devices)
         outputs = self.outputs
         with host_generators_restored(), self.stop, outputs:
-            outputs.reporter.begin(replace(self.plan, devices=placement.devices), self.notes)
+            outputs.reporter.begin(replace(self.plan, devices=[str(world.device)]), self.notes)
             run = TaskRun(
                 job, model, shards, world, outputs.take, self.store.resumed, self.run_callbacks
             )

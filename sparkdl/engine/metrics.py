@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -75,7 +76,8 @@ def merge_states(metric: Any, states: Sequence[Any]) -> None:
         for name in part.metric_state if updated else ():
             values = [state[name] for state in updated]
             merged = _merged(values, part._reductions[name])
-            setattr(part, name, tree_map_only(Tensor, _mover(part.device), merged))
+            to_device = partial(Tensor.to, device=part.device)
+            setattr(part, name, tree_map_only(Tensor, to_device, merged))
 
 
 def scores_of(name: str, metric: Any) -> dict[str, list[float]]:
@@ -101,10 +103,6 @@ def _merged(values: list[Any], reduce: Any) -> Any:
         return values[0]
     stacked = torch.stack(values)
     return reduce(stacked) if reduce else stacked
-
-
-def _mover(device: torch.device) -> Any:
-    return lambda tensor: tensor.to(device)
 
 
 def _numbers(value: Any) -> list[float]:

@@ -12,7 +12,8 @@ from sparkdl.report.events import Progress, Validation
 from sparkdl.report.progress import Reporter
 from sparkdl.report.run_report import Review, render_report
 from sparkdl.report.tensorboard import Board
-from sparkdl.storage.files import Storage, absolute, display
+from sparkdl.storage.files import Storage
+from sparkdl.storage.paths import absolute, display
 
 
 class RunOutputs:

@@ -22,6 +22,10 @@ def mix_seed(*parts: int) -> int:
 def seed_host_generators(seed: int) -> None:
     """Seed the global generators of torch's CPU, of Python and of NumPy."""
     torch.default_generator.manual_seed(seed)
+    seed_python_and_numpy(seed)
+
+
+def seed_python_and_numpy(seed: int) -> None:
     random.seed(seed)
     np.random.seed(seed % 2**32)
 

@@ -32,7 +32,7 @@ class SkipReporter:
             place, cause = next(filter(None, examples))
             raise SparkdlError(f"every {kind} row is bad. One is {place}: {cause}")
 
-    def refuse_long_series(self) -> None:
+    def refuse_bad_start(self) -> None:
         """Call it while no row has been good. A broken collate must not cost a whole epoch."""
         if len(self._seen) >= _MOST_BAD_AT_START:
             place, cause = next(iter(self._seen.items()))

@@ -7,7 +7,8 @@ from typing import Any
 
 from sparkdl.errors import Stopped
 from sparkdl.logs import log
-from sparkdl.storage.files import Storage, display
+from sparkdl.storage.files import Storage
+from sparkdl.storage.paths import display
 
 _FILE_POLL_S = 1
 

@@ -17,7 +17,7 @@ from sparkdl.engine.loader import LoadedBatch, StepLoader, load_training
 from sparkdl.engine.losses import compute_loss, count_outside_weights
 from sparkdl.engine.metrics import Mean
 from sparkdl.engine.optimization import Optimization
-from sparkdl.engine.seeds import mix_seed, seed_host_generators
+from sparkdl.engine.seeds import mix_seed, seed_python_and_numpy
 from sparkdl.engine.skips import SkipReporter
 from sparkdl.engine.step import TrainStep
 from sparkdl.engine.strategies.base import Strategy
@@ -100,7 +100,7 @@ class TaskStep(TrainStep):
         for batch in batches:
             self.skips(batch.skipped)
         if not self.rows and not any(batch.rows for batch in batches):
-            self.skips.refuse_long_series()
+            self.skips.refuse_bad_start()
         self.world.heartbeat.tick()
         self.clock.lap("data")
         return [batch for batch in batches if batch.rows]
@@ -218,7 +218,7 @@ class TaskStep(TrainStep):
 
     def _seed(self, seed: int) -> None:
         self.world.accelerator.seed(seed)
-        seed_host_generators(seed)
+        seed_python_and_numpy(seed)
 
     def _warn_of_outside_weights(self, loss: Tensor) -> None:
         if count := count_outside_weights(loss, self.model):

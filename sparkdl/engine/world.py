@@ -12,8 +12,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 from sparkdl.engine.accelerator import Accelerator
+from sparkdl.engine.devices import DeviceRequest, local_devices, place
 from sparkdl.launch.failures import PeerError
 from sparkdl.launch.protocol import Heartbeat
+from sparkdl.logs import log
 
 T = TypeVar("T")
 
@@ -42,6 +44,14 @@ class World:
     virtual_world_size: int = 1
     heartbeat: Heartbeat = field(default_factory=Heartbeat)
     traffic: Traffic = field(default_factory=Traffic)
+
+    @staticmethod
+    def of_this_process(request: DeviceRequest) -> "World":
+        """A world of one trainer, on one of this machine's devices."""
+        placement = place(request, [local_devices(request)])
+        if placement.warning:
+            log.warning("%s", placement.warning)
+        return World(Accelerator.of(placement.devices[0], request.precision))
 
     @property
     def device(self) -> torch.device:

@@ -4,7 +4,7 @@ from pyspark.sql import DataFrame
 from pyspark.sql import types as T
 
 from sparkdl.errors import SparkdlError
-from sparkdl.spark.columns import require_column
+from sparkdl.spark.fields import require_column
 from sparkdl.spark.session import context_of
 
 

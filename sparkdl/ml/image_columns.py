@@ -8,14 +8,9 @@ from pyspark.sql import types as T
 from sparkdl.data.labels import Classes, sorted_classes
 from sparkdl.errors import SparkdlError, format_names
 from sparkdl.models.vision.batches import ID, IMAGE, LABEL
-from sparkdl.spark.columns import (
-    ID_NAMES,
-    Field,
-    default_image_column,
-    image_expression,
-    require_column,
-)
+from sparkdl.spark.columns import ID_NAMES, default_image_column, image_expression
 from sparkdl.spark.failures import explained
+from sparkdl.spark.fields import Field, require_column
 
 _MOST_CLASSES = 100_000
 _LABEL_RULE = (

@@ -17,9 +17,9 @@ from sparkdl.models.modules.columns import (
     list_depth,
     usual_shape,
 )
-from sparkdl.spark.columns import require_column
 from sparkdl.spark.evaluated import EvaluatedFrame
 from sparkdl.spark.failures import explained
+from sparkdl.spark.fields import is_vector_type, require_column
 from sparkdl.spark.selection import find_column
 
 #: A loss may ignore a few labels. Among this many others, it would be odd if it refused none.
@@ -36,8 +36,7 @@ def require_numbers(frame: DataFrame, names: Iterable[str]) -> None:
             raise SparkdlError(
                 f'the column "{name}" is text. Cast it, or number it with StringIndexer.'
             )
-        is_vector = type(element).__name__ == "VectorUDT"
-        if not (is_vector or isinstance(element, T.NumericType | T.BooleanType)):
+        if not (is_vector_type(element) or isinstance(element, T.NumericType | T.BooleanType)):
             raise SparkdlError(
                 f'the column "{name}" is {kind.simpleString()}, but must be a number, an array of '
                 "numbers or a vector. For other types, use TaskEstimator."

@@ -20,7 +20,8 @@ from sparkdl.ml.params import Stage
 from sparkdl.spark.connect import storage_of
 from sparkdl.spark.storage import HadoopStorage
 from sparkdl.storage.drafts import clear_drafts, drafting
-from sparkdl.storage.files import Storage, absolute, display, local_path
+from sparkdl.storage.files import Storage
+from sparkdl.storage.paths import absolute, display, local_path
 from sparkdl.storage.protection import ReadPaths, refuse_to_replace
 from sparkdl.storage.stages import (
     MANIFEST,

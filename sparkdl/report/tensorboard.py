@@ -7,7 +7,8 @@ from typing import Any
 
 from sparkdl.extras import require_extra
 from sparkdl.report.events import Progress, Validation
-from sparkdl.storage.files import Storage, local_path
+from sparkdl.storage.files import Storage
+from sparkdl.storage.paths import local_path
 
 _UPLOAD_INTERVAL_S = 30
 

@@ -17,7 +17,7 @@ from sparkdl.models.caffe.formats import caffe_pb2 as pb
 from sparkdl.models.caffe.formats.definitions import NetDefinition, parse_net
 from sparkdl.models.caffe.inputs.read_paths import PATH_FIELDS
 from sparkdl.search.fields import NET_FIELDS, find_field, is_integer_field, set_field
-from sparkdl.storage.files import local_path
+from sparkdl.storage.paths import local_path
 
 #: The search decides these for each trial.
 OWN_SETTINGS = (

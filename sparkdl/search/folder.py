@@ -6,7 +6,8 @@ from sparkdl.data.labels import classes_beside
 from sparkdl.errors import SparkdlError
 from sparkdl.search.candidates import Candidate
 from sparkdl.storage.drafts import drafting
-from sparkdl.storage.files import Storage, absolute, base_name, display, drafted_name
+from sparkdl.storage.files import Storage
+from sparkdl.storage.paths import absolute, base_name, display, drafted_name
 from sparkdl.storage.protection import ReadPaths, refuse_to_replace
 from sparkdl.storage.spreadsheets import to_csv
 

@@ -30,7 +30,7 @@ from sparkdl.spark.failures import explained
 from sparkdl.spark.session import session_of, task_slots
 from sparkdl.spark.storage import HadoopStorage
 from sparkdl.spark.tables import table_frame
-from sparkdl.storage.files import display
+from sparkdl.storage.paths import display
 
 if TYPE_CHECKING:
     from pyspark.sql import DataFrame

@@ -7,7 +7,8 @@ from typing import Any
 
 from sparkdl.errors import SparkdlError
 from sparkdl.extras import require_extra
-from sparkdl.storage.files import Storage, display
+from sparkdl.storage.files import Storage
+from sparkdl.storage.paths import display
 
 SEARCH_VERSION = 1
 #: The states of a trial that count towards `max_trial_count`, and towards a ranking.

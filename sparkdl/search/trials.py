@@ -30,7 +30,7 @@ from sparkdl.spark.coordinator import SolverCoordinator
 from sparkdl.spark.frames import Frames
 from sparkdl.spark.inference import Inference
 from sparkdl.spark.sources import Source
-from sparkdl.storage.files import display
+from sparkdl.storage.paths import display
 
 _CHECKS_FOR_PRUNING = 4
 

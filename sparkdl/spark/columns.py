@@ -1,6 +1,6 @@
 """Selects what a data layer reads from a DataFrame, as the columns "id", "0", "1" and so on."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from pyspark.sql import Column, DataFrame
@@ -11,6 +11,7 @@ from sparkdl.data.sources.columns import IMAGE_FIELDS
 from sparkdl.errors import SparkdlError, suggest_or_list
 from sparkdl.models.caffe.formats import caffe_pb2 as pb
 from sparkdl.models.caffe.formats.declared import record_columns
+from sparkdl.spark.fields import Field, all_names, is_vector_type, look_up, require_column
 
 _IMAGE_NAMES = ("data", "content", "image")
 ID_NAMES = ("id", "SampleID", "path")
@@ -28,31 +29,6 @@ class ColumnNames:
     encoded: bool = False
     #: Whether images are base64 text, which is how JSON stores bytes.
     base64: bool = False
-
-
-def column(name: str) -> Column:
-    """Returns the column of exactly this name. A dot in it does not select a field."""
-    return F.col("`" + name.replace("`", "``") + "`")
-
-
-@dataclass(frozen=True)
-class Field:
-    """A column of a DataFrame, or a field inside a column that is a struct."""
-
-    #: The column's name, and those of the fields down to this one.
-    path: tuple[str, ...]
-    dataType: T.DataType
-
-    @property
-    def name(self) -> str:
-        return ".".join(self.path)
-
-    @property
-    def values(self) -> Column:
-        values = column(self.path[0])
-        for name in self.path[1:]:
-            values = values[name]
-        return values
 
 
 def describe_columns(schema: T.StructType, layer: pb.LayerParameter, names: ColumnNames) -> str:
@@ -123,7 +99,7 @@ def numbers(source: Field) -> Column:
     """Returns the column as a double, as text or as a flat array<float>."""
     kind = source.dataType
     values = source.values
-    if _is_vector(kind):
+    if is_vector_type(kind):
         from pyspark.ml.functions import vector_to_array
 
         return F.when(values.isNotNull(), vector_to_array(values, "float32"))
@@ -141,55 +117,16 @@ def numbers(source: Field) -> Column:
     )
 
 
-def _look_up(schema: T.StructType, name: str) -> Field | None:
-    """Finds a column in any case, or a nested field such as "image.bytes".
-
-    An exact match is preferred to one in another case, and a column to a nested field.
-    """
-    exact_first = sorted(schema.fields, key=lambda each: not name.startswith(each.name))
-    for each in exact_first:
-        if each.name.lower() == name.lower():
-            return Field((each.name,), each.dataType)
-    for each in exact_first:
-        prefix = f"{each.name.lower()}."
-        if isinstance(each.dataType, T.StructType) and name.lower().startswith(prefix):
-            inner = _look_up(each.dataType, name[len(prefix) :])
-            if inner:
-                return Field((each.name, *inner.path), inner.dataType)
-    return None
-
-
-def _all_names(schema: T.StructType) -> Iterator[str]:
-    for each in schema.fields:
-        yield each.name
-        if isinstance(each.dataType, T.StructType):
-            yield from (f"{each.name}.{inner}" for inner in _all_names(each.dataType))
-
-
-def require_column(schema: T.StructType, name: str) -> Field:
-    found = _look_up(schema, name)
-    if found is None:
-        raise SparkdlError(
-            f'the DataFrame has no column "{name}".{suggest_or_list(name, _all_names(schema))}'
-        )
-    return found
-
-
 def default_image_column(schema: T.StructType) -> Field | None:
     """Returns the first column with a usual name, or else the only one with an image's type."""
     for name in _IMAGE_NAMES:
-        if found := _look_up(schema, name):
+        if found := look_up(schema, name):
             return found
-    fields = [require_column(schema, name) for name in _all_names(schema)]
+    fields = [require_column(schema, name) for name in all_names(schema)]
     typed = [
         each for each in fields if _is_spark_image(each.dataType) or _is_hub_image(each.dataType)
     ]
     return typed[0] if len(typed) == 1 else None
-
-
-def _is_vector(kind: T.DataType) -> bool:
-    """Returns whether it is the vector type of pyspark.ml or of pyspark.mllib."""
-    return type(kind).__name__ == "VectorUDT"
 
 
 def _is_spark_image(kind: T.DataType) -> bool:
@@ -213,7 +150,7 @@ class _Selector:
             found = default_image_column(self.schema)
         else:
             usual_names = ID_NAMES if name == "id" else [name]
-            found = next(filter(None, (_look_up(self.schema, each) for each in usual_names)), None)
+            found = next(filter(None, (look_up(self.schema, each) for each in usual_names)), None)
         if found is None and required:
             return require_column(self.schema, name)
         return found
@@ -274,7 +211,7 @@ class _Selector:
             return data, False
         if isinstance(kind, T.StringType) and self.names.base64:
             return F.try_to_binary(data, F.lit("base64")), False
-        if _is_vector(kind):
+        if is_vector_type(kind):
             return numbers(source), True
         if isinstance(kind, T.ArrayType) and isinstance(kind.elementType, T.NumericType):
             return data, True

@@ -16,7 +16,8 @@ from pyspark.sql import SparkSession
 from sparkdl.errors import SparkdlError
 from sparkdl.spark.session import is_connect, write_package
 from sparkdl.spark.storage import HadoopStorage
-from sparkdl.storage.files import Storage, local_path
+from sparkdl.storage.files import Storage
+from sparkdl.storage.paths import local_path
 
 _equipped: WeakSet[SparkSession] = WeakSet()
 

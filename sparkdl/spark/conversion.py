@@ -39,7 +39,7 @@ from sparkdl.spark.sharding import in_partitions
 from sparkdl.spark.sources import record_batch
 from sparkdl.spark.staging import BroadcastPayload, shares_folder, ship
 from sparkdl.spark.storage import HadoopStorage, spark_uri
-from sparkdl.storage.files import local_path
+from sparkdl.storage.paths import local_path
 
 #: The driver takes an LMDB's records a partition at a time.
 _PARTITION_BYTES = 32 << 20

@@ -14,8 +14,8 @@ from sparkdl.data.arrow_types import RowRestorer
 from sparkdl.data.shards import Shard
 from sparkdl.data.tables import check_split
 from sparkdl.errors import SparkdlError
-from sparkdl.spark.columns import require_column
 from sparkdl.spark.failures import explained
+from sparkdl.spark.fields import require_column
 from sparkdl.spark.hash_order import HashOrder, hash_orders, with_hash
 from sparkdl.spark.selection import find_column, select_columns
 from sparkdl.spark.sharding import ShardSet, Span, distribute

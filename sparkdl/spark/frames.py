@@ -30,14 +30,15 @@ from sparkdl.models.caffe.inputs.opening import (
     with_saved_classes,
 )
 from sparkdl.models.caffe.inputs.options import ReadOptions
-from sparkdl.spark.columns import ColumnNames, column, describe_columns, select_records
+from sparkdl.spark.columns import ColumnNames, describe_columns, select_records
 from sparkdl.spark.executors import unseen_files
 from sparkdl.spark.failures import explained
+from sparkdl.spark.fields import column
 from sparkdl.spark.records import Frame, LazyFrame, ShardPlan, StoredFrame, shard_set
 from sparkdl.spark.session import is_local, prepare_workers
 from sparkdl.spark.sharding import distribute
 from sparkdl.spark.storage import HadoopStorage, escape_pattern, is_pattern, spark_uri
-from sparkdl.storage.files import display, local_path
+from sparkdl.storage.paths import display, local_path
 
 RECORD_SCHEMA = (
     "id string, label string, channels int, height int, width int, encoded boolean, data binary"

@@ -16,7 +16,7 @@ from sparkdl.spark.failures import explained
 from sparkdl.spark.staging import shares_folder
 from sparkdl.spark.storage import HadoopStorage, spark_uri
 from sparkdl.storage.drafts import clear_drafts, drafting, scratch_beside
-from sparkdl.storage.files import absolute, display, local_path
+from sparkdl.storage.paths import absolute, display, local_path
 from sparkdl.storage.protection import ReadPaths, refuse_existing, refuse_to_replace
 
 _BUILT_IN = ("json", "parquet", "orc")

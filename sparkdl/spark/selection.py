@@ -13,8 +13,8 @@ from pyspark.sql.pandas.types import to_arrow_schema
 
 from sparkdl.data.arrow_types import VECTOR, RowRestorer
 from sparkdl.errors import SparkdlError
-from sparkdl.spark.columns import column, require_column
 from sparkdl.spark.failures import explained
+from sparkdl.spark.fields import column, is_vector_type, require_column
 
 __all__ = ["RowRestorer", "Selection", "find_column", "select_columns", "struct_fields"]
 
@@ -79,11 +79,6 @@ def struct_fields(values: Column, kind: T.StructType) -> list[Column]:
     return struct_fields(values.cast(numbered), numbered)
 
 
-def _is_vector(kind: T.DataType) -> bool:
-    """pyspark.ml and pyspark.mllib each have a class of this name."""
-    return type(kind).__name__ == "VectorUDT"
-
-
 def _has_user_type(kind: T.DataType) -> bool:
     if isinstance(kind, T.ArrayType):
         return _has_user_type(kind.elementType)
@@ -98,7 +93,7 @@ def _without_user_types(values: Column, kind: T.DataType) -> Column:
     """A vector becomes an array, and any other user-defined type what Spark stores for it."""
     if not _has_user_type(kind):
         return values
-    if _is_vector(kind):
+    if is_vector_type(kind):
         from pyspark.ml.functions import vector_to_array
 
         return F.when(values.isNotNull(), vector_to_array(values, "float32"))
@@ -124,7 +119,7 @@ def _spark_type(kind: T.DataType) -> T.DataType:
 
     Spark writes nulls into the fields of a null struct, which Arrow refuses for other fields.
     """
-    if _is_vector(kind):
+    if is_vector_type(kind):
         return T.ArrayType(T.FloatType())
     if isinstance(kind, T.UserDefinedType):
         return _spark_type(kind.sqlType())
@@ -139,7 +134,7 @@ def _spark_type(kind: T.DataType) -> T.DataType:
 
 def _arrow_type(kind: T.DataType, name: str) -> pa.DataType:
     """The type in which a collate sees a column. `name` is for messages."""
-    if _is_vector(kind):
+    if is_vector_type(kind):
         return VECTOR
     if isinstance(kind, T.UserDefinedType):
         return _arrow_type(kind.sqlType(), name)

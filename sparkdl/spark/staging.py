@@ -18,7 +18,8 @@ from sparkdl.logs import log
 from sparkdl.models.caffe.shipping import Payload, datasets, pack, unpack, with_datasets
 from sparkdl.spark.executors import DEFAULT_TIMEOUT_S, unseen_files
 from sparkdl.spark.session import is_local, prepare_workers, scratch_folder
-from sparkdl.storage.files import Storage, temporary_sibling
+from sparkdl.storage.files import Storage
+from sparkdl.storage.paths import temporary_sibling
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,8 @@ from sparkdl.errors import SparkdlError
 from sparkdl.logs import log
 from sparkdl.spark.failures import explained
 from sparkdl.spark.session import context_of, scratch_folder
-from sparkdl.storage.files import Storage, absolute, contains, local_path, temporary_sibling
+from sparkdl.storage.files import Storage
+from sparkdl.storage.paths import absolute, contains, local_path, temporary_sibling
 
 #: Py4J copies a byte array several times on its way, so large files go in pieces.
 _CHUNK_BYTES = 8 << 20

@@ -4,14 +4,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from sparkdl.errors import DiskFull, SparkdlError
-from sparkdl.storage.files import (
+from sparkdl.storage.files import Storage, disk_full, explained_errors
+from sparkdl.storage.paths import (
     PREVIOUS_ENDING,
-    Storage,
-    disk_full,
     display,
     draft_stem,
     drafted_name,
-    explained_errors,
     sibling,
     temporary_sibling,
 )

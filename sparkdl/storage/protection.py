@@ -7,8 +7,9 @@ from dataclasses import dataclass, field
 
 from sparkdl.errors import SparkdlError
 from sparkdl.storage.drafts import clear_drafts
-from sparkdl.storage.files import Storage, absolute, base_name, display, local_path
+from sparkdl.storage.files import Storage
 from sparkdl.storage.image_names import is_image_name
+from sparkdl.storage.paths import absolute, base_name, display, local_path
 
 #: How JPEG, PNG, GIF, WebP, TIFF and BMP files begin.
 _IMAGE_START = re.compile(

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from sparkdl.errors import SparkdlError
-from sparkdl.storage.files import Storage, display
+from sparkdl.storage.files import Storage
+from sparkdl.storage.paths import display
 
 STAGE_VERSION = 2
 MANIFEST = "sparkdl.json"

@@ -10,7 +10,8 @@ import pytest
 
 from sparkdl.spark import outputs
 from sparkdl.spark.storage import HadoopStorage
-from sparkdl.storage.files import Storage, temporary_sibling
+from sparkdl.storage.files import Storage
+from sparkdl.storage.paths import temporary_sibling
 from tests.models.caffe.inputs.test_sources import IMAGES, LABELS, hdf5_layer, write_folders
 from tests.models.caffe.test_protection import contents
 from tests.support import (

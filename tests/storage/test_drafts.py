@@ -3,7 +3,8 @@ from pathlib import Path
 import pytest
 
 from sparkdl.storage.drafts import clear_drafts, drafting
-from sparkdl.storage.files import PREVIOUS_ENDING, Storage, temporary_sibling
+from sparkdl.storage.files import Storage
+from sparkdl.storage.paths import PREVIOUS_ENDING, temporary_sibling
 from tests.support import refusal
 
 

@@ -3,7 +3,8 @@ from pathlib import Path
 
 import pytest
 
-from sparkdl.storage.files import Storage, absolute, contains
+from sparkdl.storage.files import Storage
+from sparkdl.storage.paths import absolute, contains
 from tests.support import refusal
 
 

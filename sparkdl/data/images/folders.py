@@ -9,8 +9,9 @@ from sparkdl.data.labels import Classes, are_names, as_number
 from sparkdl.data.splits import Split, find_split, has_split_word, is_split_name
 from sparkdl.errors import SparkdlError, format_count, format_names
 from sparkdl.logs import warn_once
-from sparkdl.storage.files import Storage, base_name, display
+from sparkdl.storage.files import Storage
 from sparkdl.storage.image_names import is_image_name
+from sparkdl.storage.paths import base_name, display
 
 #: Hidden files, and those that operating systems and Spark leave in a folder.
 _SYSTEM_FILE = re.compile(

@@ -7,8 +7,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from sparkdl.errors import SparkdlError
-from sparkdl.storage.files import Storage, absolute, base_name, display, local_path
+from sparkdl.storage.files import Storage
 from sparkdl.storage.image_names import is_image_name
+from sparkdl.storage.paths import absolute, base_name, display, local_path
 
 #: How many of a list's files decide where they all lie.
 _SAMPLE_FILES = 50

@@ -21,7 +21,8 @@ from sparkdl.data.sources.columns import Store, read_store, text_at, to_store
 from sparkdl.data.sources.origin import Origin
 from sparkdl.errors import BadRecord
 from sparkdl.logs import warn_once
-from sparkdl.storage.files import Storage, display
+from sparkdl.storage.files import Storage
+from sparkdl.storage.paths import display
 
 #: Each file is read by itself, so its size need not limit how many records are shuffled together.
 _RECORD_BYTES = 1

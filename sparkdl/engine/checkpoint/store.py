@@ -7,7 +7,8 @@ from sparkdl.errors import SparkdlError
 from sparkdl.launch.protocol import Saved
 from sparkdl.logs import log
 from sparkdl.report.history import History
-from sparkdl.storage.files import Storage, display
+from sparkdl.storage.files import Storage
+from sparkdl.storage.paths import display
 
 CHECKPOINT_VERSION = 1
 _MANIFEST = "checkpoint.json"

@@ -29,7 +29,8 @@ from sparkdl.models.caffe.protection import (
 )
 from sparkdl.models.caffe.training.solver_checks import check_solver
 from sparkdl.models.caffe.training.store import SnapshotStore
-from sparkdl.storage.files import Storage, absolute, base_name, display, sibling
+from sparkdl.storage.files import Storage
+from sparkdl.storage.paths import absolute, base_name, display, sibling
 
 
 def validates(conf: Config) -> bool:

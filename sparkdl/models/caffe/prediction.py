@@ -35,7 +35,8 @@ from sparkdl.models.caffe.inputs.opening import Opener, open_inputs
 from sparkdl.models.caffe.inputs.options import ReadOptions
 from sparkdl.models.caffe.jobs import InferenceJob, NetWithInputs
 from sparkdl.models.caffe.net.net import Blueprint, Net, prepare
-from sparkdl.storage.files import Storage, absolute
+from sparkdl.storage.files import Storage
+from sparkdl.storage.paths import absolute
 
 _BATCH_SIZE = 32
 

@@ -10,7 +10,8 @@ from sparkdl.errors import SparkdlError
 from sparkdl.models.caffe.config_files import files_of
 from sparkdl.models.caffe.inputs.read_paths import add_model, add_net
 from sparkdl.models.caffe.jobs import NetWithInputs, TrainingJob
-from sparkdl.storage.files import Storage, display
+from sparkdl.storage.files import Storage
+from sparkdl.storage.paths import display
 from sparkdl.storage.protection import ReadPaths, refuse_to_replace
 
 

@@ -7,8 +7,6 @@ import torch
 
 from sparkdl.config import CLUSTER_SETTINGS, SETTINGS, SYNC_SETTINGS, Config, given_settings
 from sparkdl.config.storage import storage_of_config
-from sparkdl.engine.accelerator import Accelerator
-from sparkdl.engine.devices import local_devices, place
 from sparkdl.engine.world import World
 from sparkdl.errors import SettingError
 from sparkdl.logs import log
@@ -47,12 +45,9 @@ class Solver:
         began = time.monotonic()
         job = plan_training(Inputs(conf), Inputs(conf) if validates(conf) else None)
         self._job = job
-        placement = place(job.devices, [local_devices(job.devices)])
-        if placement.warning:
-            log.warning("%s", placement.warning)
-        world = World(Accelerator.of(placement.devices[0], job.devices.precision))
+        world = World.of_this_process(job.devices)
         self._state = assemble(job, world.device)
-        self._plan = replace(describe(job, self._state), devices=placement.devices)
+        self._plan = replace(describe(job, self._state), devices=[str(world.device)])
         for note in summarize_training_sources(job, self._state) + starting_notes(job, self._state):
             log.info("%s", note)
         # Nothing refers back to the Solver, so it frees its threads and its data when dropped.

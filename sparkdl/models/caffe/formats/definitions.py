@@ -8,7 +8,8 @@ from sparkdl.errors import SparkdlError, located
 from sparkdl.models.caffe.formats import caffe_pb2 as pb
 from sparkdl.models.caffe.formats.prototxt import BlockPath, parse_prototxt
 from sparkdl.models.caffe.formats.upgrade import upgrade_net, upgrade_solver
-from sparkdl.storage.files import Storage, display, local_path
+from sparkdl.storage.files import Storage
+from sparkdl.storage.paths import display, local_path
 
 #: The lines on which the layers of each name begin, in order.
 LayerLines = dict[str, list[int]]

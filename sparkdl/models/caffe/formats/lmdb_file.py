@@ -10,7 +10,8 @@ from itertools import islice
 import lmdb
 
 from sparkdl.errors import SparkdlError
-from sparkdl.storage.files import disk_full, display
+from sparkdl.storage.files import disk_full
+from sparkdl.storage.paths import display
 
 #: A disk with less free space than this is taken to be full.
 _FULL_DISK_BYTES = 1 << 20

@@ -21,8 +21,9 @@ from sparkdl.models.caffe.formats.namesakes import (
     serialize_identities,
 )
 from sparkdl.models.caffe.formats.spellings import decode_string
-from sparkdl.storage.files import Storage, display
+from sparkdl.storage.files import Storage
 from sparkdl.storage.impostors import refuse_impostor
+from sparkdl.storage.paths import display
 
 TENSOR_VERSION = 1
 #: Where layers share a name, HDF5 and safetensors say in this entry which layer is which.

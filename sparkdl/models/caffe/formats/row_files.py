@@ -8,7 +8,8 @@ from typing import Any
 
 from sparkdl.arrays import Array
 from sparkdl.errors import SparkdlError, format_shape
-from sparkdl.storage.files import Storage, local_path
+from sparkdl.storage.files import Storage
+from sparkdl.storage.paths import local_path
 
 
 class RowFiles:

@@ -14,7 +14,8 @@ from sparkdl.models.caffe.formats.definitions import (
     parse_net,
     parse_solver,
 )
-from sparkdl.storage.files import Storage, display
+from sparkdl.storage.files import Storage
+from sparkdl.storage.paths import display
 
 D = TypeVar("D", NetDefinition, SolverDefinition)
 

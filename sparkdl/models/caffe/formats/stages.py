@@ -9,7 +9,8 @@ from sparkdl.data.labels import Classes
 from sparkdl.models.caffe.formats.definitions import NetDefinition, NetFiles, parse_net
 from sparkdl.models.caffe.formats.models import Weights
 from sparkdl.models.caffe.formats.weight_files import parse_safetensors, serialize_safetensors
-from sparkdl.storage.files import Storage, display
+from sparkdl.storage.files import Storage
+from sparkdl.storage.paths import display
 from sparkdl.storage.stages import WEIGHTS
 
 _NET = "net.prototxt"

@@ -18,7 +18,8 @@ from sparkdl.errors import SparkdlError, format_shape, suggest_or_list
 from sparkdl.logs import warn_once
 from sparkdl.models.caffe.formats.blobs import check_shape
 from sparkdl.models.caffe.formats.hdf5 import is_hdf5
-from sparkdl.storage.files import Storage, base_name, display
+from sparkdl.storage.files import Storage
+from sparkdl.storage.paths import base_name, display
 from sparkdl.storage.text import decode_text
 
 #: The window of a shuffle is a process's own memory here, and not the page cache.

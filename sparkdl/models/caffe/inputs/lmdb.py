@@ -20,7 +20,7 @@ from sparkdl.models.caffe.formats.datum import (
     record_id,
 )
 from sparkdl.models.caffe.formats.lmdb_file import Database, data_file_of, open_database
-from sparkdl.storage.files import display
+from sparkdl.storage.paths import display
 
 
 @dataclass(frozen=True, kw_only=True)

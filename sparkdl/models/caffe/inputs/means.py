@@ -8,7 +8,8 @@ from sparkdl.arrays import Array
 from sparkdl.errors import SparkdlError, format_shape
 from sparkdl.logs import warn_once
 from sparkdl.models.caffe.formats.blobs import parse_blob_file
-from sparkdl.storage.files import Storage, display
+from sparkdl.storage.files import Storage
+from sparkdl.storage.paths import display
 
 
 def read_mean(path: str, storage: Storage, named_in: str | None = None) -> Array:

@@ -15,7 +15,8 @@ from sparkdl.models.caffe.formats.definitions import PlacedLayer
 from sparkdl.models.caffe.inputs.describing import describe
 from sparkdl.models.caffe.inputs.loader import NetInput
 from sparkdl.models.caffe.inputs.options import ReadOptions
-from sparkdl.storage.files import Storage, base_name, display, local_path
+from sparkdl.storage.files import Storage
+from sparkdl.storage.paths import base_name, display, local_path
 
 #: The names of the classes, in the folder of an LMDB, of parquet files or of SequenceFiles.
 CLASSES_FILE = "_classes.txt"

@@ -12,7 +12,8 @@ from sparkdl.models.caffe.formats.models import Weights, parse_model
 from sparkdl.models.caffe.formats.states import parse_state
 from sparkdl.models.caffe.jobs import OutputPaths, Resume, TrainingJob
 from sparkdl.storage.drafts import clear_drafts
-from sparkdl.storage.files import Storage, base_name, display, drafted_name, sibling
+from sparkdl.storage.files import Storage
+from sparkdl.storage.paths import base_name, display, drafted_name, sibling
 
 #: A snapshot's iteration, and whether it is HDF5.
 Mark = tuple[int, bool]

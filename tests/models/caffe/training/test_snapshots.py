@@ -7,7 +7,7 @@ import pytest
 
 from sparkdl.errors import Stopped
 from sparkdl.models.caffe.training.store import SnapshotStore
-from sparkdl.storage.files import temporary_sibling
+from sparkdl.storage.paths import temporary_sibling
 from tests.support import assert_same_weights, make_solver, refusal, write_project
 
 
