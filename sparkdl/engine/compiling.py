@@ -65,7 +65,9 @@ def average_pool(
     is_at_risk = count_include_pad and (ceil_mode or any(padding))
     if divisor_override or not is_at_risk:
         return NotImplemented
-    stride = stride or kernel
+    # One size may stand for both axes, but the compiler's backward pass needs two.
+    kernel = [kernel[0], kernel[-1]]
+    stride = [stride[0], stride[-1]] if stride else kernel
     padded = F.pad(x, (padding[-1], padding[-1], padding[0], padding[0]))
     means = torch.ops.aten.avg_pool2d(
         padded, kernel, stride, padding=[0, 0], ceil_mode=ceil_mode, count_include_pad=False
