@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from sparkdl import Net
-from tests.cluster import driver
+from tests.cluster import driver, tasks
 from tests.models.caffe.inputs.test_sources import IMAGES, LABELS, write_folders
 from tests.support import (
     DROPOUT_BODY,
@@ -74,6 +74,16 @@ def test_a_run_survives_a_killed_executor(cluster, unbroken):
     assert "restart 1 of 3" in job.result()
     assert Path("m").read_bytes() == unbroken[0]
     wait_until(lambda: not trainer_processes())
+
+
+def test_a_task_on_a_shuffled_frame_survives_a_killed_executor(cluster):
+    weights, epochs, error = cluster.submit(tasks.fit_and_score).result()
+    assert epochs == list(range(1, 9))
+    assert error < 0.15
+    recovered = cluster.submit(tasks.fit_and_score, cluster.executors()[0].pid).result()
+    # The restart has repeated some epochs.
+    assert len(recovered[1]) > 8
+    assert recovered[0] == weights
 
 
 def test_features_of_a_private_folder_reach_the_drivers_disk(cluster, unbroken):

@@ -1,0 +1,65 @@
+"""A task's fit for a driver process to run. The executors cannot import this file."""
+
+import os
+import signal
+
+import torch
+from pyspark.sql import functions as F
+from torch import nn
+
+from sparkdl import Task
+from sparkdl.ml import TaskEstimator
+
+
+class Baskets(Task):
+    def model(self):
+        return nn.Sequential(nn.Embedding(11, 8), nn.Dropout(0.1), nn.Linear(8, 1))
+
+    def collate(self, rows, training):
+        batch = super().collate(rows, training)
+        if training:
+            batch["total"] = batch["total"] + 0.01 * torch.randn(len(rows))
+        return batch
+
+    def loss(self, model, batch):
+        return (self.predict(model, batch)["estimate"] - batch["total"]).square().mean()
+
+    def predict(self, model, batch):
+        return {"estimate": (model(batch["items"])[..., 0] * batch["items_mask"]).sum(1)}
+
+
+def make_baskets(session):
+    """Ragged rows that come out of a shuffle and a join."""
+    sales = session.range(0, 900, 1, 7).selectExpr(
+        "pmod(hash(id), 300) basket", "pmod(hash(id, 1), 11) item"
+    )
+    prices = session.range(11).selectExpr("id item", "id / 10 price")
+    baskets = sales.join(prices, "item").groupBy("basket")
+    items = F.sort_array(F.collect_list("item")).alias("items")
+    total = F.round(F.sum("price"), 1).alias("total")
+    return baskets.agg(items, total).withColumn("held", F.col("basket") % 5 == 0)
+
+
+def fit_and_score(session, executor_to_kill=None):
+    """Returns the weights, the epochs that ended, and the mean error of `transform`."""
+    epochs = []
+
+    def end_epoch(row):
+        epochs.append(row["epoch"])
+        if executor_to_kill and len(epochs) == 3:
+            os.kill(executor_to_kill, signal.SIGKILL)
+
+    frame = make_baskets(session)
+    model = TaskEstimator(
+        task=Baskets(),
+        inputCols=["items", "total"],
+        validationIndicatorCol="held",
+        clusterSize=2,
+        epochs=8,
+        batchSize=8,
+        learningRate=0.03,
+        callbacks=[end_epoch],
+    ).fit(frame)
+    weights = {name: each.tolist() for name, each in model.module.state_dict().items()}
+    (error,) = model.transform(frame).selectExpr("avg(abs(estimate - total))").first()
+    return weights, epochs, error
