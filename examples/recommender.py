@@ -52,7 +52,7 @@ visits = spark.sql("""SELECT 1000000000000 + pmod(hash(id), 40) AS item, id % 10
     item % 4 = id % 4 AS click, if(click, 3.0, 0.0) AS minutes, if(click, 2.0, 1.0) AS weight
     FROM range(4000)""")
 columns = ["item", "history", "click", "minutes", "weight"]
-estimator = TaskEstimator(task=Ranker(), inputCols=columns)
+estimator = TaskEstimator(task=Ranker(), inputCols=columns, clusterSize=2)
 estimator.setParams(epochs=5, learningRate=0.03, validationIndicatorCol="held", monitor="auc")
 model = estimator.fit(visits)
 model.transform(visits.select("item", "history")).show(5)

@@ -49,7 +49,8 @@ def make_row(number):
 
 spark = SparkSession.builder.getOrCreate()
 images = spark.createDataFrame(map(make_row, range(200)), ["image", "labels", "held"])
-estimator = TaskEstimator(task=Segmenter(), inputCols=["image", "labels"], batchSize=8)
+columns = ["image", "labels"]
+estimator = TaskEstimator(task=Segmenter(), inputCols=columns, clusterSize=2, batchSize=8)
 estimator.setParams(epochs=8, learningRate=0.03, validationIndicatorCol="held", monitor="iou")
 model = estimator.fit(images)
 masks = model.transform(images.select("image"))

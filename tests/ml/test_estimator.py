@@ -55,6 +55,7 @@ def test_names_ids_outputs_bad_rows_and_saving(spark):
         learningRate=0.3,
         epochs=30,
         onBadRecord="keep",
+        clusterSize=2,
     ).fit(frame)
     assert type(model.module) is Words
     assert torch.equal(model.module.frozen.weight, start.frozen.weight)

@@ -224,6 +224,7 @@ def test_odd_columns_validation_the_report_and_checkpoints(rows):
         epochs=6,
         learningRate=0.02,
         checkpointDir="checkpoints",
+        clusterSize=2,
     )
     model = classifier.copy().setReportPath("report.html").fit(frame)
     scored = model.transform(frame)
