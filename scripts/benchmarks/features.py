@@ -23,7 +23,7 @@ from benchmarks import measuring, ours, plain
 from sparkdl import CaffeOnSpark, Config, DataSource, Solver
 from sparkdl.data.sources.origin import Origin
 from sparkdl.launch.cores import usable_cores
-from sparkdl.spark.conversion import Converter, Request
+from sparkdl.spark.conversion import Converter, ConvertRequest
 
 #: The blob, the layers after it, the records and the batch.
 ROWS = {"lenet": ("ip1", 1, 60_000, 100), "resnet50": ("pool5", 1, 512, 16)}
@@ -50,9 +50,9 @@ def make_predict(name: str) -> Callable[[np.ndarray], np.ndarray]:
 def write_inputs(
     session: object, work: Workload, count: int, batch: int
 ) -> tuple[DataFrame, Config]:
-    Converter(
-        session, Request(Origin("lmdb", str(Path(work.source()).absolute())), "parquet")
-    ).write(whole := str(Path(f"{work.name}_all").absolute()))
+    origin = Origin("lmdb", str(Path(work.source()).absolute()))
+    whole = str(Path(f"{work.name}_all").absolute())
+    Converter(session, ConvertRequest(origin, "parquet")).write(whole)
     session.read.parquet(whole).limit(count).repartition(usable_cores()).write.parquet(
         f"{whole}_cut"
     )

@@ -14,7 +14,7 @@ from sparkdl.data.images.decoding import encode_image
 from sparkdl.data.sources.origin import Origin
 from sparkdl.models.caffe.formats.datum import image_records
 from sparkdl.models.caffe.formats.lmdb_file import write_database
-from sparkdl.spark.conversion import Converter, Request
+from sparkdl.spark.conversion import Converter, ConvertRequest
 
 #: Both are above the 10,000 rows of an Arrow batch, which a task holds at a time.
 COUNTS = (20_000, 200_000)
@@ -46,7 +46,7 @@ def write_source(session: object, kind: str, count: int) -> str:
             (folder / f"{index}.jpg").write_bytes(encode_image(image, "jpg"))
     else:
         origin = Origin("lmdb", write_source(session, "lmdb", count))
-        Converter(session, Request(origin, kind)).write(str(path))
+        Converter(session, ConvertRequest(origin, kind)).write(str(path))
     return str(path)
 
 
