@@ -27,7 +27,23 @@ class Batch:
 
 def uses_global_generators(task: Task) -> bool:
     """The user's collate may draw from them, so it cannot run in a thread beside the model."""
-    return overrides(task, "collate") and not isinstance(task, BuiltInTask)
+    if isinstance(task, BuiltInTask):
+        return task.uses_global_generators
+    return overrides(task, "collate")
+
+
+def loss_weight(task: Task, batch: Batch) -> int:
+    """The number of rows, or of tokens, that the batch's loss is the mean of."""
+    if batch.kept and isinstance(task, BuiltInTask) and task.counts_tokens:
+        return task.token_count(batch.values)
+    return len(batch.kept)
+
+
+def truncated_count(task: Task, batch: Batch) -> int:
+    """How many of the batch's rows were too long, and have been cut."""
+    if batch.kept and isinstance(task, BuiltInTask):
+        return task.truncated_count(batch.values)
+    return 0
 
 
 def make_batch(task: Task, rows: pa.RecordBatch, training: bool, seed: int) -> Batch:
@@ -62,10 +78,10 @@ def bad_row_error(row: str, cause: str) -> BadRecord:
 
 
 def _collate(task: Task, rows: pa.RecordBatch, training: bool, seed: int) -> Any:
-    if isinstance(task, BuiltInTask):
-        return task.make_batch(rows, training, seed)
     if uses_global_generators(task):
         seed_host_generators(seed)
+    if isinstance(task, BuiltInTask):
+        return task.make_batch(rows, training, seed)
     with user_code.running(f"{type(task).__name__}.collate", BadRecord):
         return task.collate(rows, training)
 

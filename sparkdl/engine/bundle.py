@@ -8,7 +8,7 @@ from torch import nn
 from sparkdl import pickling, user_code
 from sparkdl.engine.checkpoint.weights import load_weights
 from sparkdl.engine.seeds import seeded
-from sparkdl.engine.task import Task
+from sparkdl.engine.task import Task, fixed_weights
 from sparkdl.errors import SparkdlError
 
 
@@ -17,7 +17,8 @@ class TaskBundle:
     task: Task
     #: The seed of `task.model()`. It decides what the weights do not hold.
     seed: int = 0
-    #: As `serialize_weights` gives them. None keeps those that `task.model()` makes.
+    #: As `serialize_weights` gives them, without the task's fixed ones. None keeps those that
+    #: `task.model()` makes.
     weights: bytes | None = field(default=None, repr=False)
 
     def build(self) -> nn.Module:
@@ -30,7 +31,7 @@ class TaskBundle:
                 "return a torch module."
             )
         if self.weights is not None:
-            load_weights(module, self.weights)
+            load_weights(module, self.weights, fixed_weights(self.task, module))
         return module
 
     def build_copy(self) -> tuple[Task, nn.Module]:
@@ -43,7 +44,7 @@ class TaskBundle:
             # model() has used a layer from outside the task, such as a notebook's variable.
             module = pickling.deep_copy(module, "the model")
         if self.weights is not None:
-            load_weights(module, self.weights)
+            load_weights(module, self.weights, fixed_weights(self.task, module))
         return task, module
 
 

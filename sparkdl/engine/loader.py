@@ -22,7 +22,9 @@ from sparkdl.engine.batches import (
     Batch,
     bad_row_error,
     describe_row,
+    loss_weight,
     make_batch,
+    truncated_count,
     uses_global_generators,
 )
 from sparkdl.engine.job import TaskJob
@@ -41,6 +43,10 @@ class LoadedBatch:
     values: Any
     #: The rows in it. With none, there are no values.
     rows: int
+    #: The number of rows, or of tokens, that its loss is the mean of.
+    weight: int
+    #: How many of its rows were too long, and have been cut.
+    truncated: int
     #: The seed of the model's draws on this batch.
     seed: int
     #: The cause for each row that was left out.
@@ -116,8 +122,15 @@ def _make_step(
             # Two rows may look the same, and each must count.
             shard = f"{'training' if training else 'validation'} shard {request.virtual_rank}"
             skipped[f"{row}, at {request.indices[place]} in {shard}"] = cause
-        seed = mix_seed(*request.place, 1)
-        batches.append(LoadedBatch(batch.values, len(batch.kept), seed, skipped))
+        loaded = LoadedBatch(
+            values=batch.values,
+            rows=len(batch.kept),
+            weight=loss_weight(job.task, batch),
+            truncated=truncated_count(job.task, batch),
+            seed=mix_seed(*request.place, 1),
+            skipped=skipped,
+        )
+        batches.append(loaded)
     return batches
 
 

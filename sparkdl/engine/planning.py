@@ -24,7 +24,7 @@ from sparkdl.engine.metrics import create_metrics
 from sparkdl.engine.optimization import Optimization
 from sparkdl.engine.preparation import is_lazy, prepare_model
 from sparkdl.engine.strategies.sync import plan_sync
-from sparkdl.engine.task import BuiltInTask, Task, overrides, require_method
+from sparkdl.engine.task import BuiltInTask, Task, fixed_weights, overrides, require_method
 from sparkdl.errors import SettingError
 from sparkdl.launch.footprint import Footprint
 from sparkdl.report.events import Plan
@@ -33,6 +33,8 @@ from sparkdl.report.events import Plan
 #: gradients, DDP's buckets and Adam's state; on the host, a checkpoint on its way to the driver.
 _DEVICE_COPIES = 5
 _CHECKPOINT_COPIES = 9
+#: Fixed weights are in the job's pickle, in the task, and in the module.
+_FIXED_COPIES = 3
 
 
 @dataclass(frozen=True)
@@ -53,14 +55,17 @@ class Rehearsal:
     job: TaskJob
     plan: Plan
     notes: list[str]
+    #: The size of the weights that are checkpointed, and of the fixed ones that are not.
     model_bytes: int
+    fixed_bytes: int
     #: Under a checkpointDir, a name that only the same code, weights, settings and rows share.
     fingerprint: str | None
 
     def footprint(self, on_gpu: bool) -> Footprint:
         """It leaves out the model's activations, which only a run would show."""
         copies = _CHECKPOINT_COPIES if on_gpu else _CHECKPOINT_COPIES + _DEVICE_COPIES
-        return Footprint.of(copies * self.model_bytes, self.model_bytes, on_gpu, loading_cores=1)
+        host_bytes = copies * self.model_bytes + _FIXED_COPIES * self.fixed_bytes
+        return Footprint.of(host_bytes, self.model_bytes, on_gpu, loading_cores=1)
 
 
 def rehearse(task: Task, options: TrainingOptions, conf: Config, rows: RowFacts) -> Rehearsal:
@@ -69,6 +74,7 @@ def rehearse(task: Task, options: TrainingOptions, conf: Config, rows: RowFacts)
     if not (overrides(task, "collate") or isinstance(task, BuiltInTask)):
         check_collatable(rows.schema)
     copied_task, model = TaskBundle(task, options.seed).build_copy()
+    fixed = fixed_weights(copied_task, model)
     job = _make_job(task, model, options, conf, rows)
     trial_job = replace(job, task=copied_task)
     prepare_model(trial_job, model, CPU)
@@ -89,11 +95,18 @@ def rehearse(task: Task, options: TrainingOptions, conf: Config, rows: RowFacts)
         sync=str(job.sync),
         iterations_per_epoch=job.training.steps_per_epoch,
     )
-    tensors = (*model.parameters(), *model.buffers())
-    # A lazy layer that the loss never calls still has no size.
-    sized = (each for each in tensors if not nn.parameter.is_lazy(each))
-    model_bytes = sum(each.numel() * each.element_size() for each in sized)
-    return Rehearsal(job, plan, notes, model_bytes, name)
+    sizes = _sizes_in_bytes(model)
+    fixed_bytes = sum(size for key, size in sizes.items() if key in fixed)
+    return Rehearsal(job, plan, notes, sum(sizes.values()) - fixed_bytes, fixed_bytes, name)
+
+
+def _sizes_in_bytes(model: nn.Module) -> dict[str, int]:
+    """A lazy layer that the loss never calls still has no size, and is left out."""
+    return {
+        name: tensor.numel() * tensor.element_size()
+        for name, tensor in (*model.named_parameters(), *model.named_buffers())
+        if not nn.parameter.is_lazy(tensor)
+    }
 
 
 def _make_job(
@@ -153,7 +166,7 @@ def _check_optimizer_and_scores(job: TaskJob, model: nn.Module) -> list[str]:
             f'{options.watched_score or "loss"}, which is best at its "{mode}". Change its mode, '
             "or name its score in monitor."
         )
-    if metrics and not job.validation and not isinstance(job.task, BuiltInTask):
+    if metrics and not job.validation:
         return ["There is no validationIndicatorCol, so the task's metrics are not computed."]
     return []
 

@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from sparkdl import user_code
 from sparkdl.engine.accelerator import CPU, Accelerator
-from sparkdl.engine.batches import Batch, make_batch, uses_global_generators
+from sparkdl.engine.batches import Batch, make_batch, truncated_count, uses_global_generators
 from sparkdl.engine.bundle import TaskBundle
 from sparkdl.engine.evaluation import Evaluator
 from sparkdl.engine.output_columns import conform, merge_types, to_columns
@@ -33,6 +33,8 @@ class Predictions:
     outputs: pa.RecordBatch
     #: The cause for the place of each bad row. The caller decides what follows.
     errors: Mapping[int, str]
+    #: How many of the rows were too long, and have been cut.
+    truncated: int
 
 
 @dataclass(frozen=True)
@@ -78,7 +80,7 @@ class TaskPredictor:
                 outputs = pa.record_batch(nulls, names=schema.names)
             else:
                 outputs = _with_null_rows(conform(columns, schema, self._method), batch)
-            yield Predictions(given, outputs, batch.errors)
+            yield Predictions(given, outputs, batch.errors, truncated_count(self._task, batch))
 
     def sample_types(
         self, rows: pa.RecordBatch, batch_size: int, absent: Sequence[str] = ()
@@ -106,7 +108,7 @@ class TaskPredictor:
             return given, batch, mix_seed(self._seed, partition, number, _PREDICT)
 
         numbered = enumerate(rebatch(rows, batch_size))
-        if not isinstance(self._task, BuiltInTask):
+        if uses_global_generators(self._task) or not isinstance(self._task, BuiltInTask):
             yield from (make(number, given) for number, given in numbered)
             return
         # The rows are read here, since Spark's stream of them belongs to this thread.

@@ -19,7 +19,7 @@ from sparkdl.engine.loop import TrainLoop
 from sparkdl.engine.metrics import create_metrics
 from sparkdl.engine.preparation import prepare_model
 from sparkdl.engine.strategies.choice import create_strategy
-from sparkdl.engine.task import BuiltInTask
+from sparkdl.engine.task import BuiltInTask, fixed_weights
 from sparkdl.engine.task_step import TaskStep
 from sparkdl.engine.unsaved_state import UnsavedState
 from sparkdl.engine.validation import TaskValidator
@@ -91,19 +91,20 @@ class TaskRun:
         self._emit = emit
         self._ask_callbacks = ask_callbacks
         self._model = model.to(world.device)
+        fixed = fixed_weights(job.task, self._model)
         frozen = prepare_model(job, self._model, world.accelerator)
         first_iteration = checkpoint.iteration if checkpoint else 0
         self._step = TaskStep(
-            job, self._model, frozen, shards.training, world, first_iteration, emit
+            job, self._model, frozen, fixed, shards.training, world, first_iteration, emit
         )
-        self._validator = TaskValidator(job, self._model, shards.validation, world)
+        self._validator = TaskValidator(job, self._model, shards.validation, world, emit)
         metrics = create_metrics(job.task) if job.options.monitor else {}
         self._early_stopping = EarlyStopping(score_mode(job.options, metrics), job.options.patience)
         self._checkpointer = TaskCheckpointer(self._step, self._early_stopping, emit)
         if checkpoint:
             self._checkpointer.restore(checkpoint)
         # Hosts with different processors can draw different numbers from one seed.
-        world.share(self._model.parameters())
+        self._step.share_parameters()
         self._step.share_buffers()
         self._timetable = job.timetable(first_iteration)
         self._unsaved = None if isinstance(job.task, BuiltInTask) else UnsavedState(job.task, model)
@@ -129,6 +130,7 @@ class TaskRun:
         has_whole_epoch = iteration - first_iteration >= self._job.training.steps_per_epoch
         if self._job.skips_bad_rows and (has_whole_epoch or first_iteration == 0):
             self._step.skips.require_good_rows(self._world, self._step.rows, "training")
+        self._step.truncations.end_pass(self._world)
         if self._world.rank == 0 and self._unsaved and (warning := self._unsaved.warning()):
             self._emit(Note(warning))
             self._unsaved = None
@@ -150,7 +152,7 @@ class TaskRun:
         return bool(watched) and self._early_stopping.note(iteration, score, self._weights_to_keep)
 
     def _weights_to_keep(self) -> bytes:
-        return serialize_weights(self._model) if self._world.rank == 0 else b""
+        return serialize_weights(self._model, self._step.fixed) if self._world.rank == 0 else b""
 
     def _final_model(self, iteration: int) -> Saved:
         best = self._early_stopping
@@ -162,4 +164,4 @@ class TaskRun:
                 "Check the validation rows, or watch another score."
             )
         check_weights(self._model, iteration)
-        return Saved(iteration, "safetensors", serialize_weights(self._model))
+        return Saved(iteration, "safetensors", serialize_weights(self._model, self._step.fixed))

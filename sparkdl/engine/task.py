@@ -1,7 +1,7 @@
 """Task: what is learned. The engine does everything else."""
 
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import pyarrow as pa
@@ -70,13 +70,38 @@ class Task:
 class BuiltInTask(Task):
     """A task of sparkdl's own stages. It has a few more hooks, which are not public."""
 
+    @property
+    def uses_global_generators(self) -> bool:
+        """Whether `make_batch` calls the user's code, and so must run as a user's collate does."""
+        return False
+
+    @property
+    def counts_tokens(self) -> bool:
+        """Whether its loss is a mean over tokens and not over rows. It then has `token_count`."""
+        return False
+
     def make_batch(self, rows: pa.RecordBatch, training: bool, seed: int) -> Any:
         """Stands in for `collate`, and raises BadRecord for a row that it cannot use.
 
-        It runs in a thread beside the model, so it draws from `seed` and never from a global
-        generator.
+        Unless `uses_global_generators`, it runs in a thread beside the model, so it draws from
+        `seed` and never from a global generator.
         """
         return default_collate(rows)
+
+    def token_count(self, batch: Any) -> int:
+        """The number of tokens, above 0, that the batch's loss is the mean of."""
+        raise NotImplementedError
+
+    def truncated_count(self, batch: Any) -> int:
+        """How many of the batch's rows were too long, and have been cut."""
+        return 0
+
+    def fixed_weights(self, model: Any) -> Collection[str]:
+        """The names in the state_dict of what never changes, and what `model()` always gives.
+
+        Those are neither exchanged nor checkpointed. It gets the module as `model()` returns it.
+        """
+        return ()
 
     def set_rank(self, rank: int, size: int) -> None:
         """A trainer's process calls this before `model`, with the number of trainers as `size`."""
@@ -109,6 +134,14 @@ def freeze_layers(task: Task, model: nn.Module, patterns: Sequence[str]) -> list
     return (
         task.freeze(model, patterns) if isinstance(task, BuiltInTask) else freeze(model, patterns)
     )
+
+
+def fixed_weights(task: Task, model: nn.Module) -> frozenset[str]:
+    return frozenset(task.fixed_weights(model) if isinstance(task, BuiltInTask) else ())
+
+
+def counts_tokens(task: Task) -> bool:
+    return isinstance(task, BuiltInTask) and task.counts_tokens
 
 
 def _lacks(task: Task, method: str) -> SparkdlError:

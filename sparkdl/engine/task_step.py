@@ -1,6 +1,6 @@
 """One trainer's own work on a task."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -23,6 +23,7 @@ from sparkdl.engine.step import TrainStep
 from sparkdl.engine.strategies.base import Strategy
 from sparkdl.engine.strategies.data_parallel import DataParallel, OneProcess
 from sparkdl.engine.strategies.sync import Sync
+from sparkdl.engine.truncations import TruncationCounter
 from sparkdl.engine.world import World
 from sparkdl.errors import SparkdlError, format_count
 from sparkdl.launch.protocol import Emit
@@ -42,12 +43,16 @@ class TaskStep(TrainStep):
         job: TaskJob,
         model: nn.Module,
         frozen: Sequence[nn.Module],
+        fixed: Collection[str],
         shards: Mapping[int, Shard],
         world: World,
         first_iteration: int,
         emit: Emit,
     ) -> None:
-        """`frozen` are the submodules that stay in evaluation mode. `shards` is by virtual rank."""
+        """`frozen` are the submodules that stay in evaluation mode. `shards` is by virtual rank.
+
+        `fixed` names the weights that are neither exchanged nor checkpointed.
+        """
         self._own_rows = sum(map(len, shards.values()))
         share: float = len(shards)
         if job.sync.weighted:
@@ -56,10 +61,12 @@ class TaskStep(TrainStep):
         self.job = job
         self.model = model
         self.optimization = Optimization(job.task, model, job.options, job.max_iteration)
+        self.fixed = fixed
         self.skips = SkipReporter(emit)
+        self.truncations = TruncationCounter("training", emit)
         #: The rows that it has trained on.
         self.rows = 0
-        self._frozen = frozen
+        self._frozen = [*frozen, *_with_fixed_buffers(model, fixed)]
         self._emit = emit
         self._has_checked_gradients = False
         self._untrained = {
@@ -99,14 +106,15 @@ class TaskStep(TrainStep):
         self.position += 1
         for batch in batches:
             self.skips(batch.skipped)
+            self.truncations.add(batch)
         if not self.rows and not any(batch.rows for batch in batches):
             self.skips.refuse_bad_start()
         self.world.heartbeat.tick()
         self.clock.lap("data")
         return [batch for batch in batches if batch.rows]
 
-    def weighted_loss(self, batch: LoadedBatch, row_weight: float) -> Tensor:
-        """The task's mean loss, times the batch's rows, times `row_weight`."""
+    def weighted_loss(self, batch: LoadedBatch, factor: float) -> Tensor:
+        """The task's mean loss, times the batch's weight, times `factor`."""
         accelerator = self.world.accelerator
         self._seed(batch.seed)
         values = accelerator.upload(batch.values)
@@ -117,12 +125,12 @@ class TaskStep(TrainStep):
         if self.batches == 0 and self.world.rank == 0:
             self._warn_of_outside_weights(loss.value)
         for name, value in loss.logged.items():
-            self._logged.setdefault(name, Mean()).update(value, batch.rows)
+            self._logged.setdefault(name, Mean()).update(value, batch.weight)
         self.batches += 1
         self.rows += batch.rows
         # Half-precision types would round the weight.
         value = loss.value if loss.value.dtype == torch.float64 else loss.value.float()
-        return value * (batch.rows * row_weight)
+        return value * (batch.weight * factor)
 
     def backward(self, loss: Tensor) -> None:
         with user_code.running("the backward pass"):
@@ -132,11 +140,11 @@ class TaskStep(TrainStep):
         self.world.heartbeat.tick()
 
     def accumulate(self, batches: Sequence[LoadedBatch]) -> Tensor:
-        """Give the parameters the gradient of the mean loss over all the rows, and return that."""
-        rows = sum(batch.rows for batch in batches)
+        """Give the parameters the gradient of the mean loss over all batches, and return that."""
+        weight = sum(batch.weight for batch in batches)
         losses = []
         for batch in batches:
-            loss = self.weighted_loss(batch, 1 / rows)
+            loss = self.weighted_loss(batch, 1 / weight)
             self.backward(loss)
             losses.append(loss.detach())
         if losses:
@@ -197,14 +205,21 @@ class TaskStep(TrainStep):
         if self._server:
             self._server.optimization.note_score(score)
 
+    def share_parameters(self) -> None:
+        """Give every rank the parameters of rank 0."""
+        named = self.model.named_parameters()
+        self.world.share(each for name, each in named if name not in self.fixed)
+
     def share_buffers(self) -> None:
         """Give every rank the buffers of rank 0, as torch's DDP does."""
-        self.world.share(
-            buffer
-            for part in self.model.modules()
-            for name, buffer in part.named_buffers(recurse=False)
-            if name not in part._non_persistent_buffers_set and buffer.layout == torch.strided
-        )
+        shared = []
+        for path, part in self.model.named_modules():
+            for name, buffer in part.named_buffers(recurse=False):
+                is_saved = name not in part._non_persistent_buffers_set
+                is_fixed = f"{path}.{name}".removeprefix(".") in self.fixed
+                if is_saved and not is_fixed and buffer.layout == torch.strided:
+                    shared.append(buffer)
+        self.world.share(shared)
 
     def stop_reading(self) -> None:
         if self._loader:
@@ -251,3 +266,9 @@ class TaskStep(TrainStep):
                     "Let it require one from the start, and give it a learning rate of 0 until it "
                     "should learn."
                 )
+
+
+def _with_fixed_buffers(model: nn.Module, fixed: Collection[str]) -> list[nn.Module]:
+    """In training mode, such a layer would update its statistics."""
+    names = [name for name, _ in model.named_buffers() if name in fixed]
+    return [model.get_submodule(name.rpartition(".")[0]) for name in names]

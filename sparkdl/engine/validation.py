@@ -25,20 +25,23 @@ from sparkdl.engine.metrics import (
 from sparkdl.engine.seeds import seed_host_generators
 from sparkdl.engine.skips import SkipReporter
 from sparkdl.engine.task import BuiltInTask
+from sparkdl.engine.truncations import TruncationCounter
 from sparkdl.engine.world import World
 from sparkdl.errors import SparkdlError
+from sparkdl.launch.protocol import Emit
 
 Scores = dict[str, list[float]]
 
 
 class TaskValidator:
     def __init__(
-        self, job: TaskJob, model: nn.Module, shards: Mapping[int, Shard], world: World
+        self, job: TaskJob, model: nn.Module, shards: Mapping[int, Shard], world: World, emit: Emit
     ) -> None:
         self._job = job
         self._model = model
         self._shards = shards
         self._world = world
+        self._truncations = TruncationCounter("validation", emit)
         self._evaluator = Evaluator(world.accelerator, world.heartbeat.tick)
 
     def run(self, skips: SkipReporter) -> Scores:
@@ -52,10 +55,12 @@ class TaskValidator:
         with closing(load_validation(self._job, self._shards)) as loader:
             for batch in (each for batches in loader for each in batches):
                 skips(batch.skipped)
+                self._truncations.add(batch)
                 rows += batch.rows
                 if batch.rows:
                     self._evaluator.run([batch.seed], partial(self._score, batch, means, metrics))
         skips.require_good_rows(self._world, rows, "validation")
+        self._truncations.end_pass(self._world)
         return self._merge(means, metrics)
 
     def _score(self, batch: LoadedBatch, means: dict[str, Mean], metrics: dict[str, Any]) -> None:
@@ -67,7 +72,7 @@ class TaskValidator:
         own_values = copy.deepcopy(values) if needs_copy else values
         loss = compute_loss(task, self._model, own_values)
         for name, value in {"loss": loss.value, **loss.logged}.items():
-            means[name].update(value, batch.rows)
+            means[name].update(value, batch.weight)
         with user_code.running(f"{type(task).__name__}.evaluate"):
             task.evaluate(self._model, values, metrics)
 

@@ -1,4 +1,4 @@
-"""Counts and reports the records that a job leaves out."""
+"""Counts and reports the records that a job leaves out or cuts short."""
 
 from collections.abc import Mapping
 
@@ -23,3 +23,11 @@ class SkipLog:
         if count := len(self.records):
             more = f", of which the first {_MOST_SHOWN} are above" if count > _MOST_SHOWN else ""
             log.warning("skipped %s%s.", format_count(count, "bad record"), more)
+
+
+def describe_truncation(truncated: int, rows: int, kind: str) -> str:
+    """`kind` says which rows they are, as "training" does."""
+    return (
+        f"truncated the text in {truncated:,} of {format_count(rows, f'{kind} row')}, since it has "
+        "more tokens than maxLength or the model allows."
+    )

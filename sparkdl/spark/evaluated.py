@@ -77,6 +77,10 @@ class EvaluatedFrame:
         return self._by_key(self._rows())
 
     @property
+    def training_frame(self) -> DataFrame:
+        return self._by_key(_side(self._rows(), TRAIN))
+
+    @property
     def validation_frame(self) -> DataFrame:
         return self._by_key(_side(self._rows(), VALIDATION))
 

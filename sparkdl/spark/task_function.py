@@ -14,7 +14,8 @@ from sparkdl.engine.batches import describe_row
 from sparkdl.engine.devices import DeviceRequest
 from sparkdl.engine.prediction import Predictions, TaskPredictor
 from sparkdl.errors import BadRecord, SparkdlError
-from sparkdl.report.skips import SkipLog
+from sparkdl.logs import log
+from sparkdl.report.skips import SkipLog, describe_truncation
 from sparkdl.spark.python_workers import load_once, task_device
 
 #: The field of the result that says why a row is bad.
@@ -75,10 +76,16 @@ class TaskFunction:
             absent=self.absent,
         )
         skips = SkipLog()
+        rows = 0
+        truncated = 0
         for number, predictions in enumerate(predicted):
             self._report_bad_rows(predictions, skips, start=number * self.batch_size)
+            rows += len(predictions.rows)
+            truncated += predictions.truncated
             yield from _bounded(_result(predictions))
         skips.summarize()
+        if truncated:
+            log.warning("in one partition, %s", describe_truncation(truncated, rows, "input"))
 
     def _load(self) -> TaskPredictor:
         with user_code.running("loading the task on an executor"):

@@ -10,7 +10,7 @@ from sparkdl.errors import SparkdlError
 from sparkdl.storage.files import Storage
 from sparkdl.storage.paths import display
 
-STAGE_VERSION = 2
+STAGE_VERSION = 3
 MANIFEST = "sparkdl.json"
 #: Spark's own record of the stage's class and Params.
 METADATA = "metadata/part-00000"

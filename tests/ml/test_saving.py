@@ -112,7 +112,7 @@ def test_the_example_of_version_2_loads(spark):
 
 def test_a_stage_of_version_1_that_is_saved_again_loads(spark):
     TorchModel.load(FIXTURES / "version_1.stage").save("again")
-    assert json.loads(Path("again/sparkdl.json").read_text())["version"] == 2
+    assert json.loads(Path("again/sparkdl.json").read_text())["version"] == 3
     rows = spark.createDataFrame([(1.0, 10.0)], ["a", "b"]).coalesce(1)
     assert TorchModel.load("again").transform(rows).first().prediction == 35
 

@@ -29,7 +29,7 @@ class TaskCheckpointer(Checkpointer):
 
     def capture(self, iteration: int, optimizer_state: Any, temporary: bool) -> Callable[[], Saved]:
         check_weights(self._step.model, iteration)
-        weights = copy_state_dict(self._step.model)
+        weights = copy_state_dict(self._step.model, self._step.fixed)
         state = {"optimization": optimizer_state, "best": self._early_stopping.state()}
         return lambda: Saved(
             iteration=iteration,
@@ -42,7 +42,7 @@ class TaskCheckpointer(Checkpointer):
     def restore(self, saved: Saved) -> None:
         assert saved.state
         state = pickle.loads(saved.state)
-        load_weights(self._step.model, saved.model)
+        load_weights(self._step.model, saved.model, self._step.fixed)
         self._step.optimization.load_state(state["optimization"])
         self._early_stopping.load_state(state["best"])
 

@@ -4,7 +4,7 @@ import io
 import json
 import pickle
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import safetensors.torch
@@ -19,15 +19,18 @@ from sparkdl.errors import SparkdlError, first_line
 _EXTRAS = "sparkdl.extras"
 
 
-def serialize_weights(module: nn.Module) -> bytes:
-    return serialize_state_dict(copy_state_dict(module))
+def serialize_weights(module: nn.Module, fixed: Collection[str] = ()) -> bytes:
+    """`fixed` names the weights to leave out."""
+    return serialize_state_dict(copy_state_dict(module, fixed))
 
 
-def copy_state_dict(module: nn.Module) -> dict[str, Any]:
+def copy_state_dict(module: nn.Module, fixed: Collection[str] = ()) -> dict[str, Any]:
     """A copy on the CPU, which training does not change. Tied tensors stay one tensor."""
     copies: dict[int, Tensor] = {}
     state = {}
     for name, value in module.state_dict(keep_vars=True).items():
+        if name in fixed:
+            continue
         if isinstance(value, Tensor) and id(value) not in copies:
             copies[id(value)] = value.detach().to("cpu", copy=True)
         state[name] = copies.get(id(value), value)
@@ -66,10 +69,12 @@ def parse_state_dict(data: bytes) -> dict[str, Any]:
     return state
 
 
-def load_weights(module: nn.Module, data: bytes) -> None:
-    state: Any = OrderedDict(parse_state_dict(data))
+def load_weights(module: nn.Module, data: bytes, fixed: Collection[str] = ()) -> None:
+    """`fixed` names the weights that were left out. The module keeps its own values of those."""
+    own = module.state_dict()
+    state: Any = OrderedDict({name: own[name] for name in fixed} | parse_state_dict(data))
     # Without their versions, some layers take the weights for those of an old release of torch.
-    state._metadata = getattr(module.state_dict(), "_metadata", None)
+    state._metadata = getattr(own, "_metadata", None)
     _fit_buffers(module, state)
     try:
         module.load_state_dict(state)

@@ -16,6 +16,7 @@ from sparkdl.engine.loader import LoadedBatch
 from sparkdl.engine.strategies.base import StepResult, Strategy
 from sparkdl.engine.strategies.compression import BucketAverager
 from sparkdl.engine.strategies.sync import Sync
+from sparkdl.engine.task import counts_tokens
 from sparkdl.errors import SparkdlError
 from sparkdl.launch.failures import PeerError
 
@@ -56,35 +57,40 @@ class DataParallel(Strategy):
         with self.world.waiting():
             # Looking for unused parameters also keeps DDP from regrouping its buckets after the
             # first step. That would change the order of the sums in a run that has resumed.
-            self._ddp = DistributedDataParallel(self._loss_module, find_unused_parameters=True)
+            # The trainers have the same weights already, so DDP need not send them again.
+            self._ddp = DistributedDataParallel(
+                self._loss_module, find_unused_parameters=True, init_sync=False
+            )
         self._ddp.register_comm_hook(None, self._average_bucket)
 
     def advance(self, iteration: int, pause: int) -> StepResult:
         step = self.step
         batches = step.next_batches()
-        rows = self._rows_of_all(batches, iteration)
-        loss = self._backward(batches, rows)
+        weight = self._weight_of_all(batches, iteration)
+        loss = self._backward(batches, weight)
         self._average_sparse_gradients()
         self.world.sum(loss)
-        if rows:
+        if weight:
             step.last_loss = loss / self.world.size
         if self._has_buffers:
             step.share_buffers()
         step.clock.lap("communication")
         return StepResult(iteration + 1, step.last_loss, step.update(iteration))
 
-    def _rows_of_all(self, batches: Sequence[LoadedBatch], iteration: int) -> int:
-        if not self.step.job.skips_bad_rows:
-            return self.step.job.training.rows_of_step(iteration)
-        rows = torch.tensor(sum(batch.rows for batch in batches), device=self.world.device)
-        self.world.sum(rows)
-        return int(rows)
+    def _weight_of_all(self, batches: Sequence[LoadedBatch], iteration: int) -> int:
+        """The rows, or the tokens, of all trainers in this step."""
+        job = self.step.job
+        if not (job.skips_bad_rows or counts_tokens(job.task)):
+            return job.training.rows_of_step(iteration)
+        weight = torch.tensor(sum(batch.weight for batch in batches), device=self.world.device)
+        self.world.sum(weight)
+        return int(weight)
 
-    def _backward(self, batches: Sequence[LoadedBatch], rows: int) -> Tensor:
+    def _backward(self, batches: Sequence[LoadedBatch], weight: int) -> Tensor:
         """Returns this trainer's part of the loss. DDP takes the mean over the trainers."""
         step = self.step
         computations: list[Callable[[], Tensor | float]] = [
-            partial(step.weighted_loss, batch, self.world.size / rows) for batch in batches
+            partial(step.weighted_loss, batch, self.world.size / weight) for batch in batches
         ]
         # A trainer without rows must still take part in the exchange.
         computations = computations or [lambda: 0.0]
