@@ -15,13 +15,13 @@ from sparkdl.engine.checkpoint.weights import load_weights
 from sparkdl.engine.seeds import seeded
 from sparkdl.errors import SettingError, format_count, format_names
 from sparkdl.logs import warn_once
-from sparkdl.ml.classification import Predicts
 from sparkdl.ml.columns import require_fittable, require_frame
 from sparkdl.ml.fitted import Applies, Fitted
 from sparkdl.ml.fitting import fit_task, training_rows
 from sparkdl.ml.number_columns import FrameLabels, describe_columns, require_numbers
 from sparkdl.ml.params import Supervised, anything, param
 from sparkdl.ml.persistence import Persistent
+from sparkdl.ml.targets import Predicts
 from sparkdl.ml.udf import Applied, apply_task
 from sparkdl.models.modules.copying import copy_for_fit
 from sparkdl.models.modules.losses import NAMED_LOSSES, make_loss
@@ -87,7 +87,7 @@ class TorchModel(_ReadsColumns, Fitted, Model):
         count = len(self._task.inputs.columns)
         if len(names) != count:
             raise SettingError(f"inputCols must name {format_count(count, 'column')}, as in fit.")
-        require_numbers(dataset, names)
+        require_numbers(dataset, names, "inputCols")
         if self._get("transform_thread_per_device") is not None:
             warn_once("A TorchModel decodes nothing, so transform_thread_per_device has no effect.")
         extras = self._extra_columns(self._task.outputs)
@@ -168,7 +168,8 @@ class TorchEstimator(_ReadsColumns, Supervised, Persistent, Estimator[TorchModel
         label = self._get("labelCol")
         if not names or self._get("model") is None:
             raise SettingError("TorchEstimator needs a model and inputCols.")
-        require_numbers(dataset, [*names, label])
+        require_numbers(dataset, names, "inputCols")
+        require_numbers(dataset, [label], "labelCol")
         with training_rows(self, dataset, {name: name for name in (*names, label)}) as rows:
             sample = rows.sample(_SAMPLE_SIZE)
             columns = describe_columns(rows, sample)

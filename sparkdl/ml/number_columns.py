@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import pyarrow as pa
 from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
-from pyspark.sql import types as T
 
 from sparkdl.arrays import Shape
 from sparkdl.errors import SparkdlError
+from sparkdl.ml.column_types import NUMBERS, holds_numbers, wrong_type
 from sparkdl.models.modules.columns import (
     LAST_EXACT,
     TensorColumn,
@@ -19,28 +19,19 @@ from sparkdl.models.modules.columns import (
 )
 from sparkdl.spark.evaluated import EvaluatedFrame
 from sparkdl.spark.failures import explained
-from sparkdl.spark.fields import is_vector_type, require_column
+from sparkdl.spark.fields import require_column
 from sparkdl.spark.selection import find_column
 
 #: A loss may ignore a few labels. Among this many others, it would be odd if it refused none.
 _MOST_ODD_LABELS = 16
 
 
-def require_numbers(frame: DataFrame, names: Iterable[str]) -> None:
+def require_numbers(frame: DataFrame, names: Iterable[str], param: str) -> None:
+    """`param` is the Param that names the columns."""
     for name in names:
-        kind = require_column(frame.schema, name).dataType
-        element = kind
-        while isinstance(element, T.ArrayType):
-            element = element.elementType
-        if isinstance(element, T.StringType):
-            raise SparkdlError(
-                f'the column "{name}" is text. Cast it, or number it with StringIndexer.'
-            )
-        if not (is_vector_type(element) or isinstance(element, T.NumericType | T.BooleanType)):
-            raise SparkdlError(
-                f'the column "{name}" is {kind.simpleString()}, but must be a number, an array of '
-                "numbers or a vector. For other types, use TaskEstimator."
-            )
+        field = require_column(frame.schema, name)
+        if not holds_numbers(field.dataType):
+            raise wrong_type(field, param, NUMBERS)
 
 
 def describe_columns(rows: EvaluatedFrame, sample: pa.RecordBatch) -> dict[str, TensorColumn]:

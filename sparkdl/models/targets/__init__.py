@@ -1,0 +1,1 @@
+"""What a classifier or a regressor learns, whatever it reads: labels, losses and metrics."""
