@@ -3,7 +3,8 @@
 import copy
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -21,10 +22,12 @@ from sparkdl.engine.seeds import host_generators_restored
 from sparkdl.engine.stopping import StopRequests
 from sparkdl.engine.task import Task
 from sparkdl.engine.world import World
+from sparkdl.extras import require_extra
 from sparkdl.launch.gang import Gang
-from sparkdl.logs import log
+from sparkdl.logs import log, warn_once
 from sparkdl.report.events import Plan
 from sparkdl.report.history import History
+from sparkdl.report.mlflow_run import logged_to_mlflow
 from sparkdl.report.progress import Reporter
 from sparkdl.report.run_report import Review
 from sparkdl.storage.paths import absolute, display
@@ -64,6 +67,20 @@ class TaskFit:
         resumed = self.store.resumed
         return replace(self.rehearsal.plan, first_iteration=resumed.iteration if resumed else 0)
 
+    @contextmanager
+    def tracked(self, estimator: str, params: Mapping[str, object]) -> Iterator[None]:
+        """Inside it, the training and the report are logged to MLflow, if a run is active."""
+        with logged_to_mlflow(self.plan.net_name, {"estimator": estimator, **params}) as run:
+            self.outputs.mlflow = run
+            history = self.store.history
+            if run:
+                # A fit that goes on from a checkpoint has the earlier part of its curves.
+                for row in history:
+                    run.add_row(row)
+            yield
+            if run and history.best:
+                run.add_best(history.best)
+
     def run_on(self, gang: Gang) -> Fit:
         """The gang's slots have the shards "train" and "validation"."""
         _TaskCoordinator(self, gang).run(self.stop)
@@ -101,8 +118,17 @@ class TaskFit:
     def write_report(
         self, review: Callable[[], Review | None] = lambda: None, classes: Sequence[str] = ()
     ) -> None:
-        if not self.outputs.report_path:
-            return
+        if self.outputs.report_path:
+            self._publish_report(review, classes)
+        elif self.outputs.mlflow:
+            # The user has not asked for this report, so its failure must not cost the model.
+            try:
+                require_extra("matplotlib", "plots", "The report")
+                self._publish_report(review, classes)
+            except Exception as error:
+                warn_once(f"the MLflow run gets no report. {error}")
+
+    def _publish_report(self, review: Callable[[], Review | None], classes: Sequence[str]) -> None:
         options = {name: getattr(self._options, name) for name in sorted(self._options.given)}
         settings = describe_settings({**options, **given_settings(self._conf)})
         self.outputs.publish_report(self.plan.net_name, {"Settings": settings}, review(), classes)

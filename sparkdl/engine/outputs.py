@@ -9,6 +9,7 @@ from sparkdl.extras import require_extra
 from sparkdl.launch.protocol import Event, Rows, Saved
 from sparkdl.logs import log
 from sparkdl.report.events import Progress, Validation
+from sparkdl.report.mlflow_run import MlflowRun
 from sparkdl.report.progress import Reporter
 from sparkdl.report.run_report import Review, render_report
 from sparkdl.report.tensorboard import Board
@@ -17,7 +18,7 @@ from sparkdl.storage.paths import absolute, display
 
 
 class RunOutputs:
-    """Progress, the history, TensorBoard, checkpoints and the report. Use it in a `with` block."""
+    """Progress, the history, TensorBoard, MLflow, checkpoints and the report. Use it in `with`."""
 
     def __init__(
         self, conf: Config, storage: Storage, store: CheckpointStore, reporter: Reporter
@@ -27,6 +28,8 @@ class RunOutputs:
         self.store = store
         self.reporter = reporter
         self._board = Board(absolute(conf.logDir), storage) if conf.logDir else None
+        #: It is set while a task's fit is logged to MLflow.
+        self.mlflow: MlflowRun | None = None
         self.report_path = absolute(conf.reportPath) if conf.reportPath else None
         if self.report_path:
             require_extra("matplotlib", "plots", "The report")
@@ -54,6 +57,11 @@ class RunOutputs:
             self.reporter.report(event)
         if self._board and isinstance(event, Progress | Validation):
             self._board.add(event)
+        is_in_history = isinstance(event, Validation) or (
+            isinstance(event, Progress) and event.milestone
+        )
+        if self.mlflow and is_in_history:
+            self.mlflow.add_row(self.reporter.history[-1])
 
     def close(self) -> None:
         if self._board:
@@ -62,8 +70,7 @@ class RunOutputs:
     def publish_report(
         self, title: str, settings: Mapping[str, str], review: Review | None, classes: Sequence[str]
     ) -> None:
-        """`settings` has a text for each heading. Call it only where there is a `report_path`."""
-        assert self.report_path
+        """`settings` has a text for each heading. The page goes to `report_path` and to MLflow."""
         page = render_report(
             title=title,
             plan=self.reporter.summary,
@@ -72,8 +79,11 @@ class RunOutputs:
             review=review,
             classes=classes,
         )
-        self.storage.publish(self.report_path, page)
-        log.info("Wrote the report to %s.", display(self.report_path))
+        if self.mlflow:
+            self.mlflow.add_report(page)
+        if self.report_path:
+            self.storage.publish(self.report_path, page)
+            log.info("Wrote the report to %s.", display(self.report_path))
 
 
 def describe_settings(values: Mapping[str, object]) -> str:

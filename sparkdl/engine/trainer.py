@@ -73,13 +73,20 @@ class Trainer:
         )
         fit = TaskFit(self._task, options, self._conf, facts)
         self.history = fit.store.history
-        if self._conf.devices == 1:
-            result = fit.run_here(TrainerShards({0: rows.training}, {0: rows.validation}))
-        else:
-            result = self._run_on_processes(fit, rows)
-        fit.write_report()
+        with fit.tracked(type(self).__name__, self._params()):
+            if self._conf.devices == 1:
+                result = fit.run_here(TrainerShards({0: rows.training}, {0: rows.validation}))
+            else:
+                result = self._run_on_processes(fit, rows)
+            fit.write_report()
         _, module = result.bundle.build_copy()
         return module.eval()
+
+    def _params(self) -> dict[str, object]:
+        """Returns the value of every keyword, with the defaults."""
+        options = {name: getattr(self._options, name) for name in OPTIONS}
+        settings = {name: getattr(self._conf, name) for name in _SETTINGS}
+        return {"task": self._task, "inputCols": self._columns, **options, **settings}
 
     def _run_on_processes(self, fit: TaskFit, rows: TableRows) -> Fit:
         layout = layout_for(self._conf, fit.rehearsal.footprint(on_gpu=False))

@@ -64,6 +64,8 @@ def fit_task(
     def partitions(tasks: int) -> DataFrame:
         return rows.partitions(tasks, layout.devices, layout.virtual_world_size)
 
-    result = fit.run_on(cluster.gang(layout, footprint, partitions))
-    fit.write_report(lambda: review(result.bundle) if review else None, classes)
+    params = {each.name: value for each, value in stage.extractParamMap().items()}
+    with fit.tracked(type(stage).__name__, params):
+        result = fit.run_on(cluster.gang(layout, footprint, partitions))
+        fit.write_report(lambda: review(result.bundle) if review else None, classes)
     return result
