@@ -22,6 +22,8 @@ from sparkdl.storage.protection import ReadPaths, prepare_output_file
 from sparkdl.storage.stages import SavedStage
 
 if TYPE_CHECKING:
+    from sparkdl.arrays import Array
+    from sparkdl.data.labels import Classes
     from sparkdl.data.sources.origin import Origin
     from sparkdl.models.caffe.inputs.opening import Opener
     from sparkdl.models.caffe.jobs import InferenceJob
@@ -96,7 +98,9 @@ def run(args: Sequence[str]) -> None:
         origin = detect_origin(storage, flags.input)
         if origin.kind in ("images", "lmdb"):
             _check_output_file(flags, storage, origin)
-            _write_table(flags, storage, _predict_locally(flags, storage, origin))
+            as_task = _prepares_its_own_images(flags, storage)
+            predict = _predict_with_stage if as_task else _predict_with_net
+            _write_table(flags, storage, predict(flags, storage, origin))
             return
     _run_on_spark(flags)
 
@@ -110,23 +114,24 @@ def _needs_spark(flags: Flags) -> bool:
 
 
 def _plan(flags: Flags, storage: Storage, opener: "Opener") -> "InferenceJob":
-    from sparkdl.data.labels import Classes, classes_beside, read_classes
     from sparkdl.models.caffe.prediction import PredictRequest, plan_prediction
 
+    if _prepares_its_own_images(flags, storage):
+        raise SparkdlError(
+            f"{flags.model} prepares images with a transform or a processor, which predict runs "
+            "only without Spark: on local images or an LMDB, to a table or a CSV file. For other "
+            "inputs and outputs, load the stage in Python and call transform."
+        )
     stage = None
     if storage.is_folder(flags.model):
         stage = stage_as_net(_open_classifier(flags, storage))
-    classes: Classes = stage.classes if stage else ()
-    classes_path = flags.classes or classes_beside(flags.model)
-    if flags.classes or storage.exists(classes_path):
-        classes = read_classes(storage, classes_path)
     request = PredictRequest(
         net=flags.net,
         model=flags.model,
         mean=flags.mean,
         scale=flags.scale,
         blob=flags.blob,
-        classes=classes,
+        classes=_class_names(flags, storage, stage.classes if stage else ()),
         accelerator=flags.accelerator,
         skips_bad_records=flags.onBadRecord == "skip",
         size=flags.resize,
@@ -135,22 +140,46 @@ def _plan(flags: Flags, storage: Storage, opener: "Opener") -> "InferenceJob":
     return plan_prediction(request, storage, opener)
 
 
+def _class_names(flags: Flags, storage: Storage, own: "Classes") -> "Classes":
+    from sparkdl.data.labels import classes_beside, read_classes
+
+    path = flags.classes or classes_beside(flags.model)
+    return read_classes(storage, path) if flags.classes or storage.exists(path) else own
+
+
+def _prepares_its_own_images(flags: Flags, storage: Storage) -> bool:
+    """Whether the model is a stage that no Caffe net can stand for."""
+    if not storage.is_folder(flags.model):
+        return False
+    from sparkdl.models.vision.saving import has_data_layer
+
+    return not has_data_layer(_open_classifier(flags, storage))
+
+
 def _open_classifier(flags: Flags, storage: Storage) -> SavedStage:
+    from sparkdl.models.targets.labels import REGRESSION
+    from sparkdl.models.vision.saving import saved_targets
+
     saved = open_fitted_stage(storage, flags.model, flags.net)
     if saved.class_name != "ImageClassifierModel":
         raise SparkdlError(
             f"{flags.model} holds a {saved.class_name}, but predict takes an ImageClassifierModel."
         )
+    targets = saved_targets(saved)
+    if targets and targets.kind == REGRESSION:
+        raise SparkdlError(
+            f"{flags.model} holds a regression, which has no classes for predict to rank. Load it "
+            "in Python and call transform."
+        )
     return saved
 
 
-def _predict_locally(flags: Flags, storage: Storage, origin: "Origin") -> Iterator[Prediction]:
+def _predict_with_net(flags: Flags, storage: Storage, origin: "Origin") -> Iterator[Prediction]:
     import torch
 
     from sparkdl.engine.devices import local_devices, place
     from sparkdl.models.caffe.inference import Predictor
     from sparkdl.models.caffe.inputs.opening import Replacement
-    from sparkdl.models.caffe.prediction import best_classes
     from sparkdl.report.progress import RecordCounter
     from sparkdl.report.skips import SkipLog
 
@@ -161,13 +190,35 @@ def _predict_locally(flags: Flags, storage: Storage, origin: "Origin") -> Iterat
     with closing(RecordCounter("Classifying", predictor.count)) as counter:
         for found in predictor.features(range(predictor.count)):
             counter.add(len(found.ids))
-            ranked = best_classes(found.blobs[0], flags.topK, names)
-            for path, (best, scores) in zip(found.ids, ranked, strict=True):
-                classes = [names[index] if names else index for index in best]
-                yield Prediction(path, classes, scores)
+            yield from _ranked(found.ids, found.blobs[0], flags.topK, names)
     skips = SkipLog()
     skips.add(predictor.skipped)
     skips.summarize()
+
+
+def _predict_with_stage(flags: Flags, storage: Storage, origin: "Origin") -> Iterator[Prediction]:
+    from sparkdl.models.vision.saving import ImageModel
+    from sparkdl.models.vision.stage_prediction import score_images
+
+    for name in ("mean", "scale", "resize", "blob"):
+        if getattr(flags, name) is not None:
+            raise SettingError(
+                f"{flags.model} prepares and scores images in its own way. Remove -{name}."
+            )
+    model = ImageModel.load(_open_classifier(flags, storage))
+    names = _class_names(flags, storage, model.targets.names if model.targets else ())
+    skips = flags.onBadRecord == "skip"
+    for ids, scores in score_images(model.backbone, storage, origin, flags.accelerator, skips):
+        yield from _ranked(ids, scores, flags.topK, names)
+
+
+def _ranked(
+    paths: Sequence[str], scores: "Array", count: int, names: "Classes"
+) -> Iterator[Prediction]:
+    from sparkdl.models.caffe.prediction import best_classes
+
+    for path, (best, values) in zip(paths, best_classes(scores, count, names), strict=True):
+        yield Prediction(path, [names[index] if names else index for index in best], values)
 
 
 def _run_on_spark(flags: Flags) -> None:

@@ -42,7 +42,7 @@ def stage_as_net(saved: SavedStage) -> "ModelBundle":
         return read_bundle(saved.storage, saved.folder, saved.entry)
     if saved.class_name in IMAGE_STAGES:
         model = ImageModel.load(saved)
-        return replace(to_net(model.backbone), classes=model.classes)
+        return replace(to_net(model.backbone), classes=model.targets.names if model.targets else ())
     if saved.class_name == "TorchModel":
         return module_net(load_task(saved))
     raise SparkdlError(

@@ -1,98 +1,68 @@
 """ImageClassifier, and the model that it fits."""
 
-import json
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from pyspark.ml import Estimator, Model
-from pyspark.ml.functions import array_to_vector
-from pyspark.sql import Column, DataFrame
-from pyspark.sql import functions as F
+from pyspark.sql import DataFrame
 
 from sparkdl.config.settings import choice
-from sparkdl.config.training import TrainingOptions, at_least_zero
 from sparkdl.data.order import Blocks
 from sparkdl.data.records import Dataset
 from sparkdl.data.summary import summarize
 from sparkdl.engine.bundle import TaskBundle
+from sparkdl.engine.seeds import seeded
 from sparkdl.errors import SettingError, SparkdlError
 from sparkdl.logs import log
 from sparkdl.ml.columns import require_frame
 from sparkdl.ml.fitted import Fitted
 from sparkdl.ml.fitting import fit_task, training_rows
-from sparkdl.ml.image_columns import check_label_type, find_classes, find_images, image_columns
+from sparkdl.ml.hub_models import SavesAdapter, TakesLora
+from sparkdl.ml.image_columns import find_images, image_columns
 from sparkdl.ml.image_review import review_classifier
-from sparkdl.ml.images import HasImageModel, ReadsImages
-from sparkdl.ml.params import Stage, Supervised, param
-from sparkdl.ml.persistence import Persistent
-from sparkdl.models.vision.batches import ID, LABEL
-from sparkdl.models.vision.loading import load_backbone
+from sparkdl.ml.images import HasImageModel, HoldsImageModel, require_hub_adapter
+from sparkdl.ml.params import param
+from sparkdl.ml.targets import LearnsTargets, PredictsTargets
+from sparkdl.models.lora import Adapter
+from sparkdl.models.targets.labels import CLASSIFICATION, REGRESSION, Targets
+from sparkdl.models.vision.adapters import HubAdapter
+from sparkdl.models.vision.backbone import Backbone
+from sparkdl.models.vision.batches import ID
+from sparkdl.models.vision.hub_loading import lasting_name
+from sparkdl.models.vision.loading import is_from_hub, is_prototxt, load_backbone
+from sparkdl.models.vision.module_backbone import ModuleBackbone
 from sparkdl.models.vision.saving import ImageModel
 from sparkdl.models.vision.tasks import VALUES, ImageClassification, ImageGuesses
 from sparkdl.report.run_report import Review
 from sparkdl.spark.evaluated import EvaluatedFrame
 from sparkdl.spark.storage import HadoopStorage
+from sparkdl.storage.protection import ReadPaths
 from sparkdl.storage.stages import SavedStage
 
 
-def _share(value: object) -> float:
-    if (amount := at_least_zero(value)) >= 1:
-        raise SettingError(f"must be below 1, not {value!r}.")
-    return amount
-
-
-class Predicts(Stage):
-    predictionCol = param("predictionCol", "The prediction.", default="prediction")
-    rawPredictionCol = param("rawPredictionCol", "The classes' scores.", default="rawPrediction")
-    probabilityCol = param("probabilityCol", "Their softmax.", default="probability")
-
-    def _class_columns(self, scores: Column) -> list[tuple[str, Column]]:
-        def softmax(peak: Column) -> Column:
-            powers = F.transform(scores, lambda each: F.exp(each - peak))
-            total = F.aggregate(powers, F.lit(0.0), lambda so_far, each: so_far + each)
-            return _bound(total, lambda known: F.transform(powers, lambda each: each / known))
-
-        return [
-            (self._get("rawPredictionCol"), array_to_vector(scores)),
-            (self._get("probabilityCol"), array_to_vector(_bound(F.array_max(scores), softmax))),
-            (self._get("predictionCol"), best_class(scores).cast("double")),
-        ]
-
-
-def best_class(scores: Column) -> Column:
-    return F.array_position(scores, F.array_max(scores)) - 1
-
-
-def _bound(value: Column, use: Any) -> Column:
-    """`use` gets the value once. As an expression, it would be computed for every element."""
-    return F.transform(F.array(value), lambda each: use(each))[0]
-
-
-class _Classifies(ReadsImages, Predicts):
-    predictedLabelCol = param(
-        "predictedLabelCol", "The class's name, if the labels were text.", default="predictedLabel"
-    )
-
-
-class ImageClassifierModel(_Classifies, Fitted, Model):
-    """Adds each image's scores, its probabilities and its class."""
+class ImageClassifierModel(HoldsImageModel, PredictsTargets, SavesAdapter, Fitted, Model):
+    """Adds each image's scores, its probabilities and its classes, or its predicted numbers."""
 
     _image_model: ImageModel | None = None
 
     @property
     def labels(self) -> list[str]:
         """The name of each class, if the labels were text."""
-        return list(self._fitted.classes)
+        return list(self._targets.names)
 
     @property
     def numClasses(self) -> int:
-        count = self._fitted.class_count
-        assert count is not None
-        return count
+        """For a regression, it is how many numbers are predicted."""
+        return self._targets.count
 
     @property
-    def _fitted(self) -> ImageModel:
+    def _targets(self) -> Targets:
+        targets = self._held_model().targets
+        assert targets is not None
+        return targets
+
+    def _held_model(self) -> ImageModel:
         if self._image_model is None:
             raise SparkdlError(
                 f"this {type(self).__name__} has no weights. Get one from fit, or from load."
@@ -100,38 +70,39 @@ class ImageClassifierModel(_Classifies, Fitted, Model):
         return self._image_model
 
     def _current_bundle(self) -> TaskBundle:
-        return self._outputs_bundle(self._fitted.backbone, layer=None)
+        return self._outputs_bundle(self._held_model().backbone, layer=None)
 
     def _transform(self, dataset: DataFrame) -> DataFrame:
         require_frame(dataset, "transform")
-        applied, _ = self._apply(dataset, self._fitted.backbone, layer=None)
-        scores = applied.column(VALUES)
-        outputs = self._class_columns(scores)
-        if self.labels:
-            names = F.from_json(F.lit(json.dumps(self.labels)), "array<string>")
-            name = F.get(names, best_class(scores).cast("int"))
-            outputs.append((self._get("predictedLabelCol"), name))
-        return applied.finished(outputs)
+        applied, _ = self._apply(dataset, self._held_model().backbone, layer=None)
+        return applied.finished(self._target_columns(self._targets, applied.column(VALUES)))
+
+    def _paths_read(self) -> ReadPaths:
+        """An adapter is of no use without the folder of its base model."""
+        read = super()._paths_read()
+        if self._image_model and self._image_model.adapter:
+            read.add(self._image_model.adapter.base_name)
+        return read
 
     def _saved_state(self) -> tuple[dict[str, bytes], Any]:
-        return self._image_model.to_files() if self._image_model else ({}, None)
+        if self._image_model is None:
+            return {}, None
+        adapter_only = self._get("saveAdapterOnly")
+        if adapter_only:
+            require_hub_adapter(self._image_model, "saveAdapterOnly")
+        return self._image_model.to_files(adapter_only)
 
     def _load_state(self, saved: SavedStage) -> None:
         if saved.entry:
             self._image_model = ImageModel.load(saved)
 
 
-class ImageClassifier(
-    _Classifies, HasImageModel, Supervised, Persistent, Estimator[ImageClassifierModel]
-):
+class ImageClassifier(HasImageModel, LearnsTargets, TakesLora, Estimator[ImageClassifierModel]):
     """Trains or fine-tunes an image model.
 
     model = ImageClassifier(model="hf:microsoft/resnet-50", epochs=3, clusterSize=4).fit(df)
     """
 
-    labelSmoothing = param(
-        "labelSmoothing", "The share of each target that all classes get.", _share, 0.0
-    )
     augmentation = param(
         "augmentation",
         "none, flip, or crop: random resized crops and flips.",
@@ -141,67 +112,91 @@ class ImageClassifier(
 
     def _fit(self, dataset: DataFrame) -> ImageClassifierModel:
         require_frame(dataset, "fit")
-        label = self._get("labelCol")
-        check_label_type(dataset.schema, label)
-        columns = image_columns(dataset, self._get("inputCol")) | {LABEL: label}
+        self._check_model_params()
+        labels = self._label_columns(dataset)
+        columns = image_columns(dataset, self._get("inputCol")) | labels
         with training_rows(self, dataset, columns, incidental=[ID]) as rows:
-            start = self._starting_model(rows)
-            self._announce_data(dataset, rows, start)
-            task = self._task(start)
-            fit = fit_task(self, task, rows, partial(self._review, task, rows), start.classes)
-        trained = start.backbone.with_weights_of(fit.bundle.build())
+            task = self._task(rows)
+            targets = task.objective.targets
+            self._announce_data(dataset, rows, targets)
+            fit = fit_task(self, task, rows, partial(self._review, task, rows), targets.names)
+        backbone, adapter = task.after_training(fit.bundle)
         model: ImageClassifierModel = self._copyValues(ImageClassifierModel())
-        model._image_model = replace(start, backbone=trained)
+        model._image_model = ImageModel(backbone, targets, self._with_base(adapter))
         model.history = fit.history
         return model
 
-    def _training_options(self) -> TrainingOptions:
-        options = super()._training_options()
-        if options.monitor == "accuracy" and not options.monitorMode:
-            return replace(options, monitorMode="max")
-        return options
+    def _check_model_params(self) -> None:
+        self._check_lora_params()
+        model = self._get("model")
+        if self._get("imageTransform") is not None and self._get("augmentation") != "none":
+            raise SettingError(
+                "imageTransform does all the preprocessing, so augmentation would have no effect. "
+                "Unset it, and give imageTransform=(training, evaluation)."
+            )
+        if self._get("lora") is not None and is_prototxt(model):
+            raise SettingError(
+                "lora is for torch modules and a hub's models. For a prototxt, use frozenLayers."
+            )
+        if self._get("saveAdapterOnly") and not is_from_hub(model):
+            raise SettingError(
+                'saveAdapterOnly needs a base model that load can fetch: "hf:NAME" or "timm:NAME". '
+                "Remove it."
+            )
 
-    def _announce_data(self, frame: DataFrame, rows: EvaluatedFrame, start: ImageModel) -> None:
+    def _announce_data(self, frame: DataFrame, rows: EvaluatedFrame, targets: Targets) -> None:
         """Without inputCol, the column of images has been chosen by its name."""
         images = find_images(frame.schema, self._get("inputCol")).name
         described = Dataset(
             name="the DataFrame",
             blocks=Blocks.sized_for(rows.train_count, 1),
-            classes=start.classes,
+            classes=targets.names,
             column_summary=f'images in "{images}", labels in "{self._get("labelCol")}"',
         )
-        log.info("%s", summarize("Training data", described, start.class_count))
+        class_count = None if targets.kind == REGRESSION else targets.count
+        log.info("%s", summarize("Training data", described, class_count))
 
-    def _starting_model(self, rows: EvaluatedFrame) -> ImageModel:
-        count, classes = find_classes(rows.frame, self._get("labelCol"))
+    def _task(self, rows: EvaluatedFrame) -> ImageClassification:
+        objective = self._objective(rows)
         spec = replace(
             self._model_spec(),
-            classes=count,
+            classes=objective.targets.count,
             frozen=self._get("frozenLayers"),
             seed=self._get("seed"),
         )
-        backbone = load_backbone(spec, HadoopStorage(rows.frame.sparkSession))
-        return ImageModel(backbone, count, classes)
-
-    def _task(self, start: ImageModel) -> ImageClassification:
+        loaded = load_backbone(spec, HadoopStorage(rows.frame.sparkSession))
+        backbone = loaded.with_targets(objective.targets)
         return ImageClassification(
-            backbone=start.backbone,
-            readout=start.backbone.readout(None, self._get("batchSize")),
+            backbone=backbone,
+            readout=backbone.readout(None, self._get("batchSize")),
             threads=self._get("transform_thread_per_device"),
-            classes=start.classes,
-            label_smoothing=self._get("labelSmoothing"),
+            objective=objective,
             augmentation=self._get("augmentation"),
+            adapter=self._fresh_adapter(backbone),
         )
+
+    def _fresh_adapter(self, backbone: Backbone) -> Adapter | None:
+        if self._get("lora") is None:
+            return None
+        assert isinstance(backbone, ModuleBackbone)
+        with seeded(self._get("seed")):
+            return Adapter.create(self._get("lora"), backbone.build(1), backbone.head)
+
+    def _with_base(self, adapter: Adapter | None) -> HubAdapter | None:
+        """Only a hub's model can be fetched again, so any other's adapter is of no further use."""
+        model = self._get("model")
+        if adapter is None or not is_from_hub(model):
+            return None
+        return HubAdapter(adapter, lasting_name(model), self._get("seed"))
 
     def _review(
         self, task: ImageClassification, rows: EvaluatedFrame, trained: TaskBundle
     ) -> Review | None:
-        if not rows.validation_count:
+        targets = task.objective.targets
+        if not rows.validation_count or targets.kind != CLASSIFICATION:
             return None
+        backbone, _ = task.after_training(trained)
         guesses = ImageGuesses(
-            backbone=task.backbone.with_weights_of(trained.build()),
-            readout=task.readout,
-            threads=task.threads,
-            classes=task.classes,
+            backbone=backbone, readout=task.readout, threads=task.threads, targets=targets
         )
         return review_classifier(self, guesses, rows.validation_frame)

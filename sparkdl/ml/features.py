@@ -5,16 +5,15 @@ from typing import Any
 from pyspark.ml import Transformer
 from pyspark.ml.functions import array_to_vector
 from pyspark.sql import DataFrame, SparkSession
+from torch import nn
 
 from sparkdl.config.settings import choice
 from sparkdl.errors import SparkdlError
 from sparkdl.ml.classification import ImageClassifierModel
 from sparkdl.ml.columns import require_frame
 from sparkdl.ml.image_columns import find_images
-from sparkdl.ml.images import HasImageModel
+from sparkdl.ml.images import HasImageModel, HoldsImageModel
 from sparkdl.ml.params import param
-from sparkdl.ml.persistence import Persistent
-from sparkdl.models.vision.backbone import Backbone
 from sparkdl.models.vision.loading import load_backbone
 from sparkdl.models.vision.saving import ImageModel
 from sparkdl.models.vision.tasks import VALUES
@@ -23,10 +22,10 @@ from sparkdl.storage.files import Storage
 from sparkdl.storage.stages import SavedStage
 
 #: The Params that, beside `model`, decide what the backbone is.
-_MODEL_OPTIONS = ("weights", "imageSize", "imageMean", "imageStd")
+_MODEL_OPTIONS = ("weights", "imageSize", "imageMean", "imageStd", "imageTransform")
 
 
-class ImageFeaturizer(HasImageModel, Persistent, Transformer):
+class ImageFeaturizer(HasImageModel, HoldsImageModel, Transformer):
     """Adds the output of one of a model's layers as a column.
 
     ImageFeaturizer(model="hf:microsoft/resnet-50", inputCol="content").transform(df)
@@ -43,14 +42,19 @@ class ImageFeaturizer(HasImageModel, Persistent, Transformer):
         "layer", "A submodule or a blob. By default a hub model's pooled features, or the output."
     )
 
-    #: The backbone, after the values of the Params that it was loaded for.
-    _loaded_backbone: tuple[list[Any], Backbone] | None = None
+    #: The model, after the values of the Params that it was loaded for.
+    _loaded_model: tuple[list[Any], ImageModel] | None = None
+
+    @property
+    def module(self) -> nn.Module:
+        """A new copy of the torch module, on the CPU and in evaluation mode."""
+        return self._outputs_bundle(self._held_model().backbone, self._get("layer")).build().eval()
 
     def _transform(self, dataset: DataFrame) -> DataFrame:
         require_frame(dataset, "transform")
         # A wrong column is refused before a model is downloaded.
         find_images(dataset.schema, self._get("inputCol"))
-        backbone = self._backbone(dataset.sparkSession)
+        backbone = self._held_model(dataset.sparkSession).backbone
         applied, width = self._apply(dataset, backbone, self._get("layer"))
         features = applied.column(VALUES)
         if self._get("outputType") == "vector":
@@ -62,23 +66,25 @@ class ImageFeaturizer(HasImageModel, Persistent, Transformer):
     def _model_params(self) -> list[Any]:
         return [self._get(name) for name in ("model", *_MODEL_OPTIONS)]
 
-    def _backbone(self, session: SparkSession | None) -> Backbone:
+    def _held_model(self, session: SparkSession | None = None) -> ImageModel:
         params = self._model_params()
-        loaded = self._loaded_backbone
+        loaded = self._loaded_model
         if loaded is None or loaded[0] != params:
-            loaded = (params, self._load_backbone(storage_of(session) if session else Storage()))
-            self._loaded_backbone = loaded
+            session = session or SparkSession.getActiveSession()
+            loaded = (params, self._load_model(storage_of(session) if session else Storage()))
+            self._loaded_model = loaded
         return loaded[1]
 
-    def _load_backbone(self, storage: Storage) -> Backbone:
+    def _load_model(self, storage: Storage) -> ImageModel:
         model = self._get("model")
         if not isinstance(model, ImageClassifierModel):
-            return load_backbone(self._model_spec(), storage)
+            return ImageModel(load_backbone(self._model_spec(), storage))
         if any(map(self._get, _MODEL_OPTIONS)):
             raise SparkdlError(
-                "a fitted model has its own weights, size, mean and deviation. Unset those Params."
+                "a fitted model has its own weights, size, mean, deviation and transform. Unset "
+                "those Params."
             )
-        return model._fitted.backbone
+        return model._held_model()
 
     def _saved_params(self) -> dict[str, Any]:
         """The backbone is saved, so a module or a fitted model need not be pickled too."""
@@ -86,7 +92,7 @@ class ImageFeaturizer(HasImageModel, Persistent, Transformer):
         return params if isinstance(params.get("model"), str) else params | {"model": None}
 
     def _saved_state(self) -> tuple[dict[str, bytes], Any]:
-        return ImageModel(self._backbone(SparkSession.getActiveSession())).to_files()
+        return self._held_model().to_files()
 
     def _load_state(self, saved: SavedStage) -> None:
-        self._loaded_backbone = (self._model_params(), ImageModel.load(saved).backbone)
+        self._loaded_model = (self._model_params(), ImageModel.load(saved))

@@ -12,7 +12,9 @@ from torch import Tensor, nn
 from sparkdl.arrays import Shape
 from sparkdl.errors import SparkdlError, format_shape
 from sparkdl.logs import warn_once
+from sparkdl.models.targets.labels import Targets
 from sparkdl.models.vision.preprocessing import Preprocessing
+from sparkdl.models.vision.transforms import ImageTransform
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -23,6 +25,8 @@ class Backbone(ABC):
     """
 
     preprocessing: Preprocessing
+    #: If there is one, it prepares the images, and `preprocessing` tells only their shape.
+    transform: ImageTransform | None = None
 
     def __deepcopy__(self, memo: object) -> "Backbone":
         return self
@@ -36,6 +40,10 @@ class Backbone(ABC):
 
     def build_for_training(self, batch_size: int) -> nn.Module:
         return self.build(batch_size)
+
+    def with_targets(self, targets: Targets) -> "Backbone":
+        """The same model, told what its scores stand for if it has a place for that."""
+        return self
 
     @abstractmethod
     def with_weights_of(self, module: Any) -> "Backbone":

@@ -1,5 +1,6 @@
 """A model from a hub, as a recipe for its architecture and its weights. It needs no download."""
 
+import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -9,10 +10,18 @@ from torch import Tensor, nn
 from sparkdl import hubs, user_code
 from sparkdl.engine.checkpoint.weights import load_weights, serialize_weights
 from sparkdl.errors import SparkdlError
+from sparkdl.models.targets.labels import Targets
 from sparkdl.models.vision.module_backbone import ModuleBackbone, first_tensor
+from sparkdl.models.vision.processor import Processor
+from sparkdl.models.vision.timm_processor import TimmProcessor
+from sparkdl.models.vision.transformers_processor import TransformersProcessor
 
 #: The function that makes an architecture of each library.
 FACTORIES = {"transformers": hubs.transformers_model, "timm": hubs.timm_model}
+PROCESSORS: dict[str, type[Processor]] = {
+    "transformers": TransformersProcessor,
+    "timm": TimmProcessor,
+}
 #: This output is a sequence, whose first token stands for the image.
 TOKENS = "last_hidden_state"
 
@@ -24,15 +33,28 @@ class HubBackbone(ModuleBackbone):
     arguments: Mapping[str, Any]
     #: The key of the output, for a module that returns several.
     output: str | None
+    #: It is None with an imageTransform, and in stages that were saved before version 3.
+    processor: Processor | None = None
     #: As `serialize_weights` gives them.
     weights: bytes = field(repr=False)
 
     def build(self, batch_size: int) -> nn.Module:
+        module = self.build_untrained()
+        load_weights(module, self.weights)
+        return module
+
+    def build_untrained(self) -> nn.Module:
         factory: Any = FACTORIES[self.library]
         with user_code.running(f"building the model with {self.library}"):
             module: nn.Module = factory(**self.arguments).float()
-        load_weights(module, self.weights)
         return module
+
+    def with_targets(self, targets: Targets) -> "HubBackbone":
+        if self.library != "transformers":
+            return self
+        settings = json.loads(json.dumps(targets.transformers_settings()))
+        config = {**self.arguments["config"], **settings}
+        return replace(self, arguments={**self.arguments, "config": config})
 
     def with_weights_of(self, module: nn.Module) -> "HubBackbone":
         return replace(self, weights=serialize_weights(module))

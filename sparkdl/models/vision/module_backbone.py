@@ -56,11 +56,12 @@ class ModuleBackbone(Backbone):
 
     def readout(self, layer: str | None, batch_size: int) -> Readout:
         shape = self.preprocessing.shape
+        has_own_transform = bool(self.transform and self.transform.is_users)
         with own_torch_generator():
             module = self.build(batch_size).eval()
             if layer and layer != INPUT_LAYER:
                 _require_submodule(module, layer)
-            with torch.no_grad(), trying_images(shape):
+            with torch.no_grad(), trying_images(shape, has_own_transform):
                 shapes = {
                     count: tuple(self.run(module, torch.zeros(count, *shape), layer).shape)
                     for count in (2, 3)
@@ -93,9 +94,10 @@ def first_tensor(result: Any) -> Tensor:
 
 
 @contextmanager
-def trying_images(shape: Sequence[int]) -> Iterator[None]:
+def trying_images(shape: Sequence[int], has_own_transform: bool) -> Iterator[None]:
     """An error of the model's inside says which images it was given."""
-    with located(f"given images of {format_shape(shape)} (see imageSize)"):
+    source = "imageTransform, which gets RGB" if has_own_transform else "imageSize"
+    with located(f"given images of {format_shape(shape)} (see {source})"):
         yield
 
 

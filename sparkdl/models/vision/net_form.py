@@ -31,6 +31,7 @@ _FACTORIES = {
 
 
 def to_net(backbone: Backbone) -> ModelBundle:
+    """Its data layer has the right shape, but knows neither a transform nor `rounds_crop`."""
     if isinstance(backbone, CaffeBackbone):
         return ModelBundle(backbone.definition, backbone.weights, backbone.output)
     data_layer, files = write_data_layer(backbone.preprocessing, "data")

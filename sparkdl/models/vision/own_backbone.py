@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import nn
@@ -13,6 +13,7 @@ from sparkdl.errors import SparkdlError
 from sparkdl.models.modules.factories import make_module
 from sparkdl.models.vision.module_backbone import ModuleBackbone, first_tensor, trying_images
 from sparkdl.models.vision.preprocessing import Preprocessing
+from sparkdl.models.vision.spec import ModelSpec
 
 _DEFAULT_SIZE = (224, 224)
 
@@ -37,16 +38,18 @@ class OwnBackbone(ModuleBackbone):
         return replace(self, module=module.eval())
 
 
-def load_own_module(
-    model: Any, classes: int | None, size: tuple[int, int] | None, mean: Sequence[float] | None
-) -> OwnBackbone:
-    """`model` is a module or a factory. With `classes`, it gives that many scores."""
+def load_own_module(spec: ModelSpec, channels: int | None) -> OwnBackbone:
+    """`spec.model` is a module or a factory. `channels` is what an imageTransform gives."""
+    classes = spec.classes
     # Even a factory may return a module that the user still holds.
-    module = pickling.deep_copy(make_module(model, classes), "the model").cpu().float()
+    module = pickling.deep_copy(make_module(spec.model, classes), "the model").cpu().float()
     evaluating = tuple(name for name, part in module.named_modules() if not part.training)
     module.eval()
-    size = size or _DEFAULT_SIZE
-    trial = _find_channels(module, size, _likely_channels(module, mean))
+    size = spec.size or _DEFAULT_SIZE
+    if channels:
+        trial = _try(module, channels, size, has_own_transform=True)
+    else:
+        trial = _find_channels(module, size, _likely_channels(module, spec.mean))
     if classes and trial.width != classes:
         _replace_head(module, trial, classes)
     preprocessing = Preprocessing(
@@ -85,7 +88,9 @@ def _find_channels(module: nn.Module, size: tuple[int, int], likely: int) -> _Tr
         raise
 
 
-def _try(module: nn.Module, channels: int, size: tuple[int, int]) -> _Trial:
+def _try(
+    module: nn.Module, channels: int, size: tuple[int, int], has_own_transform: bool = False
+) -> _Trial:
     names = {part: name for name, part in module.named_modules()}
     called: list[str] = []
     shape = (channels, *size)
@@ -94,7 +99,11 @@ def _try(module: nn.Module, channels: int, size: tuple[int, int]) -> _Trial:
             if isinstance(part, nn.Linear | nn.Conv2d):
                 hook = part.register_forward_hook(lambda ran, *_: called.append(names[ran]))
                 hooks.enter_context(hook)
-        with torch.no_grad(), trying_images(shape), user_code.running(type(module).__name__):
+        with (
+            torch.no_grad(),
+            trying_images(shape, has_own_transform),
+            user_code.running(type(module).__name__),
+        ):
             result = module(torch.zeros(2, *shape))
     return _Trial(channels, first_tensor(result)[0].numel(), called[-1] if called else None)
 

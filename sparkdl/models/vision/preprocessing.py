@@ -30,6 +30,8 @@ class Preprocessing:
     shorter_side: int | None = None
     #: The side of the central square that is kept.
     crop: int | None = None
+    #: Whether an odd margin around the crop is split as torchvision does it, by rounding to even.
+    rounds_crop: bool = False
     #: "bilinear" or "bicubic" as Pillow has them, or "opencv": bilinear with no antialiasing.
     interpolation: str = "opencv"
     #: Whether colour images are in RGB order, and not in BGR.
@@ -39,6 +41,12 @@ class Preprocessing:
     mean_image: Array | None = field(default=None, repr=False)
     std: tuple[float, ...] = ()
     scale: float = 1.0
+
+    @staticmethod
+    def of_shape(shape: Shape) -> "Preprocessing":
+        """For a model whose images a transform prepares. It tells only their shape."""
+        channels, height, width = shape
+        return Preprocessing(channels=channels, size=(height, width), interpolation="bilinear")
 
     @property
     def shape(self) -> Shape:
@@ -87,6 +95,7 @@ class Preprocessing:
             "size": self.size and list(self.size),
             "shorterSide": self.shorter_side,
             "crop": self.crop,
+            "roundsCrop": self.rounds_crop,
             "interpolation": self.interpolation,
             "rgb": self.rgb,
             "mean": list(self.mean),
@@ -103,6 +112,7 @@ class Preprocessing:
             size=values["size"] and tuple(values["size"]),
             shorter_side=values["shorterSide"],
             crop=values["crop"],
+            rounds_crop=values.get("roundsCrop", False),
             interpolation=values["interpolation"],
             rgb=values["rgb"],
             mean=tuple(values["mean"]),

@@ -16,6 +16,8 @@ class ModelSpec:
     #: These replace the model's own. They are for pixels from 0 to 1, in RGB order.
     mean: Sequence[float] | None = None
     std: Sequence[float] | None = None
+    #: The Param imageTransform: a function of a Pillow image, or a pair of them.
+    transform: Any = None
     #: How many scores it must give. None asks for features.
     classes: int | None = None
     #: frozenLayers, by which a Caffe net's BatchNorm layers are told to keep their statistics.

@@ -1,6 +1,6 @@
 """The tasks behind ImageClassifier, its model, and ImageFeaturizer."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
@@ -10,16 +10,22 @@ from weakref import WeakKeyDictionary
 import pyarrow as pa
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from sparkdl.data.images.batches import DecodePool
 from sparkdl.data.images.specs import ImageSpec
 from sparkdl.data.images.transform import transform_images
-from sparkdl.data.labels import Classes
+from sparkdl.engine.bundle import TaskBundle
+from sparkdl.engine.seeds import seeded
 from sparkdl.engine.task import BuiltInTask
+from sparkdl.errors import SparkdlError
+from sparkdl.models import lora
+from sparkdl.models.lora import Adapter
+from sparkdl.models.targets.labels import CLASSIFICATION, LABEL, Targets
+from sparkdl.models.targets.objective import Objective
 from sparkdl.models.vision.backbone import Backbone, Readout
-from sparkdl.models.vision.batches import IMAGE, LABEL, image_batch, label_batch
+from sparkdl.models.vision.batches import IMAGE, image_batch
 from sparkdl.models.vision.module_backbone import stored_statistics
+from sparkdl.models.vision.transformed_batches import transformed_batch
 
 #: The name of the column that `ImageOutputs` predicts.
 VALUES = "values"
@@ -41,10 +47,34 @@ class _ImageTask(BuiltInTask):
     def title(self, model: Any) -> str:
         return self.backbone.title(model)
 
-    def _images(self, rows: pa.RecordBatch, spec: ImageSpec, seed: int) -> dict[str, Tensor]:
+    @property
+    def uses_global_generators(self) -> bool:
+        return bool(self.backbone.transform and self.backbone.transform.is_users)
+
+    def _image_batch(
+        self, rows: pa.RecordBatch, spec: ImageSpec, training: bool, seed: int
+    ) -> dict[str, Tensor]:
+        images = rows.column(IMAGE)
+        transform = self.backbone.transform
+        pool = self._pool()
+        if transform is None:
+            return image_batch(images, spec, seed, pool, self.backbone.preprocessing.rounds_crop)
+        batch = transformed_batch(images, transform, spec, training=training, seed=seed, pool=pool)
+        return {IMAGE: batch}
+
+    def _model_input(self, batch: Mapping[str, Tensor]) -> Tensor:
+        if self.backbone.transform:
+            # The model may overwrite its input, and a batch may be run twice.
+            return batch[IMAGE].clone()
+        # Random crops have the size of central ones, so one spec transforms both.
+        return transform_images(self._spec, batch)
+
+    def _pool(self) -> DecodePool:
         if self not in _decode_pools:
-            _decode_pools[self] = DecodePool(self.threads or torch.get_num_threads())
-        return image_batch(rows.column(IMAGE), spec, seed, _decode_pools[self])
+            threads = self.threads or torch.get_num_threads()
+            # Threads would draw from the global generators in any order.
+            _decode_pools[self] = DecodePool(1 if self.uses_global_generators else threads)
+        return _decode_pools[self]
 
     def _fingerprint_parts(self) -> object:
         """No result depends on the threads, so a fit may go on with others."""
@@ -59,10 +89,10 @@ class ImageOutputs(_ImageTask):
         return self.backbone.build(self.readout.batch_size)
 
     def make_batch(self, rows: pa.RecordBatch, training: bool, seed: int) -> dict[str, Tensor]:
-        return self._images(rows, self._spec, seed)
+        return self._image_batch(rows, self._spec, training=False, seed=seed)
 
     def predict(self, model: Any, batch: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        images = transform_images(self._spec, batch)
+        images = self._model_input(batch)
         return {VALUES: self.readout.rows(partial(self.backbone.run_final, model), images)}
 
 
@@ -70,11 +100,10 @@ class ImageOutputs(_ImageTask):
 class ImageGuesses(ImageOutputs):
     """Gives each labelled image's class, the classifier's guess, and how sure that is."""
 
-    #: The name of each class, if the labels are text.
-    classes: Classes
+    targets: Targets
 
     def make_batch(self, rows: pa.RecordBatch, training: bool, seed: int) -> dict[str, Tensor]:
-        labels = label_batch(rows.column(LABEL), self.classes)
+        labels = self.targets.encode(rows.column(LABEL))
         return super().make_batch(rows, training, seed) | {LABEL: labels}
 
     def predict(self, model: Any, batch: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -88,43 +117,72 @@ class ImageGuesses(ImageOutputs):
 
 @dataclass(eq=False, kw_only=True)
 class ImageClassification(_ImageTask):
-    """Trains a classifier with cross-entropy."""
+    """Trains a classifier or a regressor."""
 
-    #: The name of each class, if the labels are text.
-    classes: Classes
-    label_smoothing: float = 0.0
+    objective: Objective
     augmentation: str = "none"
+    #: With one, only it learns. The backbone is then a ModuleBackbone.
+    adapter: Adapter | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self._training_spec = self.backbone.preprocessing.spec(self.augmentation)
+        targets = self.objective.targets
+        # A prototxt's Torch layer is not resized, and only a softmax can leave scores unused.
+        if targets.kind != CLASSIFICATION and self.readout.width != targets.count:
+            raise SparkdlError(
+                f"the model gives {self.readout.width:,} values for an image, but the labels have "
+                f"{targets.count:,}. Let its last layer give that many."
+            )
 
     def set_rank(self, rank: int, size: int) -> None:
         self.backbone.set_rank(rank, size)
 
     def model(self) -> nn.Module:
-        return self.backbone.build_for_training(self.readout.batch_size)
+        module = self.backbone.build_for_training(self.readout.batch_size)
+        return self.adapter.attach(module) if self.adapter else module
+
+    def fixed_weights(self, model: Any) -> Collection[str]:
+        return lora.fixed_weights(model) if self.adapter else ()
+
+    def after_training(self, fitted: TaskBundle) -> tuple[Backbone, Adapter | None]:
+        """The backbone with a fit's weights, into which the trained adapter is merged."""
+        if self.adapter is None:
+            return self.backbone.with_weights_of(fitted.build()), None
+        assert fitted.weights is not None
+        with seeded(fitted.seed):
+            base = self.backbone.build(self.readout.batch_size)
+            adapter, merged = self.adapter.after_training(base, fitted.weights)
+        return self.backbone.with_weights_of(merged), adapter
 
     def make_batch(self, rows: pa.RecordBatch, training: bool, seed: int) -> dict[str, Tensor]:
-        labels = label_batch(rows.column(LABEL), self.classes)
+        labels = self.objective.label_batch(rows, training)
         spec = self._training_spec if training else self._spec
-        return self._images(rows, spec, seed) | {LABEL: labels}
+        return self._image_batch(rows, spec, training, seed) | labels
 
-    def loss(self, model: Any, batch: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        # Random crops have the size of central ones, so one spec transforms both.
-        images = transform_images(self._spec, batch)
+    def loss(self, model: Any, batch: dict[str, Tensor]) -> dict[str, Tensor]:
+        images = self._model_input(batch)
         # Skipping or a tiny shard may leave one image, which gives a batch norm no statistics.
         is_left_over = len(images) == 1 and self.readout.batch_size > 1
         with stored_statistics(model) if is_left_over else nullcontext():
             scores = self.readout.rows(partial(self.backbone.run, model), images)
-        labels = batch[LABEL]
-        return {
-            "loss": F.cross_entropy(scores, labels, label_smoothing=self.label_smoothing),
-            "accuracy": (scores.argmax(1) == labels).float().mean(),
-        }
+        return self.objective.loss(scores, batch)
+
+    def metrics(self) -> Mapping[str, Any]:
+        return self.objective.metrics()
+
+    def evaluate(self, model: Any, batch: Any, metrics: Mapping[str, Any]) -> None:
+        self.objective.evaluate(batch, metrics)
 
     def freeze(self, model: Any, patterns: Sequence[str]) -> list[nn.Module]:
-        return self.backbone.freeze(model, patterns)
+        frozen = self.backbone.freeze(model, patterns)
+        return frozen + _norms_with_fixed_statistics(model) if self.adapter else frozen
 
     def parameter_groups(self, model: Any, rate: float, decay: float) -> list[dict[str, Any]]:
         return self.backbone.parameter_groups(model, rate, decay)
+
+
+def _norms_with_fixed_statistics(adapted: nn.Module) -> list[nn.Module]:
+    """These must use their statistics and not update them, since those are never saved."""
+    fixed = lora.fixed_weights(adapted)
+    return [part for name, part in adapted.named_modules() if f"{name}.running_mean" in fixed]

@@ -1,14 +1,21 @@
 """Runs image tasks in this process, with no Spark."""
 
+import json
+from pathlib import Path
+
 import numpy as np
 import pyarrow as pa
 import torch
+from PIL import Image
 
 from sparkdl.engine.bundle import TaskBundle
+from sparkdl.models.targets.labels import CLASSIFICATION, Targets
+from sparkdl.models.targets.objective import Objective
 from sparkdl.models.vision.loading import load_backbone
 from sparkdl.models.vision.spec import ModelSpec
 from sparkdl.models.vision.tasks import VALUES, ImageClassification, ImageOutputs
 from sparkdl.storage.files import Storage
+from sparkdl.storage.stages import METADATA, SavedStage, write_stage
 from tests.support import png
 
 #: In BGR order, like all pixels here.
@@ -43,9 +50,24 @@ def outputs(backbone, images=PHOTOS, layer=None, batch_size=32):
         return task.predict(TaskBundle(task).build().eval(), batch)[VALUES].numpy()
 
 
-def classification(backbone, batch_size=32, classes=(), **options):
+def classification(backbone, batch_size=32, classes=(), objective=None, **options):
     readout = backbone.readout(None, batch_size)
-    return ImageClassification(backbone=backbone, readout=readout, classes=classes, **options)
+    objective = objective or Objective(targets=Targets(CLASSIFICATION, readout.width, classes))
+    return ImageClassification(backbone=backbone, readout=readout, objective=objective, **options)
+
+
+def opened(folder):
+    return SavedStage.open(Storage(), str(Path(folder).absolute()))
+
+
+def save(model, folder, adapter_only=False):
+    files, entry = model.to_files(adapter_only)
+    files[METADATA] = json.dumps({"class": "sparkdl.ml.ImageClassifierModel"}).encode()
+    write_stage(Storage(), str(Path(folder).absolute()), files, entry, pickled_params=[])
+
+
+def pillow(pixels):
+    return Image.fromarray(pixels[::-1].transpose(1, 2, 0))
 
 
 def learning_shapes(module):

@@ -7,12 +7,9 @@ import numpy as np
 import pyarrow as pa
 import pytest
 import torch
-from PIL import Image
 from torch import nn
 
 from sparkdl import Trainer
-from sparkdl.models.vision import hub_loading
-from sparkdl.models.vision.own_backbone import OwnBackbone
 from tests.models.vision.images import (
     PHOTOS,
     classification,
@@ -125,38 +122,6 @@ def test_one_image_that_is_left_of_a_batch_trains():
     task.loss(module, task.make_batch(rows_of(SMALL[:1]), True, 0))["loss"].backward()
     assert module[0].weight.grad.any()
     assert (module[1].training, module[1].num_batches_tracked) == (True, 0)
-
-
-@pytest.mark.parametrize(
-    ("kind", "size"),
-    [
-        ("DeiT", {"height": 16, "width": 16}),
-        ("EfficientNet", {"height": 16, "width": 16}),
-        ("Levit", {"shortest_edge": 14}),
-        ("MobileViT", {"shortest_edge": 16}),
-        ("PoolFormer", {"shortest_edge": 14}),
-    ],
-)
-def test_images_go_in_as_the_hubs_processor_has_them(kind, size):
-    import transformers
-
-    settings = {"image_processor_type": f"{kind}ImageProcessor", "size": size, "crop_size": 14}
-    if kind == "EfficientNet":
-        # Its default filter differs between versions of transformers.
-        settings["resample"] = 3
-    Path("preprocessor_config.json").write_text(json.dumps(settings))
-    processor = transformers.AutoImageProcessor.from_pretrained(".")
-    expected = processor(Image.fromarray(PHOTOS[0, ::-1].transpose(1, 2, 0)))["pixel_values"][0]
-    settings = hub_loading.processor_settings(transformers, ".")
-    preprocessing = hub_loading.processor_preprocessing(settings, 3, None)
-    (found,) = outputs(OwnBackbone(preprocessing=preprocessing, module=nn.Flatten()), PHOTOS[:1])
-    np.testing.assert_allclose(found, np.asarray(expected).ravel(), atol=1e-4)
-
-
-def test_a_filter_that_is_not_reproduced_is_announced(capsys):
-    settings = {"size": {"height": 16, "width": 16}, "resample": 0}
-    hub_loading.processor_preprocessing(settings, 3, None)
-    assert "resized bilinearly" in capsys.readouterr().err
 
 
 def test_a_hub_model_is_the_hubs_own_module_with_a_new_head():

@@ -1,4 +1,4 @@
-"""Saved image stages of both versions, and their export."""
+"""Saved image stages of every version, and their export."""
 
 import json
 from pathlib import Path
@@ -11,27 +11,16 @@ from torch import nn
 
 from sparkdl import Net
 from sparkdl.cli.main import main
+from sparkdl.models.targets.labels import Targets
 from sparkdl.models.vision.preprocessing import Preprocessing
 from sparkdl.models.vision.saving import ImageModel
-from sparkdl.storage.files import Storage
-from sparkdl.storage.stages import METADATA, SavedStage, write_stage
-from tests.models.vision.images import PHOTOS, load, outputs
+from tests.models.vision.images import PHOTOS, load, opened, outputs, save
 from tests.support import FIXTURES, png
 
 VERSION_1 = FIXTURES / "version_1_images"
 VERSION_2 = FIXTURES / "version_2_images"
 #: What the release that wrote version 1 gave for the first two photos.
 EXPECTED = json.loads((VERSION_1 / "expected.json").read_text())
-
-
-def opened(folder):
-    return SavedStage.open(Storage(), str(Path(folder).absolute()))
-
-
-def save(model, folder):
-    files, entry = model.to_files()
-    files[METADATA] = json.dumps({"class": "sparkdl.ml.ImageClassifierModel"}).encode()
-    write_stage(Storage(), str(Path(folder).absolute()), files, entry, pickled_params=[])
 
 
 def check(model, name):
@@ -49,7 +38,7 @@ def test_version_1_gives_its_results_and_is_saved_and_exported_again(name):
     again = ImageModel.load(opened("again"))
     check(again, name)
     if "features" not in name:
-        assert (again.class_count, again.classes) == (3, ("a", "b", "c"))
+        assert again.targets == Targets("classification", 3, ("a", "b", "c"))
     for path in Path("again").glob("*"):
         assert path.is_dir() or b"sparkdl." not in path.read_bytes()
 

@@ -91,7 +91,8 @@ def test_bad_images_and_labels_are_bad_rows(labels, classes):
 
 
 def test_the_loss_is_smoothed_cross_entropy():
-    task = classification(linear(), label_smoothing=0.3)
+    task = classification(linear())
+    task = replace(task, objective=replace(task.objective, label_smoothing=0.3))
     labels = np.array([0, 1, 2, 0, 1, 2])
     found = task.loss(task.model(), task.make_batch(rows_of(SMALL, labels), False, 0))
     scores = outputs(task.backbone, SMALL)
@@ -109,7 +110,7 @@ def test_a_task_is_told_by_all_that_changes_its_fit():
     others = [
         classification(linear(seed=1)),
         classification(linear(mean=[0.5])),
-        replace(task, label_smoothing=0.1),
+        replace(task, objective=replace(task.objective, label_smoothing=0.1)),
         replace(task, augmentation="flip"),
     ]
     assert len({fingerprint(each) for each in (task, *others)}) == 5
