@@ -179,4 +179,6 @@ def _fingerprint(job: TaskJob, model: nn.Module, options: TrainingOptions, rows:
     settings["shards"] = list(job.training.shard_sizes)
     settings["precision"] = job.devices.precision
     settings["skips"] = job.skips_bad_rows
-    return fingerprint(job.task, model, settings, str(rows.schema), rows.digest())[:16]
+    is_determined = isinstance(job.task, BuiltInTask) and job.task.determines_model
+    module = None if is_determined else model
+    return fingerprint(job.task, module, settings, str(rows.schema), rows.digest())[:16]

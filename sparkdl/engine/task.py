@@ -80,6 +80,11 @@ class BuiltInTask(Task):
         """Whether its loss is a mean over tokens and not over rows. It then has `token_count`."""
         return False
 
+    @property
+    def determines_model(self) -> bool:
+        """Whether its attributes hold all of its model, so that a fingerprint needs only them."""
+        return False
+
     def make_batch(self, rows: pa.RecordBatch, training: bool, seed: int) -> Any:
         """Stands in for `collate`, and raises BadRecord for a row that it cannot use.
 

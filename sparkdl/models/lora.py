@@ -227,9 +227,9 @@ def _as_json(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 def _checksum(base: nn.Module, trained_whole: Collection[str]) -> str:
     """It leaves out the weights' names, which a later release of their library may change."""
-    digests = {
+    digests = [
         hashlib.sha256(each.detach().contiguous().numpy().data).digest()
         for name, each in base.named_parameters()
         if not _is_within(name, trained_whole)
-    }
+    ]
     return hashlib.sha256(b"".join(sorted(digests))).hexdigest()

@@ -1,0 +1,1 @@
+"""Text models from transformers: classifiers, sentence encoders and generators."""

@@ -1,0 +1,67 @@
+"""The tasks behind TextClassifier and its model."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import pyarrow as pa
+from torch import Tensor, nn
+
+from sparkdl.models.targets.objective import Objective
+from sparkdl.models.text.pretrained import Pretrained
+from sparkdl.models.text.tokens import (
+    INPUTS,
+    PAIR,
+    TEXT,
+    TRUNCATED,
+    VALUES,
+    TextTask,
+    encode_texts,
+    read_texts,
+)
+from sparkdl.models.text.trainable import TextTraining
+
+
+@dataclass(eq=False, kw_only=True)
+class TextScores(TextTask):
+    """Gives the model's scores for each text, or for each pair of texts."""
+
+    pretrained: Pretrained
+
+    def model(self) -> nn.Module:
+        module: nn.Module = self.pretrained.build()
+        return module
+
+    def make_batch(self, rows: pa.RecordBatch, training: bool, seed: int) -> dict[str, Any]:
+        return _text_batch(self.pretrained, rows, self.max_length)
+
+    def predict(self, model: Any, batch: Mapping[str, Any]) -> dict[str, Tensor]:
+        return {VALUES: model(**batch[INPUTS]).logits.float(), TRUNCATED: batch[TRUNCATED]}
+
+
+@dataclass(eq=False, kw_only=True)
+class TextClassification(TextTraining):
+    """Trains those scores."""
+
+    objective: Objective
+
+    def make_batch(self, rows: pa.RecordBatch, training: bool, seed: int) -> dict[str, Any]:
+        labels = self.objective.label_batch(rows, training)
+        return _text_batch(self.start.pretrained, rows, self.max_length) | labels
+
+    def loss(self, model: Any, batch: dict[str, Any]) -> dict[str, Tensor]:
+        return self.objective.loss(model(**batch[INPUTS]).logits, batch)
+
+    def metrics(self) -> dict[str, Any]:
+        return self.objective.metrics()
+
+    def evaluate(self, model: Any, batch: Mapping[str, Any], metrics: Mapping[str, Any]) -> None:
+        self.objective.evaluate(batch, metrics)
+
+
+def _text_batch(pretrained: Pretrained, rows: pa.RecordBatch, max_length: int) -> dict[str, Any]:
+    columns = {"text": read_texts(rows.column(TEXT))}
+    if PAIR in rows.schema.names:
+        columns["text_pair"] = read_texts(rows.column(PAIR), "second text")
+    with pretrained.tokenizing() as tokenizer:
+        return encode_texts(tokenizer, columns, max_length)
