@@ -5,12 +5,12 @@ torch and Spark are imported late, so that -help and a bad flag are answered at 
 
 import glob
 import os
-import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 from sparkdl.cli.options import ToolFlags
+from sparkdl.cli.prediction_table import Prediction, ranked, write_table
 from sparkdl.cli.stages import open_fitted_stage, stage_as_net
 from sparkdl.config import Config
 from sparkdl.config.settings import Setting, boolean, choice, image_size, number, positive, text
@@ -22,18 +22,10 @@ from sparkdl.storage.protection import ReadPaths, prepare_output_file
 from sparkdl.storage.stages import SavedStage
 
 if TYPE_CHECKING:
-    from sparkdl.arrays import Array
     from sparkdl.data.labels import Classes
     from sparkdl.data.sources.origin import Origin
     from sparkdl.models.caffe.inputs.opening import Opener
     from sparkdl.models.caffe.jobs import InferenceJob
-
-
-class Prediction(NamedTuple):
-    path: str
-    #: The best classes, as names where they have any, and their scores.
-    classes: Sequence[str | int]
-    scores: Sequence[float]
 
 
 class Flags(ToolFlags):
@@ -100,8 +92,11 @@ def run(args: Sequence[str]) -> None:
             _check_output_file(flags, storage, origin)
             as_task = _prepares_its_own_images(flags, storage)
             predict = _predict_with_stage if as_task else _predict_with_net
-            _write_table(flags, storage, predict(flags, storage, origin))
+            write_table(flags.output, storage, predict(flags, storage, origin))
             return
+    if local_model:
+        # Spark takes a while to start.
+        _check_can_run_on_spark(flags, Storage())
     _run_on_spark(flags)
 
 
@@ -116,12 +111,6 @@ def _needs_spark(flags: Flags) -> bool:
 def _plan(flags: Flags, storage: Storage, opener: "Opener") -> "InferenceJob":
     from sparkdl.models.caffe.prediction import PredictRequest, plan_prediction
 
-    if _prepares_its_own_images(flags, storage):
-        raise SparkdlError(
-            f"{flags.model} prepares images with a transform or a processor, which predict runs "
-            "only without Spark: on local images or an LMDB, to a table or a CSV file. For other "
-            "inputs and outputs, load the stage in Python and call transform."
-        )
     stage = None
     if storage.is_folder(flags.model):
         stage = stage_as_net(_open_classifier(flags, storage))
@@ -154,6 +143,15 @@ def _prepares_its_own_images(flags: Flags, storage: Storage) -> bool:
     from sparkdl.models.vision.saving import has_data_layer
 
     return not has_data_layer(_open_classifier(flags, storage))
+
+
+def _check_can_run_on_spark(flags: Flags, storage: Storage) -> None:
+    if _prepares_its_own_images(flags, storage):
+        raise SparkdlError(
+            f"{flags.model} prepares images with a transform or a processor, which predict runs "
+            "only without Spark: on local images or an LMDB, to a table or a CSV file. For other "
+            "inputs and outputs, load the stage in Python and call transform."
+        )
 
 
 def _open_classifier(flags: Flags, storage: Storage) -> SavedStage:
@@ -190,7 +188,7 @@ def _predict_with_net(flags: Flags, storage: Storage, origin: "Origin") -> Itera
     with closing(RecordCounter("Classifying", predictor.count)) as counter:
         for found in predictor.features(range(predictor.count)):
             counter.add(len(found.ids))
-            yield from _ranked(found.ids, found.blobs[0], flags.topK, names)
+            yield from ranked(found.ids, found.blobs[0], flags.topK, names)
     skips = SkipLog()
     skips.add(predictor.skipped)
     skips.summarize()
@@ -209,16 +207,7 @@ def _predict_with_stage(flags: Flags, storage: Storage, origin: "Origin") -> Ite
     names = _class_names(flags, storage, model.targets.names if model.targets else ())
     skips = flags.onBadRecord == "skip"
     for ids, scores in score_images(model.backbone, storage, origin, flags.accelerator, skips):
-        yield from _ranked(ids, scores, flags.topK, names)
-
-
-def _ranked(
-    paths: Sequence[str], scores: "Array", count: int, names: "Classes"
-) -> Iterator[Prediction]:
-    from sparkdl.models.caffe.prediction import best_classes
-
-    for path, (best, values) in zip(paths, best_classes(scores, count, names), strict=True):
-        yield Prediction(path, [names[index] if names else index for index in best], values)
+        yield from ranked(ids, scores, flags.topK, names)
 
 
 def _run_on_spark(flags: Flags) -> None:
@@ -233,6 +222,7 @@ def _run_on_spark(flags: Flags) -> None:
 
     with command_session(flags.master, 1, flags.verbose) as session:
         storage = HadoopStorage(session)
+        _check_can_run_on_spark(flags, storage)
         frames = Frames(session, counted=False)
         folder = None
         if flags.output and flags.format != "csv":
@@ -257,7 +247,7 @@ def _run_on_spark(flags: Flags) -> None:
             found = [
                 Prediction(path, list(map(as_class, best)), scores) for path, best, scores in rows
             ]
-            _write_table(flags, storage, found)
+            write_table(flags.output, storage, found)
         inference.skips.summarize()
 
 
@@ -280,42 +270,3 @@ def _paths_read(flags: Flags, storage: Storage, origin: "Origin") -> ReadPaths:
     net_path = storage.find(flags.net, "net")
     add_net(read, parse_net(storage.read(net_path), net_path), storage)
     return read
-
-
-def _write_table(flags: Flags, storage: Storage, predictions: Iterable[Prediction]) -> None:
-    """Writes a row for each image to the CSV file of -output, or else prints the rows."""
-    from sparkdl.storage.spreadsheets import to_csv
-
-    rows = [_row(prediction) for prediction in predictions]
-    if not rows:
-        raise SparkdlError("there is no image that could be read.")
-    header = ["path"]
-    for rank in range(1, len(rows[0]) // 2 + 1):
-        header += [f"class{rank}", f"score{rank}"]
-    if flags.output:
-        storage.publish(flags.output, to_csv(header, rows))
-        images = format_count(len(rows), "image")
-        log.info("Wrote the classes of %s to %s.", images, display(flags.output))
-    else:
-        _print_table(header, rows)
-
-
-def _row(prediction: Prediction) -> list[object]:
-    row: list[object] = [prediction.path]
-    for name, score in zip(prediction.classes, prediction.scores, strict=True):
-        row += [name, score]
-    return row
-
-
-def _print_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
-    cells = [header, *([_shown(cell) for cell in row] for row in rows)]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    for line in cells:
-        print("  ".join(map(str.ljust, line, widths)).rstrip())
-
-
-def _shown(cell: object) -> str:
-    """Formats a cell. Control characters in a file's name are escaped for the terminal."""
-    if isinstance(cell, float):
-        return f"{cell:.4f}"
-    return re.sub(r"[\x00-\x1f\x7f-\x9f]", lambda match: ascii(match[0])[1:-1], str(cell))

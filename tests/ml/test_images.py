@@ -298,7 +298,7 @@ def test_mistakes(rows, monkeypatch):
         ({"imageSize": 9}, "given images of 3 x 9 x 9"),
         ({"labelCol": "lable"}, 'Did you mean "label"?'),
         ({"labelCol": "content"}, "Cast it to a string"),
-        ({"inputCol": "name"}, "is string, not an image"),
+        ({"inputCol": "name"}, "is string, but must be images"),
         ({"patience": 1}, "needs a validationIndicatorCol"),
         ({"frozenLayers": ["7"]}, 'no submodule "7"'),
         ({"model": "hf:absent/"}, "cannot load the image model"),

@@ -16,8 +16,8 @@ def require_timm() -> Any:
 
 class TimmProcessor(Processor):
     def create(self) -> Callable[[Image.Image], Any]:
-        transform: Callable[[Image.Image], Any]
-        transform = require_timm().data.create_transform(**self.settings)
+        create_transform = require_timm().data.create_transform
+        transform: Callable[[Image.Image], Any] = create_transform(**self.settings)
         return transform
 
     def imitation(self, channels: int, size: Size | None) -> Preprocessing:

@@ -97,3 +97,12 @@ def test_preprocessing_comes_back_from_json():
     given = Preprocessing(channels=3, size=(20, 30), crop=8, rgb=True, mean_image=mean, scale=0.5)
     found = Preprocessing.from_json(json.loads(json.dumps(given.to_json())))
     np.testing.assert_equal(vars(found), vars(given))
+
+
+def test_version_3_gives_its_results_with_its_processor():
+    folder = FIXTURES / "version_3_images"
+    model = ImageModel.load(opened(folder / "hub"))
+    expected = json.loads((folder / "expected.json").read_text())["scores"]
+    np.testing.assert_allclose(outputs(model.backbone, PHOTOS[:2]), expected, atol=1e-5)
+    assert model.targets == Targets("multilabel", 3, ("a", "b", "c"))
+    assert (model.adapter.base, model.adapter.adapter.config["r"]) == ("hf:tiny", 1)

@@ -122,6 +122,7 @@ def test_only_training_draws_and_the_seed_decides(caplog):
     assert "generator of its own" in caplog.text
 
 
+@pytest.mark.slow
 def test_a_resumed_fit_repeats_the_draws():
     table = pa.Table.from_batches([rows_of(PHOTOS, [0, 1] * 3)])
     epochs = []

@@ -1,0 +1,106 @@
+"""`sparkdl predict` and `sparkdl export` on stages with transforms and other kinds of label."""
+
+import csv
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from sparkdl.cli.main import main
+from sparkdl.models.targets.labels import Targets
+from sparkdl.models.vision.saving import ImageModel
+from tests.models.vision.hubs import IMAGES, write_timm, write_transformers
+from tests.models.vision.images import load, outputs, save
+from tests.support import png
+
+PREDICT = ["predict", "-model", "stage", "-input", "photos", "-output", "classes.csv"]
+
+
+def with_transform():
+    def transform(image):
+        return torch.from_numpy(np.array(image.resize((6, 4), 0))).permute(2, 0, 1)[:2] / 100
+
+    return load(nn.Sequential(nn.Flatten(), nn.Linear(48, 3)), transform=transform)
+
+
+def with_prototxt():
+    Path("net.prototxt").write_text("""
+        input: "data" input_shape { dim: [1, 1, 8, 8] }
+        layer { name: "ip" type: "InnerProduct" bottom: "data" top: "ip"
+          inner_product_param { num_output: 3 } }""")
+
+    def transform(image):
+        return np.array(image.convert("L").resize((5, 5)))[None] / 100
+
+    return load("net.prototxt", classes=3, transform=transform)
+
+
+def with_processor():
+    return load(write_transformers("ViT", size=16, resample=0), classes=3)
+
+
+def with_timm():
+    return load(write_timm(), classes=3)
+
+
+def write_stage_and_photos(backbone, task="multilabel"):
+    save(ImageModel(backbone, Targets(task, 3, ("a", "b", "c"))), "stage")
+    Path("photos").mkdir()
+    for number, pixels in enumerate(IMAGES):
+        Path(f"photos/{number}.png").write_bytes(png(pixels))
+
+
+def predicted_scores():
+    _, *rows = csv.reader(Path("classes.csv").read_text().splitlines())
+    by_class = [dict(zip(row[1::2], map(float, row[2::2]), strict=True)) for row in rows]
+    return [[each[name] for name in "abc"] for each in by_class]
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        with_transform,
+        *(
+            pytest.param(each, marks=pytest.mark.slow)
+            for each in (with_prototxt, with_processor, with_timm)
+        ),
+    ],
+)
+def test_predict_and_export_give_the_stages_scores(make):
+    backbone = make()
+    write_stage_and_photos(backbone)
+    expected = outputs(backbone, IMAGES)
+    assert main(PREDICT) == 0
+    np.testing.assert_allclose(predicted_scores(), expected, atol=1e-5)
+    assert main(["export", "-model", "stage", "-output", "n.pt2"]) == 0
+    images = outputs(backbone, IMAGES, "data").reshape(6, *backbone.preprocessing.shape)
+    found = torch.export.load("n.pt2").module()(torch.from_numpy(images)).detach()
+    np.testing.assert_allclose(found, expected, atol=1e-5)
+
+
+def test_predict_names_or_skips_a_bad_image_and_refuses_other_preprocessing(capsys):
+    backbone = with_transform()
+    write_stage_and_photos(backbone)
+    Path("photos/1.png").write_bytes(png(IMAGES[1])[:50])
+    assert main([*PREDICT, "-scale", "2"]) != 0
+    assert "Remove -scale" in capsys.readouterr().err
+    assert main(PREDICT) != 0
+    assert '1.png"' in capsys.readouterr().err
+    assert main([*PREDICT, "-onBadRecord", "skip"]) == 0
+    expected = np.delete(outputs(backbone, IMAGES), 1, 0)
+    np.testing.assert_allclose(predicted_scores(), expected, atol=1e-5)
+
+
+def test_a_regression_is_exported_but_not_ranked(capsys):
+    write_stage_and_photos(with_transform(), "regression")
+    assert main(PREDICT) != 0
+    assert "holds a regression" in capsys.readouterr().err
+    assert main(["export", "-model", "stage", "-output", "n.safetensors"]) == 0
+
+
+def test_predict_on_spark_refuses_a_transform(capsys):
+    write_stage_and_photos(with_transform())
+    assert main([*PREDICT[:-1], "classes.parquet"]) != 0
+    assert "only without Spark" in capsys.readouterr().err
