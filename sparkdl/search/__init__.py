@@ -1,1 +1,1 @@
-"""A search for solvers and architectures: many short trials, and full ones for the best."""
+"""A search of Params, solvers or nets: many short trials, and full ones for the best."""

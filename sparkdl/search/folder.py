@@ -1,17 +1,15 @@
 """The files in a search's output."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
-from sparkdl.data.labels import classes_beside
 from sparkdl.errors import SparkdlError
-from sparkdl.search.candidates import Candidate
 from sparkdl.storage.drafts import drafting
 from sparkdl.storage.files import Storage
 from sparkdl.storage.paths import absolute, base_name, display, drafted_name
 from sparkdl.storage.protection import ReadPaths, refuse_to_replace
 from sparkdl.storage.spreadsheets import to_csv
 
-_MODEL = "model.caffemodel"
+CAFFE_MODEL = "model.caffemodel"
 
 
 class SearchFolder:
@@ -28,7 +26,14 @@ class SearchFolder:
         return f"{self._trials}/{stage}-{number}"
 
     def model(self, stage: str, number: int) -> str:
-        return f"{self.trial(stage, number)}/{_MODEL}"
+        return f"{self.trial(stage, number)}/{CAFFE_MODEL}"
+
+    def stage(self, number: int) -> str:
+        """Returns the folder of the fitted model of an estimator's train trial."""
+        return f"{self.trial('train', number)}/model"
+
+    def checkpoints(self, number: int) -> str:
+        return f"{self.trial('train', number)}/checkpoints"
 
     def check(self, read: ReadPaths) -> None:
         """Fails if the folder cannot be written, or if a file of the user's would be replaced."""
@@ -51,19 +56,19 @@ class SearchFolder:
             if name.startswith("search-"):
                 self.storage.delete(f"{self._trials}/{name}")
 
+    def forget_search(self) -> None:
+        """Deletes the record of a search that has no results, so that another may begin here."""
+        for path in (self.table, self.study):
+            self.storage.delete(path)
+
     def write_table(self, header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
         self.storage.publish(self.table, to_csv(header, rows))
 
     def write_plot(self, png: bytes) -> None:
         self.storage.publish(self._plot, png)
 
-    def write_best(self, number: int, candidate: Candidate) -> None:
-        storage = self.storage
-        model = self.model("train", number)
-        solver, net = candidate.prototxts(f"{self.best}/net.prototxt")
-        files = {"solver.prototxt": solver, "net.prototxt": net, _MODEL: storage.read(model)}
-        if storage.exists(classes_beside(model)):
-            files[classes_beside(_MODEL)] = storage.read(classes_beside(model))
-        with drafting(storage, self.best) as draft:
-            for name, data in files.items():
-                storage.publish(f"{draft}/{name}", data)
+    def write_best(self, files: Iterable[tuple[str, bytes]]) -> None:
+        """Replaces best/ with these files, each of which is a name and its content."""
+        with drafting(self.storage, self.best) as draft:
+            for name, data in files:
+                self.storage.publish(f"{draft}/{name}", data)

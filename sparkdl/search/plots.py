@@ -33,7 +33,7 @@ def plot_trials(rows: Sequence[TrialRow], metric: str, maximizes: bool) -> Any:
 
 def _scatter(axes: Any, rows: Sequence[TrialRow], key: str | None) -> None:
     """Plots the metric against the parameter `key`, or else against the trial's number."""
-    rows = [row for row in rows if key is None or row.parameters.get(key) is not None]
+    rows = [row for row in rows if key is None or key in row.parameters]
     positions = [row.parameters[key] if key else row.trial for row in rows]
     if not all(type(each) in (int, float) for each in positions):
         # matplotlib would read text between dollar signs as a formula.

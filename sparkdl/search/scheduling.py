@@ -31,6 +31,10 @@ class Cancelled(Exception):
     """The trial was stopped because the whole search is ending."""
 
 
+class EndsSearch(SparkdlError):
+    """A running trial has met an error that every other trial would meet too."""
+
+
 @dataclass(frozen=True)
 class PreparedTrial:
     """A trial that has been checked, and can start once `slots` task slots are free."""
@@ -207,6 +211,8 @@ class Scheduler:
         seconds = round(time.monotonic() - began, 1)
         try:
             value = future.result()
+        except EndsSearch:
+            raise
         except Exception as error:
             self._record_error(job.entry, error, seconds)
         else:

@@ -1,33 +1,29 @@
 """Search: checks what it is asked, runs the trials, and writes the results."""
 
-import hashlib
 import json
 import os
 from collections.abc import Callable, Mapping
-from contextlib import suppress
+from contextlib import ExitStack
 from dataclasses import asdict
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from sparkdl.config import Config, given_settings
+from sparkdl.config import Config
 from sparkdl.config.settings import above_zero, choice, positive, text, whole
 from sparkdl.errors import SettingError, SparkdlError
-from sparkdl.launch.cores import usable_cores
 from sparkdl.logs import log
-from sparkdl.models.caffe.protection import add_starting_point, paths_read
-from sparkdl.search.candidates import OWN_SETTINGS, Candidate, serialize_definitions
 from sparkdl.search.folder import SearchFolder
 from sparkdl.search.limits import Limits
 from sparkdl.search.plots import plot_trials, png_bytes
 from sparkdl.search.results import Leaderboard, as_table
-from sparkdl.search.scheduling import Scheduler
+from sparkdl.search.scheduling import EndsSearch, Scheduler
+from sparkdl.search.solvers import SolverSubject
 from sparkdl.search.space import Space
 from sparkdl.search.specs import SearchTrialSpec, TrainTrialSpec, checked, require_packages
 from sparkdl.search.study import Study, TrialRow
-from sparkdl.search.trials import SparkTrials
+from sparkdl.search.subject import SearchRequest, Subject
 from sparkdl.spark.capacity import wait_for_slots
-from sparkdl.spark.failures import explained
-from sparkdl.spark.session import session_of, task_slots
+from sparkdl.spark.session import session_of
 from sparkdl.spark.storage import HadoopStorage
 from sparkdl.spark.tables import table_frame
 from sparkdl.storage.paths import display
@@ -35,31 +31,35 @@ from sparkdl.storage.paths import display
 if TYPE_CHECKING:
     from pyspark.sql import DataFrame
 
-_Settings = Mapping[str, Mapping[str, Any]]
+    from sparkdl.ml.params import Training
 
 
 class Search:
     """Short search trials over a space, and full train trials for the best of them.
 
-        search = Search(sc, conf, "out", space={"solver.base_lr": {"log": [1e-4, 1e-1]}},
+        search = Search(spark, estimator, "out", data=df,
+                        space={"learningRate": {"log": [1e-4, 1e-1]}},
                         search=SearchTrialSpec(24, 4), train=TrainTrialSpec(2, 8))
-        search.run()
+        search.run().bestModel.transform(df)
 
-    `build` takes an Optuna trial, and returns the net as a prototxt's text or a NetParameter.
+    `conf` is an estimator of sparkdl.ml, which is fitted on `data`, or a Caffe solver's Config.
+    `build` takes an Optuna trial. It returns a dict of Params for an estimator, and for a solver
+    the net, as a prototxt's text or a NetParameter.
     """
 
     def __init__(
         self,
         sc: object,
-        conf: Config,
+        conf: "Config | Training",
         output: str | os.PathLike[str],
         *,
         search: SearchTrialSpec,
         train: TrainTrialSpec | None = None,
+        data: "DataFrame | None" = None,
         space: Mapping[str, Any] | None = None,
         build: Callable[[Any], object] | None = None,
-        metric: str = "accuracy",
-        goal: str = "maximize",
+        metric: str | None = None,
+        goal: str | None = None,
         algorithm: str = "tpe",
         pruner: str = "none",
         max_parameters: int | None = None,
@@ -67,54 +67,43 @@ class Search:
         seed: int = 0,
     ) -> None:
         require_packages()
-        self._session = session_of(sc)
-        self._search = search
-        self._train = train or TrainTrialSpec()
-        _check_arguments(conf, search, self._train, build)
-        self._folder = SearchFolder(HadoopStorage(self._session), checked("output", text, output))
-        self._metric = checked("metric", text, metric)
-        goal = checked("goal", choice("maximize", "minimize"), goal)
+        session = session_of(sc)
         algorithm = checked("algorithm", choice("tpe", "random", "grid"), algorithm)
         pruner = checked("pruner", choice("none", "median"), pruner)
         seed = checked("seed", whole, seed)
-        limits = Limits(
-            parameters=checked("max_parameters", positive, max_parameters, optional=True),
-            latency_ms=checked("max_latency_ms", above_zero, max_latency_ms, optional=True),
-        )
-        search_space = Space({} if space is None else space)
-        settings = {"search": search.settings, "train": self._train.settings}
-        _check_space(search_space, settings, build, algorithm)
-        grid = search_space.grid(seed) if algorithm == "grid" else None
-
-        base = Candidate.of(conf, with_net=not build)
-        # By default a job takes all executors, which would leave none for other trials.
-        base.conf = Config(self._session, [], **{"clusterSize": 1, **given_settings(conf)})
-        self._trials = SparkTrials(
-            session=self._session,
-            base=base,
-            folder=self._folder,
-            space=search_space,
+        request = SearchRequest(
+            session=session,
+            folder=SearchFolder(HadoopStorage(session), checked("output", text, output)),
+            search=search,
+            train=train or TrainTrialSpec(),
+            space=Space({} if space is None else space),
             build=build,
-            settings=settings,
-            metric=self._metric,
+            metric=checked("metric", text, metric, optional=True),
+            goal=checked("goal", choice("maximize", "minimize"), goal, optional=True),
             prunes=pruner != "none",
-            limits=limits,
-            cores=self._cores_of_a_task(base),
+            limits=Limits(
+                parameters=checked("max_parameters", positive, max_parameters, optional=True),
+                latency_ms=checked("max_latency_ms", above_zero, max_latency_ms, optional=True),
+            ),
         )
-        self._trials.check_stages()
-        read = paths_read(conf, with_nets=not build)
-        add_starting_point(read, conf)
-        self._folder.check(read)
+        _check_kinds(request)
+        _check_space(request, algorithm)
+        grid = request.space.grid(seed) if algorithm == "grid" else None
+        self._request = request
+        self._folder = request.folder
+        self._subject = _subject_of(request, conf, data)
+        self._metric = self._subject.metric
+        #: The fitted model that was loaded last, with the number of its trial.
+        self._loaded: tuple[int, Any] | None = None
 
-        definitions = serialize_definitions(conf, with_net=not build)
         # The keys are stored with the study, and appear in the error that refuses another search.
         identity = {
             "metric": self._metric,
-            "goal": goal,
+            "goal": self._subject.goal,
             "algorithm": algorithm,
-            "space": {key: asdict(each) for key, each in search_space.dimensions.items()},
-            "set of settings": settings,
-            "solver or net": hashlib.sha256(definitions).hexdigest(),
+            "space": {key: asdict(each) for key, each in request.space.dimensions.items()},
+            "set of settings": request.settings,
+            **self._subject.identity,
             "seed": seed if grid else None,
         }
         self._open_study = partial(
@@ -125,15 +114,20 @@ class Search:
             pruner=pruner,
             seed=seed,
             grid=grid,
+            version=self._subject.version,
         )
-        self._study = self._open_study()
+        with ExitStack() as on_failure:
+            on_failure.callback(self._subject.close)
+            self._study = self._open_study()
+            on_failure.pop_all()
 
     def run(self) -> "Search":
         """Runs what is left to run, and writes the results."""
+        request = self._request
         self._study = self._open_study()
         self._wait_for_slots()
-        board = Leaderboard(self._study, self._metric, self._search.max_trial_count)
-        board.begin(self._task_slots())
+        board = Leaderboard(self._study, self._metric, request.search.max_trial_count)
+        board.begin(request.task_slots())
 
         def on_change() -> None:
             board.update()
@@ -141,10 +135,10 @@ class Search:
 
         scheduler = Scheduler(
             study=self._study,
-            trials=self._trials,
-            search=self._search,
-            train=self._train,
-            slots=self._task_slots,
+            trials=self._subject.trials,
+            search=request.search,
+            train=request.train,
+            slots=request.task_slots,
             on_change=on_change,
         )
         try:
@@ -152,10 +146,17 @@ class Search:
         except KeyboardInterrupt:
             log.info("The finished trials are kept. Run the search again to go on.")
             raise
+        except EndsSearch:
+            # The remedy is another metric or DataFrame, which the journal would refuse.
+            if not self._study.ranked("search"):
+                self._folder.forget_search()
+            raise
         finally:
             # Opening the study again queues the interrupted trials, so none is shown as running.
             self._study = self._open_study()
             self._write_results()
+        # No trial is left to run. After an error the data is kept, for another call of run.
+        self._subject.close()
         if self.best is None:
             messages = [row.message for row in self._study.rows() if row.message]
             cause = messages[-1] if messages else ""
@@ -169,47 +170,40 @@ class Search:
     def best(self) -> dict[str, Any] | None:
         """The best train trial, as its row of `trials`."""
         header, cells = as_table(self._study.ranked("train"), self._metric)
-        return dict(zip(header, cells[0], strict=True)) if cells else None
+        if not cells:
+            return None
+        best = dict(zip(header, cells[0], strict=True))
+        for key, dimension in self._request.space.dimensions.items():
+            best[key] = dimension.value_of(best[key])
+        return best
+
+    @property
+    def bestModel(self) -> Any:
+        """The model that an estimator's best train trial has fitted."""
+        ranked = self._study.ranked("train")
+        if not ranked:
+            raise SparkdlError("no trial has been trained in full yet. Run the search first.")
+        number = ranked[0].trial
+        if self._loaded is None or self._loaded[0] != number:
+            self._loaded = (number, self._subject.load_model(number))
+        return self._loaded[1]
 
     def trials(self) -> "DataFrame":
         """Returns the rows of trials.csv."""
         header, cells = as_table(self._study.rows(), self._metric)
-        return table_frame(self._session, header, cells)
+        return table_frame(self._request.session, header, cells)
 
     def plot(self) -> Any:
         """Returns a matplotlib Figure of the metric by trial, and against each parameter."""
         return plot_trials(self._study.rows(), self._metric, self._study.maximizes)
 
-    def _cluster_sizes(self, base: Candidate) -> list[int]:
-        """Returns the number of tasks of a search trial, and that of a train trial."""
-        sizes = (
-            each.settings.get("clusterSize", base.conf.clusterSize)
-            for each in (self._search, self._train)
-        )
-        return [checked("clusterSize", positive, each) for each in sizes]
-
-    def _cores_of_a_task(self, base: Candidate) -> float:
-        """Shares this machine's cores among the tasks that may run at once, for local mode."""
-        searching, training = self._cluster_sizes(base)
-        busy = searching * self._search.max_parallel_trial_count
-        if self._train.frequency:
-            busy += training * self._train.max_parallel_trial_count
-        return usable_cores() / max(1, min(busy, self._task_slots()))
-
     def _wait_for_slots(self) -> None:
         """Fails now, and not after the search trials, if the train trials will lack slots."""
-        base = self._trials.base
-        context = self._session.sparkContext
-        most = max(self._cluster_sizes(base))
-        least = min(most, base.conf.minClusterSize or most)
-        wait_for_slots(context, least, least, base.conf.timeout, False, lambda: False)
-
-    def _task_slots(self) -> int:
-        context: Any = self._session.sparkContext
-        with suppress(SparkdlError, OSError), explained("count its task slots"):
-            if context._jsc is not None and not context._jsc.sc().isStopped():
-                return task_slots(context)
-        raise SparkdlError("Spark has stopped. Run the search again to go on.")
+        conf = self._subject.conf
+        context = self._request.session.sparkContext
+        most = max(self._request.cluster_sizes(conf))
+        least = min(most, conf.minClusterSize or most)
+        wait_for_slots(context, least, least, conf.timeout, False, lambda: False)
 
     def _write_table(self) -> None:
         header, cells = as_table(self._study.rows(), self._metric)
@@ -226,34 +220,44 @@ class Search:
             self._write_best(ranked[0])
 
     def _write_best(self, row: TrialRow) -> None:
-        candidate = self._trials.candidate(self._study.fixed_trial(row), "train")
-        self._folder.write_best(row.trial, candidate)
+        self._subject.write_best(self._study.fixed_trial(row))
         score = f"{self._metric} {row.value:.4g}"
         place = display(self._folder.best)
         log.info("The best is trial %d, with %s. It is in %s.", row.trial, score, place)
 
 
-def _check_arguments(conf: Config, search: object, train: object, build: object) -> None:
-    kinds = ((conf, Config), (search, SearchTrialSpec), (train, TrainTrialSpec))
+def _subject_of(request: SearchRequest, conf: object, data: object) -> Subject:
+    if not isinstance(conf, Config):
+        # Imported here, since a solver's search has no need of Spark ML.
+        from sparkdl.search.estimators import EstimatorSubject
+
+        return EstimatorSubject(request, conf, data)
+    if data is not None:
+        raise SettingError("data is for an estimator. A solver reads its net's sources. Remove it.")
+    return SolverSubject(request, conf)
+
+
+def _check_kinds(request: SearchRequest) -> None:
+    kinds = ((request.search, SearchTrialSpec), (request.train, TrainTrialSpec))
     if not all(isinstance(given, kind) for given, kind in kinds):
         raise SettingError(
-            "Search takes a Config, and a SearchTrialSpec and a TrainTrialSpec as search and train."
+            "Search takes a SearchTrialSpec as search, and a TrainTrialSpec as train."
         )
-    if not (build is None or callable(build)):
-        raise SettingError("build must be a function that takes a trial, and returns a net.")
-    for name in OWN_SETTINGS:
-        if getattr(conf, name):
-            raise SettingError(f"a search has no use for {name}. Remove it.")
+    if not (request.build is None or callable(request.build)):
+        raise SettingError(
+            "build must be a function that takes a trial, and returns a net or a dict of Params."
+        )
 
 
-def _check_space(space: Space, settings: _Settings, build: object, algorithm: str) -> None:
-    if not (space.dimensions or build):
+def _check_space(request: SearchRequest, algorithm: str) -> None:
+    space = request.space
+    if not (space.dimensions or request.build):
         raise SettingError("there is nothing to search. Give a space.")
-    if build and algorithm == "grid":
+    if request.build and algorithm == "grid":
         raise SettingError(
             "a grid cannot know what build will ask for. Use the algorithm tpe or random."
         )
-    for stage, fixed in settings.items():
+    for stage, fixed in request.settings.items():
         if both := set(fixed).intersection(space.dimensions):
             raise SettingError(
                 f'"{min(both)}" is both in the space and in the {stage} settings. Keep one.'

@@ -1,19 +1,34 @@
 """The values that a search may give each key."""
 
 import itertools
+import json
 import math
 import random
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
-from typing import Any
+from typing import Any, Protocol
 
 from sparkdl.errors import SettingError, located, suggest_or_list
-from sparkdl.search.candidates import Candidate
 from sparkdl.search.specs import flattened
 
 _KINDS = ("log", "uniform", "int", "choice")
+_EXPECTED = {
+    "choice": "numbers or texts, or of lists of those. Other values need build",
+    "int": "whole numbers",
+}
 _MAX_GRID_POINTS = 1_000_000
+
+
+class Tunable(Protocol):
+    """What a trial trains, as far as a space needs to know it."""
+
+    def copy(self) -> "Tunable": ...
+
+    def update(self, values: Mapping[str, Any]) -> None:
+        """Raises SettingError for a key that it lacks, or a value that the key cannot take."""
+
+    def takes_integers(self, key: str) -> bool: ...
 
 
 @dataclass(frozen=True)
@@ -46,13 +61,18 @@ class Dimension:
     def suggest(self, trial: Any, key: str, integers: bool) -> Any:
         """Draws a value from an Optuna trial. `integers` says that the key takes only those."""
         if self.kind == "choice":
-            return trial.suggest_categorical(key, self.values)
+            return self.value_of(trial.suggest_categorical(key, self.points(key)))
         log = self.kind == "log"
         low = self.values[0]
         high = self._point(self._count() - 1) if self.step else self.values[1]
         if integers or self.kind == "int":
             return trial.suggest_int(key, int(low), int(high), step=int(self.step or 1), log=log)
         return trial.suggest_float(key, low, high, step=self.step, log=log)
+
+    def value_of(self, recorded: Any) -> Any:
+        """Returns the value that a trial's recorded parameter stands for."""
+        lists = (each for each in self.values if isinstance(each, list | tuple))
+        return next((list(each) for each in lists if _recorded(each) == recorded), recorded)
 
     def samples(self) -> list[Any]:
         """Returns a few values such that a field which takes them takes every value drawn."""
@@ -61,9 +81,9 @@ class Dimension:
         return list(self.values)
 
     def points(self, key: str) -> Sequence[Any]:
-        """Returns the values that a grid gives this key."""
+        """Returns the values that a grid gives this key, as trials record them."""
         if self.kind == "choice":
-            return self.values
+            return [_recorded(each) for each in self.values]
         if not (self.step or self.kind == "int"):
             raise SettingError(
                 f'a grid needs a list of values for "{key}". '
@@ -87,16 +107,27 @@ class Dimension:
         return [Decimal(str(each)) for each in (*self.values, self.step or 1)]
 
 
+def _recorded(choice: Any) -> Any:
+    """Optuna cannot store a choice that is a list, so a trial records its JSON."""
+    return json.dumps(choice, ensure_ascii=False) if isinstance(choice, list | tuple) else choice
+
+
+def _is_choice(value: Any) -> bool:
+    if isinstance(value, list | tuple):
+        return all(map(_is_choice, value))
+    return value is None or isinstance(value, int | float | str)
+
+
 def _check_values(kind: str, values: Any, step: Any) -> None:
     def fits(value: Any) -> bool:
         if kind == "choice":
-            return isinstance(value, int | float | str)
+            return _is_choice(value)
         if isinstance(value, float):
             return kind != "int" and math.isfinite(value)
         return type(value) is int
 
     if not (isinstance(values, list | tuple) and values and all(map(fits, values))):
-        what = {"choice": "numbers or texts", "int": "whole numbers"}.get(kind, "numbers")
+        what = _EXPECTED.get(kind, "numbers")
         raise SettingError(f"{kind} must be a list of {what}.")
     if kind != "choice":
         ordered = len(values) == 2 and values[0] <= values[1]
@@ -117,7 +148,7 @@ class Space:
             for key, value in flattened(given, "space", _KINDS).items()
         }
 
-    def check(self, candidate: Candidate, include: Callable[[str], bool] | None = None) -> None:
+    def check(self, candidate: Tunable, include: Callable[[str], bool] | None = None) -> None:
         """Fails if the candidate cannot take the values of a key. `include` selects the keys."""
         for key in filter(include, self.dimensions):
             for value in self.dimensions[key].samples():
@@ -129,7 +160,7 @@ class Space:
         last = {key: dimension.values[-1] for key, dimension in self.dimensions.items()}
         return [first, last]
 
-    def draw(self, trial: Any, candidate: Candidate) -> dict[str, Any]:
+    def draw(self, trial: Any, candidate: Tunable) -> dict[str, Any]:
         return {
             key: dimension.suggest(trial, key, candidate.takes_integers(key))
             for key, dimension in self.dimensions.items()

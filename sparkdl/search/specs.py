@@ -39,7 +39,7 @@ class SearchTrialSpec:
     max_parallel_trial_count: int = 1
     #: By default, half of `max_trial_count`.
     max_failed_trial_count: int | None = None
-    #: Fields of the solver and of layers, and Config's settings, for these trials alone.
+    #: Fixed values for these trials alone, under the same keys as in a space.
     settings: Mapping[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:

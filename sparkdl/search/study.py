@@ -10,9 +10,17 @@ from sparkdl.extras import require_extra
 from sparkdl.storage.files import Storage
 from sparkdl.storage.paths import display
 
-SEARCH_VERSION = 1
+#: The newest format that can be read. A solver's search writes 1, and an estimator's 2.
+SEARCH_VERSION = 2
+#: The most changes that an error names. Another kind of estimator changes dozens of Params.
+_MOST_CHANGES = 3
 #: The states of a trial that count towards `max_trial_count`, and towards a ranking.
 FINISHED = ("complete", "pruned", "failed")
+#: How an entry of a search's identity can change although the user has changed nothing.
+_HINTS = {
+    "DataFrame": " If its rows or its split are random, write it to parquet and search on that.",
+    "Param model": " A module counts with its starting weights, so give a function that makes it.",
+}
 
 
 @dataclass(frozen=True)
@@ -44,8 +52,12 @@ class Study:
         pruner: str,
         seed: int,
         grid: Sequence[dict[str, Any]] | None,
+        version: int = 1,
     ) -> None:
-        """`identity` is what must not change between a search and its resumption."""
+        """`identity` is what must not change between a search and its resumption.
+
+        `version` is the format version that a new study is given.
+        """
         self._optuna = require_extra("optuna", "search", "A search")
         self._optuna.logging.set_verbosity(self._optuna.logging.ERROR)
         self._storage = storage
@@ -64,7 +76,7 @@ class Study:
             pruner=_pruner(self._optuna, pruner),
             load_if_exists=True,
         )
-        self._check_identity(_as_json_values(identity))
+        self._check_identity(_as_json_values(identity), version)
         self._requeue_interrupted()
 
     def rows(self) -> list[TrialRow]:
@@ -160,7 +172,7 @@ class Study:
                 f"{display(self._path)} is damaged. Restore it, or give another output."
             ) from None
 
-    def _check_identity(self, identity: dict[str, Any]) -> None:
+    def _check_identity(self, identity: dict[str, Any], version: int) -> None:
         """Refuses the study of a different search. A new study is given this identity."""
         saved = self._optuna_study.user_attrs
         if saved.get("version", SEARCH_VERSION) > SEARCH_VERSION:
@@ -170,12 +182,14 @@ class Study:
         before = saved.get("identity", {})
         changed = [name for name in before if identity.get(name) != before[name]]
         if changed:
+            named = " and ".join(changed[:_MOST_CHANGES])
+            hint = _HINTS.get(changed[0], "")
             raise SparkdlError(
-                f"{display(self._path)} is of a search with another {' and '.join(changed)}, whose "
-                "trials cannot be compared with these. Undo the change, or give another output."
+                f"{display(self._path)} is of a search with another {named}, whose trials cannot "
+                f"be compared with these. Undo the change, or give another output.{hint}"
             )
         if "version" not in saved:
-            self._optuna_study.set_user_attr("version", SEARCH_VERSION)
+            self._optuna_study.set_user_attr("version", version)
             self._optuna_study.set_user_attr("identity", identity)
 
 

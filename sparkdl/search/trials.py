@@ -1,4 +1,4 @@
-"""A trial as an ordinary Spark job: training, and then a test."""
+"""A solver's trial as an ordinary Spark job: training, and then a test."""
 
 import math
 import threading
