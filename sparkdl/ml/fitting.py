@@ -59,7 +59,7 @@ def fit_task(
     fit = TaskFit(task, options, conf, facts)
     cluster = Cluster.of(session)
     footprint = fit.rehearsal.footprint(cluster.will_use_gpus(fit.job.devices))
-    layout = layout_for(conf, footprint)
+    layout = layout_for(conf, footprint, stage._cores)
 
     def partitions(tasks: int) -> DataFrame:
         return rows.partitions(tasks, layout.devices, layout.virtual_world_size)

@@ -107,6 +107,8 @@ class Training(Stage):
 
     _settings: tuple[str, ...] = (*RUNNING, *TRAINING)
     _options = tuple(OPTIONS)
+    #: In local mode, the cores that its trainers may use, if other fits run beside it.
+    _cores: int | None = None
 
     def _training_options(self) -> TrainingOptions:
         given = {name: self.getOrDefault(name) for name in self._options if self.isSet(name)}

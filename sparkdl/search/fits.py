@@ -38,6 +38,7 @@ class FitTrials:
         conf = trial_config(request.session, estimator._config_settings())
         least = min(conf.minClusterSize or conf.clusterSize, conf.clusterSize)
         estimator.setParams(clusterSize=conf.clusterSize, minClusterSize=least)
+        estimator._cores = max(1, int(request.cores_of_a_task(conf) * conf.clusterSize))
         self._give_own_paths(estimator, stage, trial.number)
         return PreparedTrial(conf.clusterSize, partial(self._run, estimator, trial, stage))
 
