@@ -12,6 +12,7 @@ from sparkdl.logs import log
 from sparkdl.storage.files import Storage
 from sparkdl.storage.paths import display, local_path
 from sparkdl.storage.protection import ReadPaths, prepare_output_file
+from sparkdl.storage.stages import SavedStage
 
 if TYPE_CHECKING:
     from sparkdl.models.caffe.formats.definitions import NetDefinition
@@ -28,7 +29,8 @@ def _shape(value: object) -> tuple[int, ...]:
 class Flags(ToolFlags):
     """sparkdl export -net deploy.prototxt -model M -output net.onnx|net.pt2|net.safetensors
 
-    Writes a trained net for other tools. Its inputs are batches that are already transformed.
+    Writes a trained net for other tools. Its inputs are batches that are already transformed,
+    or tokenized.
     """
 
     required = ("model", "output")
@@ -71,13 +73,32 @@ def _export(flags: Flags, kind: str, storage: Storage) -> None:
 
 
 def _export_stage(flags: Flags, kind: str, storage: Storage) -> None:
+    from sparkdl.models.text.saving import TEXT_STAGES
+
     saved = open_fitted_stage(storage, flags.model, flags.net)
+    if saved.class_name in TEXT_STAGES:
+        _export_text_stage(flags, kind, storage, saved)
+        return
     net = stage_as_net(saved)
     data_layer = net.net.proto.layer[0]
     if data_layer.type == "CoSData":
         # A saved layer of this type has no batch size.
         data_layer.cos_data_param.batch_size = 1
     _export_net(flags, kind, storage, net.net, net.weights, [net.output], ReadPaths(saved.paths()))
+
+
+def _export_text_stage(flags: Flags, kind: str, storage: Storage, saved: SavedStage) -> None:
+    from sparkdl.models.text.exporting import export_text_model, output_name
+    from sparkdl.models.text.saving import TextModel
+
+    if flags.blobs or flags.inputShape:
+        raise SettingError(
+            "a text model has one output, and takes any shape. Remove -blobs and -inputShape."
+        )
+    prepare_output_file(storage, flags.output, ReadPaths(saved.paths()), "-output", flags.overwrite)
+    pretrained = TextModel.load(saved).pretrained
+    storage.publish(flags.output, export_text_model(pretrained, kind))
+    log.info("Wrote %s, for %s.", display(flags.output), output_name(pretrained))
 
 
 def _export_prototxt(flags: Flags, kind: str, storage: Storage) -> None:

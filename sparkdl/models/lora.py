@@ -215,7 +215,8 @@ def _merged(wrapped: Any) -> nn.Module:
 def _weights_of(wrapped: Any) -> bytes:
     # By default, peft would ask the hub whether the vocabulary has changed.
     state = _peft().get_peft_model_state_dict(wrapped, save_embedding_layers=False)
-    tensors = {name: each.detach().cpu().contiguous() for name, each in state.items()}
+    # Under bias="all", one tensor may have two names, which safetensors refuses.
+    tensors = {name: each.detach().contiguous().clone() for name, each in state.items()}
     return safetensors.torch.save(tensors, metadata={"format": "pt"})
 
 

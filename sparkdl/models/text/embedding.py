@@ -161,12 +161,19 @@ def _make_step(pretrained: Pretrained, step: Mapping[str, Any]) -> nn.Module:
 
 
 def _with_weights(layer: nn.Module, pretrained: Pretrained, step: Mapping[str, Any]) -> nn.Module:
-    newer, older = (pretrained.files.get(step_file(step, name)) for name in STEP_WEIGHTS)
-    if newer:
-        state = safetensors.torch.load(newer)
-    elif older:
-        state = torch.load(io.BytesIO(older), map_location="cpu", weights_only=True)
-    else:
+    paths = [step_file(step, name) for name in STEP_WEIGHTS]
+    path = next((each for each in paths if each in pretrained.files), None)
+    if path is None:
         raise cannot_follow(pretrained.source, f'no weights in "{step["path"]}"')
+    state = read_weights(path, pretrained.files[path])
     layer.load_state_dict({name.rpartition(".")[2]: each for name, each in state.items()})
     return layer
+
+
+def read_weights(path: str, data: bytes) -> dict[str, Tensor]:
+    """The tensors in one of a model's files. Most files have none."""
+    if path.endswith(".safetensors"):
+        return safetensors.torch.load(data)
+    if path.endswith(".bin"):
+        return dict(torch.load(io.BytesIO(data), map_location="cpu", weights_only=True))
+    return {}

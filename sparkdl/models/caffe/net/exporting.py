@@ -1,29 +1,21 @@
 """Exports a net as a torch program (.pt2) or as ONNX, for other tools to run."""
 
-import io
-import logging
-import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from sparkdl.errors import SparkdlError, first_line
-from sparkdl.extras import require_extra
 from sparkdl.logs import log
 from sparkdl.models.caffe.net.graph import Node
 from sparkdl.models.caffe.net.net import Net
-
-#: The loggers that an export fills with lines which a user can do nothing about.
-_NOISY_LOGGERS = (
-    "torch.onnx",
-    "torch.export",
-    "torch._export",
-    "torch.fx",
-    "onnxscript",
-    "onnx_ir",
+from sparkdl.models.exporting import (
+    convert_to_onnx,
+    differs,
+    quiet_exporters,
+    require_onnx,
+    serialize_program,
 )
 
 
@@ -75,7 +67,7 @@ def _check_exportable(node: Node) -> None:
 
 def to_program(module: Exported) -> Any:
     """Returns an ExportedProgram, which takes any batch size if the net allows that."""
-    with _quiet():
+    with quiet_exporters():
         try:
             return _export_with_any_batch_size(module)
         except Exception:
@@ -100,33 +92,14 @@ def _export_with_any_batch_size(module: Exported) -> Any:
 
 
 def program_bytes(module: Exported) -> bytes:
-    buffer = io.BytesIO()
-    torch.export.save(to_program(module), buffer)
-    return buffer.getvalue()
+    return serialize_program(to_program(module))
 
 
 def onnx_bytes(module: Exported) -> bytes:
     """Returns an ONNX file. It is run once in onnxruntime, and refused if its values differ."""
-    runtime = require_extra("onnxruntime", "onnx", "Exporting ONNX")
-    require_extra("onnxscript", "onnx", "Exporting ONNX")
-    program = to_program(module)
+    require_onnx()
     outputs = [f"{name}_out" if name in module.inputs else name for name in module.blobs]
-    try:
-        with _quiet():
-            converted = torch.onnx.export(
-                program, input_names=module.inputs, output_names=outputs, dynamo=True, verbose=False
-            )
-        assert converted
-        # The exporter gives a free first axis a generated name, which becomes "batch".
-        for value in (*converted.model.graph.inputs, *converted.model.graph.outputs):
-            if value.shape and not isinstance(value.shape[0], int):
-                value.shape = type(value.shape)(["batch", *value.shape[1:]])
-        data: bytes = converted.model_proto.SerializeToString()
-        session = runtime.InferenceSession(data, providers=["CPUExecutionProvider"])
-    except Exception as error:
-        # The ONNX exporter's own message names only its step. The cause says what went wrong.
-        cause = first_line(error.__cause__ or error)
-        raise SparkdlError(f"this net has no ONNX form: {cause}") from error
+    data, session = convert_to_onnx(to_program(module), module.inputs, outputs, ["batch"], "net")
     _check_onnx_values(module, session)
     return data
 
@@ -141,30 +114,7 @@ def _check_onnx_values(module: Exported, session: Any) -> None:
     arrays = {name: x.numpy() for name, x in zip(module.inputs, example, strict=True)}
     onnx_outputs = session.run(None, arrays)
     for name, expected, found in zip(module.blobs, net_outputs, onnx_outputs, strict=True):
-        if _differs(expected, torch.from_numpy(found)):
+        if differs(expected, torch.from_numpy(found)):
             raise SparkdlError(
                 f'onnxruntime gives other values for "{name}" than the net does. Export it as .pt2.'
             )
-
-
-def _differs(expected: Tensor, found: Tensor) -> bool:
-    if expected.shape != found.shape:
-        return True
-    tolerance = 1e-3 * expected.abs().max() + 1e-6
-    return bool((expected - found).abs().max() > tolerance)
-
-
-@contextmanager
-def _quiet() -> Iterator[None]:
-    """Silences the exporters' warnings and logs."""
-    loggers = [logging.getLogger(name) for name in _NOISY_LOGGERS]
-    levels = [logger.level for logger in loggers]
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        for logger in loggers:
-            logger.setLevel(logging.CRITICAL)
-        try:
-            yield
-        finally:
-            for logger, level in zip(loggers, levels, strict=True):
-                logger.setLevel(level)
