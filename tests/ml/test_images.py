@@ -159,7 +159,9 @@ def test_a_hub_model_matches_transformers_and_is_fine_tuned(rows):
         json.dumps(settings | {"feature_extractor_type": "ConvNextFeatureExtractor"})
     )
     photos = [Image.fromarray(image[::-1].transpose(1, 2, 0)) for image in IMAGES]
-    pixels = transformers.AutoImageProcessor.from_pretrained("hub")(photos, return_tensors="pt")
+    # With torchvision's resizing, a few pixels would be rounded the other way.
+    processor = transformers.AutoImageProcessor.from_pretrained("hub", use_fast=False)
+    pixels = processor(photos, return_tensors="pt")
     featurizer = ImageFeaturizer(model="hf:hub")
     found = featurizer.transform(rows).orderBy("id").collect()
     expected = original.resnet(**pixels).pooler_output.flatten(1).detach()
@@ -297,7 +299,7 @@ def test_mistakes(rows, monkeypatch):
         ({"model": None}, "give a model"),
         ({"imageSize": 9}, "given images of 3 x 9 x 9"),
         ({"labelCol": "lable"}, 'Did you mean "label"?'),
-        ({"labelCol": "content"}, "Cast it to a string"),
+        ({"labelCol": "content"}, "must be text or a whole number"),
         ({"inputCol": "name"}, "is string, but must be images"),
         ({"patience": 1}, "needs a validationIndicatorCol"),
         ({"frozenLayers": ["7"]}, 'no submodule "7"'),

@@ -11,17 +11,14 @@ from torch import nn
 
 from sparkdl.engine.checkpoint.weights import serialize_weights
 from sparkdl.errors import SparkdlError, first_line
+from sparkdl.models.hub_libraries import quiet_transformers
 from sparkdl.models.vision.hub_backbone import TOKENS, HubBackbone
 from sparkdl.models.vision.preprocessing import Preprocessing
 from sparkdl.models.vision.processor import Size
 from sparkdl.models.vision.processor_choice import choose_preprocessing
 from sparkdl.models.vision.spec import ModelSpec
 from sparkdl.models.vision.timm_processor import TimmProcessor, require_timm
-from sparkdl.models.vision.transformers_processor import (
-    TransformersProcessor,
-    quiet_transformers,
-    require_transformers,
-)
+from sparkdl.models.vision.transformers_processor import TransformersProcessor
 
 HUB_PREFIXES = ("hf:", "timm:")
 
@@ -63,8 +60,7 @@ def _is_model_folder(name: str) -> bool:
 
 
 def _from_transformers(name: str, spec: ModelSpec, needs_processor: bool) -> HubBackbone:
-    transformers = require_transformers()
-    with quiet_transformers():
+    with quiet_transformers() as transformers:
         processor = TransformersProcessor.load(name) if needs_processor else None
         if spec.classes:
             module = transformers.AutoModelForImageClassification.from_pretrained(

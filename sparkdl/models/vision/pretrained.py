@@ -9,12 +9,12 @@ import safetensors.torch
 
 from sparkdl.errors import SparkdlError
 from sparkdl.logs import log
+from sparkdl.models.hub_libraries import quiet_transformers
 from sparkdl.models.targets.labels import PROBLEM_TYPES, Targets
 from sparkdl.models.vision.backbone import Backbone
 from sparkdl.models.vision.hub_backbone import PROCESSORS, TOKENS, HubBackbone
 from sparkdl.models.vision.processor import Processor
 from sparkdl.models.vision.processor_choice import agree
-from sparkdl.models.vision.transformers_processor import quiet_transformers
 
 _CONFIG = "config.json"
 #: The entries of timm's `pretrained_cfg` that hold for any weights of an architecture.

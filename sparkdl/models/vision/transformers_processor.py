@@ -1,15 +1,14 @@
 """The image processors of transformers."""
 
 import json
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from PIL import Image
 
 from sparkdl.errors import SparkdlError
-from sparkdl.extras import require_extra
+from sparkdl.models.hub_libraries import require_transformers
 from sparkdl.models.vision.preprocessing import Preprocessing
 from sparkdl.models.vision.processor import Processor, Size, unit_statistics, with_crop
 
@@ -21,26 +20,6 @@ _FILTERS = {"bilinear": 2, "bicubic": 3}
 _CONVNEXT_WARPS_FROM = 384
 #: LeViT's processor has this share in its code.
 _LEVIT_CROP_SHARE = 224 / 256
-
-
-def require_transformers() -> Any:
-    return require_extra("transformers", "hf", 'A model that begins with "hf:"')
-
-
-@contextmanager
-def quiet_transformers() -> Iterator[None]:
-    """Otherwise transformers would warn of a new head, and draw progress bars."""
-    logging = require_transformers().utils.logging
-    level = logging.get_verbosity()
-    had_bars = logging.is_progress_bar_enabled()
-    logging.set_verbosity_error()
-    logging.disable_progress_bar()
-    try:
-        yield
-    finally:
-        logging.set_verbosity(level)
-        if had_bars:
-            logging.enable_progress_bar()
 
 
 class TransformersProcessor(Processor):
