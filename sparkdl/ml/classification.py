@@ -4,12 +4,15 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import pyarrow as pa
 from pyspark.ml import Estimator, Model
 from pyspark.sql import DataFrame
+from pyspark.sql import functions as F
 
+from sparkdl.arrays import Shape
 from sparkdl.config.settings import choice
 from sparkdl.data.order import Blocks
-from sparkdl.data.records import Dataset
+from sparkdl.data.records import Dataset, Encoded
 from sparkdl.data.summary import summarize
 from sparkdl.engine.bundle import TaskBundle
 from sparkdl.engine.seeds import seeded
@@ -20,21 +23,22 @@ from sparkdl.ml.fitted import Fitted
 from sparkdl.ml.fitting import fit_task, training_rows
 from sparkdl.ml.hub_models import SavesAdapter, TakesLora
 from sparkdl.ml.image_columns import find_images, image_columns
-from sparkdl.ml.image_review import review_classifier
 from sparkdl.ml.images import HasImageModel, HoldsImageModel, require_hub_adapter
 from sparkdl.ml.params import param
+from sparkdl.ml.review import review_classifier
 from sparkdl.ml.targets import LearnsTargets, PredictsTargets
 from sparkdl.models.lora import Adapter
 from sparkdl.models.targets.labels import CLASSIFICATION, REGRESSION, Targets
 from sparkdl.models.vision.adapters import HubAdapter
 from sparkdl.models.vision.backbone import Backbone
-from sparkdl.models.vision.batches import ID
+from sparkdl.models.vision.batches import ID, IMAGE, image_records
 from sparkdl.models.vision.hub_loading import lasting_name
 from sparkdl.models.vision.loading import is_from_hub, is_prototxt, load_backbone
 from sparkdl.models.vision.module_backbone import ModuleBackbone
 from sparkdl.models.vision.saving import ImageModel
 from sparkdl.models.vision.tasks import VALUES, ImageClassification, ImageGuesses
 from sparkdl.report.run_report import Review
+from sparkdl.report.thumbnails import thumbnail
 from sparkdl.spark.evaluated import EvaluatedFrame
 from sparkdl.spark.storage import HadoopStorage
 from sparkdl.storage.protection import ReadPaths
@@ -199,4 +203,13 @@ class ImageClassifier(HasImageModel, LearnsTargets, TakesLora, Estimator[ImageCl
         guesses = ImageGuesses(
             backbone=backbone, readout=task.readout, threads=task.threads, targets=targets
         )
-        return review_classifier(self, guesses, rows.validation_frame)
+        caption = F.col(ID) if ID in rows.schema.names else F.lit("")
+        draw = partial(_thumbnails, shape=backbone.preprocessing.spec().record_shape)
+        images = (F.col(IMAGE), draw)
+        return review_classifier(self, guesses, rows.validation_frame, caption, images)
+
+
+def _thumbnails(images: pa.Array, shape: Shape) -> list[str]:
+    records = image_records(images, shape)
+    values = [records.value(0, index) for index in range(records.count)]
+    return [thumbnail(each.data if isinstance(each, Encoded) else each) for each in values]

@@ -3,14 +3,13 @@
 from typing import Any
 
 from pyspark.ml import Transformer
-from pyspark.ml.functions import array_to_vector
 from pyspark.sql import DataFrame, SparkSession
 from torch import nn
 
-from sparkdl.config.settings import choice
 from sparkdl.errors import SparkdlError
 from sparkdl.ml.classification import ImageClassifierModel
 from sparkdl.ml.columns import require_frame
+from sparkdl.ml.feature_columns import AddsFeatures
 from sparkdl.ml.image_columns import find_images
 from sparkdl.ml.images import HasImageModel, HoldsImageModel
 from sparkdl.ml.params import param
@@ -25,19 +24,12 @@ from sparkdl.storage.stages import SavedStage
 _MODEL_OPTIONS = ("weights", "imageSize", "imageMean", "imageStd", "imageTransform")
 
 
-class ImageFeaturizer(HasImageModel, HoldsImageModel, Transformer):
+class ImageFeaturizer(AddsFeatures, HasImageModel, HoldsImageModel, Transformer):
     """Adds the output of one of a model's layers as a column.
 
     ImageFeaturizer(model="hf:microsoft/resnet-50", inputCol="content").transform(df)
     """
 
-    outputCol = param("outputCol", "The features.", default="features")
-    outputType = param(
-        "outputType",
-        "vector, for MLlib, or array, for array<float>.",
-        choice("vector", "array"),
-        "vector",
-    )
     layer = param(
         "layer", "A submodule or a blob. By default a hub model's pooled features, or the output."
     )
@@ -56,12 +48,7 @@ class ImageFeaturizer(HasImageModel, HoldsImageModel, Transformer):
         find_images(dataset.schema, self._get("inputCol"))
         backbone = self._held_model(dataset.sparkSession).backbone
         applied, width = self._apply(dataset, backbone, self._get("layer"))
-        features = applied.column(VALUES)
-        if self._get("outputType") == "vector":
-            # With the size known, VectorAssembler takes the column on a stream too.
-            metadata = {"ml_attr": {"num_attrs": width}}
-            features = array_to_vector(features).alias("", metadata=metadata)
-        return applied.finished([(self._get("outputCol"), features)])
+        return applied.finished([self._feature_column(applied.column(VALUES), width)])
 
     def _model_params(self) -> list[Any]:
         return [self._get(name) for name in ("model", *_MODEL_OPTIONS)]

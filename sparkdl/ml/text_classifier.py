@@ -1,22 +1,32 @@
 """TextClassifier, and the model that it fits."""
 
+from functools import partial
+
 from pyspark.ml import Estimator, Model
 from pyspark.sql import Column, DataFrame
+from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
+from sparkdl.engine.bundle import TaskBundle
 from sparkdl.ml.columns import require_frame
 from sparkdl.ml.fitting import fit_task, training_rows
 from sparkdl.ml.hub_models import SavesAdapter
 from sparkdl.ml.params import param
 from sparkdl.ml.persistence import Persistent
+from sparkdl.ml.review import review_classifier
 from sparkdl.ml.targets import LearnsTargets, PredictsTargets
 from sparkdl.ml.texts import HoldsTextModel, ReadsText, TrainsOnText
-from sparkdl.models.targets.labels import Targets
-from sparkdl.models.text.classification import TextClassification, TextScores
+from sparkdl.models.targets.labels import CLASSIFICATION, Targets
+from sparkdl.models.text.classification import TextClassification, TextGuesses, TextScores
 from sparkdl.models.text.loading import load_classifier, start_classifier
 from sparkdl.models.text.pretrained import Pretrained
 from sparkdl.models.text.saving import TextModel
 from sparkdl.models.text.tokens import PAIR, TEXT, VALUES, check_room
+from sparkdl.report.run_report import Review
+from sparkdl.spark.evaluated import EvaluatedFrame
+
+#: How much of a mistaken text the report shows.
+_SHOWN_CHARACTERS = 200
 
 
 class _ReadsPairs(ReadsText):
@@ -90,10 +100,21 @@ class TextClassifier(
             start = start_classifier(self._source(), targets, self._get("lora"), self._get("seed"))
             length = self._checked_length(start.pretrained)
             task = TextClassification(start=start, objective=objective, max_length=length)
-            fit = fit_task(self, task, rows)
-        assert fit.bundle.weights is not None
+            fit = fit_task(self, task, rows, partial(self._review, task, rows), targets.names)
         pretrained, adapter = start.after_training(fit.bundle.weights)
         model: TextClassifierModel = self._copyValues(TextClassifierModel())
         model._hold(TextModel(pretrained, targets, adapter))
         model.history = fit.history
         return model
+
+    def _review(
+        self, task: TextClassification, rows: EvaluatedFrame, trained: TaskBundle
+    ) -> Review | None:
+        targets = task.objective.targets
+        if not rows.validation_count or targets.kind != CLASSIFICATION:
+            return None
+        pretrained, _ = task.start.after_training(trained.weights)
+        guesses = TextGuesses(pretrained=pretrained, targets=targets, max_length=task.max_length)
+        names = [name for name in (TEXT, PAIR) if name in rows.schema.names]
+        caption = F.concat_ws(" | ", *(F.substring(name, 1, _SHOWN_CHARACTERS) for name in names))
+        return review_classifier(self, guesses, rows.validation_frame, caption)

@@ -107,7 +107,6 @@ class TextGenerator(_Generates, TrainsOnText, Persistent, Estimator[TextGenerato
         length = start.pretrained.max_length(self._get("maxLength"))
         with training_rows(self, dataset, columns) as rows:
             fit = fit_task(self, CompletionTraining(start=start, max_length=length), rows)
-        assert fit.bundle.weights is not None
         pretrained, adapter = start.after_training(fit.bundle.weights)
         model: TextGeneratorModel = self._copyValues(TextGeneratorModel())
         model._hold(TextModel(pretrained, adapter=adapter))

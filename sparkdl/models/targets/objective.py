@@ -147,6 +147,11 @@ class Objective:
         return ((scores.sigmoid() > self.threshold) == (labels > 0.5)).all(1)
 
 
+def guesses(scores: Tensor, labels: Tensor) -> dict[str, Tensor]:
+    """For the report: each row's class, the classifier's guess, and how sure that is."""
+    return {"actual": labels, "guess": scores.argmax(1), "confidence": scores.softmax(1).amax(1)}
+
+
 def _row_weights(rows: pa.RecordBatch) -> Tensor:
     if WEIGHT not in rows.schema.names:
         return torch.ones(len(rows), dtype=torch.float64)

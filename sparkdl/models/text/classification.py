@@ -7,7 +7,8 @@ from typing import Any
 import pyarrow as pa
 from torch import Tensor, nn
 
-from sparkdl.models.targets.objective import Objective
+from sparkdl.models.targets.labels import LABEL, Targets
+from sparkdl.models.targets.objective import Objective, guesses
 from sparkdl.models.text.pretrained import Pretrained
 from sparkdl.models.text.tokens import (
     INPUTS,
@@ -40,8 +41,26 @@ class TextScores(TextTask):
 
 
 @dataclass(eq=False, kw_only=True)
+class TextGuesses(TextScores):
+    """Compares those scores with the labels, for the report."""
+
+    targets: Targets
+
+    def make_batch(self, rows: pa.RecordBatch, training: bool, seed: int) -> dict[str, Any]:
+        labels = self.targets.encode(rows.column(LABEL))
+        return super().make_batch(rows, training, seed) | {LABEL: labels}
+
+    def truncated_count(self, batch: Mapping[str, Any]) -> int:
+        """The fit has counted these rows already."""
+        return 0
+
+    def predict(self, model: Any, batch: Mapping[str, Any]) -> dict[str, Tensor]:
+        return guesses(super().predict(model, batch)[VALUES], batch[LABEL])
+
+
+@dataclass(eq=False, kw_only=True)
 class TextClassification(TextTraining):
-    """Trains those scores."""
+    """Trains a classifier or a regressor."""
 
     objective: Objective
 

@@ -23,8 +23,9 @@ class Trainable:
     #: Under LoRA, the adapter as it starts.
     adapter: Adapter | None
 
-    def after_training(self, weights: bytes) -> tuple[Pretrained, Adapter | None]:
+    def after_training(self, weights: bytes | None) -> tuple[Pretrained, Adapter | None]:
         """From the fit's weights: the model, with any adapter merged in, and that adapter."""
+        assert weights is not None
         adapter = None
         with own_torch_generator():
             module = self.pretrained.build()

@@ -21,7 +21,7 @@ from sparkdl.errors import SparkdlError
 from sparkdl.models import lora
 from sparkdl.models.lora import Adapter
 from sparkdl.models.targets.labels import CLASSIFICATION, LABEL, Targets
-from sparkdl.models.targets.objective import Objective
+from sparkdl.models.targets.objective import Objective, guesses
 from sparkdl.models.vision.backbone import Backbone, Readout
 from sparkdl.models.vision.batches import IMAGE, image_batch
 from sparkdl.models.vision.module_backbone import stored_statistics
@@ -107,12 +107,7 @@ class ImageGuesses(ImageOutputs):
         return super().make_batch(rows, training, seed) | {LABEL: labels}
 
     def predict(self, model: Any, batch: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        scores = super().predict(model, batch)[VALUES]
-        return {
-            "actual": batch[LABEL],
-            "guess": scores.argmax(1),
-            "confidence": scores.softmax(1).amax(1),
-        }
+        return guesses(super().predict(model, batch)[VALUES], batch[LABEL])
 
 
 @dataclass(eq=False, kw_only=True)
