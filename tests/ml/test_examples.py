@@ -1,3 +1,4 @@
+import re
 import runpy
 from pathlib import Path
 
@@ -6,20 +7,43 @@ import nbformat
 import numpy as np
 import pytest
 
+from tests.models.text.tiny import write_bert, write_gpt
+
 EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+def run_notebook(notebook):
+    """Returns all that it shows."""
+    nbclient.NotebookClient(notebook, timeout=280, resources={"metadata": {"path": "."}}).execute()
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
+    texts = [each.get("text", "") for each in outputs]
+    return "\n".join(
+        texts + [str(form) for each in outputs for form in each.get("data", {}).values()]
+    )
 
 
 @pytest.mark.spark
 @pytest.mark.slow
-def test_the_notebooks_run():
+def test_the_text_notebook_runs_on_tiny_models():
+    """A hub's name also names a folder, and the folder comes first."""
+    write_bert("distilbert/distilbert-base-uncased")
+    write_bert("sentence-transformers/all-MiniLM-L6-v2")
+    write_gpt("distilbert/distilgpt2")
+    shown = run_notebook(nbformat.read(EXAMPLES / "text.ipynb", 4))
+    assert f"Training {Path.cwd()}/distilbert/distilgpt2" in shown
+    assert re.search(r"best: .*'f1': \[0\.\d+", shown)
+    assert re.search(r"'label': '(math|os|operator|socket|statistics|signal)'", shown)
+    assert "module_prediction|" in shown
+    assert "generated|" in shown
+
+
+@pytest.mark.spark
+@pytest.mark.slow
+def test_the_image_notebooks_run():
     """In one kernel, so that they share a JVM."""
-    notebook, other = (nbformat.read(path, 4) for path in sorted(EXAMPLES.glob("*.ipynb")))
-    notebook.cells += other.cells
-    nbclient.NotebookClient(notebook, timeout=280, resources={"metadata": {"path": "."}}).execute()
-    outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
-    shown = "\n".join(
-        each.get("text", "") + each.get("data", {}).get("text/html", "") for each in outputs
-    )
+    notebook = nbformat.read(EXAMPLES / "features_into_mllib.ipynb", 4)
+    notebook.cells += nbformat.read(EXAMPLES / "fine_tuning.ipynb", 4).cells
+    shown = run_notebook(notebook)
     assert "<progress" in shown
     assert 'src="data:image/png' in shown
     assert 'src="data:image/svg' in shown
