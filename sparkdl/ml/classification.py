@@ -26,7 +26,7 @@ from sparkdl.ml.image_columns import find_images, image_columns
 from sparkdl.ml.images import HasImageModel, HoldsImageModel, require_hub_adapter
 from sparkdl.ml.params import param
 from sparkdl.ml.review import review_classifier
-from sparkdl.ml.targets import LearnsTargets, PredictsTargets
+from sparkdl.ml.targets import HasTargets, LearnsTargets
 from sparkdl.models.lora import Adapter
 from sparkdl.models.targets.labels import CLASSIFICATION, REGRESSION, Targets
 from sparkdl.models.vision.adapters import HubAdapter
@@ -45,20 +45,10 @@ from sparkdl.storage.protection import ReadPaths
 from sparkdl.storage.stages import SavedStage
 
 
-class ImageClassifierModel(HoldsImageModel, PredictsTargets, SavesAdapter, Fitted, Model):
+class ImageClassifierModel(HoldsImageModel, HasTargets, SavesAdapter, Fitted, Model):
     """Adds each image's scores, its probabilities and its classes, or its predicted numbers."""
 
     _image_model: ImageModel | None = None
-
-    @property
-    def labels(self) -> list[str]:
-        """The name of each class, if the labels were text."""
-        return list(self._targets.names)
-
-    @property
-    def numClasses(self) -> int:
-        """For a regression, it is how many numbers are predicted."""
-        return self._targets.count
 
     @property
     def _targets(self) -> Targets:

@@ -90,6 +90,24 @@ class PredictsTargets(Predicts):
             )
 
 
+class HasTargets(PredictsTargets):
+    """A fitted model."""
+
+    @property
+    def labels(self) -> list[str]:
+        """The name of each class, if the labels were text."""
+        return list(self._targets.names)
+
+    @property
+    def numClasses(self) -> int:
+        """For a regression, it is how many numbers are predicted."""
+        return self._targets.count
+
+    @property
+    def _targets(self) -> Targets:
+        raise NotImplementedError
+
+
 class LearnsTargets(PredictsTargets, Supervised):
     """An estimator adds `_label_columns` to its own, and gives `_objective` to its task."""
 

@@ -14,7 +14,7 @@ from sparkdl.ml.hub_models import SavesAdapter
 from sparkdl.ml.params import param
 from sparkdl.ml.persistence import Persistent
 from sparkdl.ml.review import review_classifier
-from sparkdl.ml.targets import LearnsTargets, PredictsTargets
+from sparkdl.ml.targets import HasTargets, LearnsTargets
 from sparkdl.ml.texts import HoldsTextModel, ReadsText, TrainsOnText
 from sparkdl.models.targets.labels import CLASSIFICATION, Targets
 from sparkdl.models.text.classification import TextClassification, TextGuesses, TextScores
@@ -44,23 +44,13 @@ class _ReadsPairs(ReadsText):
         return length
 
 
-class TextClassifierModel(_ReadsPairs, PredictsTargets, SavesAdapter, HoldsTextModel, Model):
+class TextClassifierModel(_ReadsPairs, HasTargets, SavesAdapter, HoldsTextModel, Model):
     """Adds each text's scores, its probabilities and its class, or a regression's prediction.
 
     TextClassifier fits one. One that is made directly applies a classifier that is trained already:
 
     TextClassifierModel(model="hf:distilbert/distilbert-base-uncased-finetuned-sst-2-english")
     """
-
-    @property
-    def labels(self) -> list[str]:
-        """The name of each class, if the labels were text."""
-        return list(self._targets.names)
-
-    @property
-    def numClasses(self) -> int:
-        """The number of scores for a row."""
-        return self._targets.count
 
     @property
     def _targets(self) -> Targets:

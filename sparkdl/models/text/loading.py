@@ -6,8 +6,6 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from safetensors import SafetensorError
-
 from sparkdl.engine.seeds import seeded
 from sparkdl.errors import SettingError, SparkdlError, first_line, format_names
 from sparkdl.models.hub_libraries import quiet_transformers
@@ -118,7 +116,8 @@ def _loading(source: str, seed: int = 0) -> Iterator[Any]:
             yield transformers
     except SparkdlError:
         raise
-    except (OSError, ValueError, RuntimeError, KeyError, ImportError, SafetensorError) as error:
+    except Exception as error:
+        # transformers raises errors of many kinds for missing and broken files.
         raise SparkdlError(
             f'cannot load the text model "{source}": {first_line(error)} Check its name, and that '
             "the driver can reach the hub."

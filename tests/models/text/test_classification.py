@@ -189,7 +189,7 @@ def test_what_cannot_be_loaded_is_explained(bert):
     assert 'Write "hf:bert-base"' in refusal(source_of, "bert-base")
     assert "takes at most 32 tokens" in refusal(training_task(bert).start.pretrained.max_length, 33)
     shutil.copytree(bert, "bare", ignore=shutil.ignore_patterns("tokenizer*"))
-    assert "tokenizer" in refusal(training_task, "bare")
+    assert '"bare"' in refusal(training_task, "bare")
     shutil.copytree(bert, "cut")
     Path("cut/model.safetensors").write_bytes(b"version https://git-lfs")
     assert 'cannot load the text model "cut"' in refusal(training_task, "cut")
