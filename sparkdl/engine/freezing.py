@@ -1,5 +1,6 @@
 """frozenLayers: keeps parts of a module from learning."""
 
+import re
 from collections.abc import Collection, Sequence
 from fnmatch import fnmatchcase
 
@@ -12,12 +13,13 @@ def matching_parts(module: nn.Module, patterns: Sequence[str]) -> list[str]:
     """The submodules and parameters that match a pattern, and all that are inside them."""
     submodules = [name for name, _ in module.named_modules() if name]
     parameters = [name for name, _ in module.named_parameters(remove_duplicate=False)]
+    has_lora = any(type(each).__module__.startswith("peft.") for each in module.modules())
     found: dict[str, None] = {}
     for pattern in patterns:
         matches = [
             name
             for name in submodules + parameters
-            if fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")
+            if _matches(name, pattern) or (has_lora and _matches(_name_before_lora(name), pattern))
         ]
         if not matches:
             hint = suggest_or_list(pattern, submodules)
@@ -45,6 +47,16 @@ def freeze(
     if frozen and not any(each.requires_grad for each in module.parameters()):
         raise SparkdlError("frozenLayers leaves nothing to train. Freeze fewer layers.")
     return [part for name, part in module.named_modules() if name in frozen]
+
+
+def _matches(name: str, pattern: str) -> bool:
+    return fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")
+
+
+def _name_before_lora(name: str) -> str:
+    """peft renames what it wraps. An adapter's matrices count as the weight that they change."""
+    unwrapped = re.sub(r"\.(modules_to_save\.default|base_layer)\b", "", name)
+    return re.sub(r"\.lora_\w+\..*", ".weight", unwrapped)
 
 
 def _overlap(first: str, second: str) -> bool:

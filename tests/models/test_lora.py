@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 from sparkdl.engine.checkpoint.weights import serialize_weights
+from sparkdl.engine.freezing import freeze
 from sparkdl.models.lora import Adapter, fixed_weights, rank_or_config
 from tests.support import refusal
 
@@ -53,3 +54,28 @@ def test_what_would_not_stand_as_an_adapter_is_refused():
     tied = nn.Sequential(nn.Embedding(4, 4), nn.Linear(4, 4))
     tied[1].weight = tied[0].weight
     assert "shares its weights" in refusal(Adapter.create, 2, tied, head=())
+
+
+@pytest.mark.parametrize(
+    ("pattern", "frozen"),
+    [
+        ("2.1", {"2.1.weight", "2.1.bias"}),
+        ("2.0.bias", {"2.0.bias"}),
+        ("0.weight", {"0.weight"}),
+        ("2.1.*", set()),
+    ],
+)
+def test_frozen_layers_keep_the_names_that_they_have_without_lora(pattern, frozen):
+    base = nn.Sequential(
+        nn.Linear(3, 4), nn.Linear(4, 4), nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 2))
+    )
+    adapter = Adapter.create(2, copy.deepcopy(base), head=["2"])
+    module = adapter.attach(copy.deepcopy(base))
+    fixed = fixed_weights(module)
+    freeze(module, [pattern], head=["2"])
+    for each in module.parameters():
+        each.data += each.requires_grad
+    _, merged = adapter.after_training(copy.deepcopy(base), serialize_weights(module, fixed))
+    before = base.state_dict()
+    unchanged = {name for name, each in merged.state_dict().items() if each.equal(before[name])}
+    assert unchanged == frozen | {"0.bias", "1.bias"}
