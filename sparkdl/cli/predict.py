@@ -85,19 +85,21 @@ def run(args: Sequence[str]) -> None:
         raise SettingError(
             "predict writes no workbooks. End -output in .csv, which spreadsheets open."
         )
+    storage = Storage()
+    # Spark takes a while to start, so a local stage is checked first.
+    saved = _open_classifier(flags, storage) if local_model else None
     if not _needs_spark(flags):
-        storage = Storage()
         origin = detect_origin(storage, flags.input)
         if origin.kind in ("images", "lmdb"):
-            _check_output_file(flags, storage, origin)
-            as_task = _prepares_its_own_images(flags, storage)
-            predict = _predict_with_stage if as_task else _predict_with_net
-            write_table(flags.output, storage, predict(flags, storage, origin))
+            _check_output_file(flags, saved, storage, origin)
+            if saved and _has_transform(saved):
+                found = _predict_with_stage(flags, saved, storage, origin)
+            else:
+                found = _predict_with_net(flags, saved, storage, origin)
+            write_table(flags.output, storage, found)
             return
-    if local_model:
-        # Spark takes a while to start.
-        _check_can_run_on_spark(flags, Storage())
-    _run_on_spark(flags)
+    _check_can_run_on_spark(flags, saved)
+    _run_on_spark(flags, saved)
 
 
 def _needs_spark(flags: Flags) -> bool:
@@ -108,12 +110,13 @@ def _needs_spark(flags: Flags) -> bool:
     return not is_local or is_pattern or flags.format != "csv" or is_asked_for
 
 
-def _plan(flags: Flags, storage: Storage, opener: "Opener") -> "InferenceJob":
+def _plan(
+    flags: Flags, saved: SavedStage | None, storage: Storage, opener: "Opener"
+) -> "InferenceJob":
     from sparkdl.models.caffe.prediction import PredictRequest, plan_prediction
+    from sparkdl.models.vision.saving import rounds_crop
 
-    stage = None
-    if storage.is_folder(flags.model):
-        stage = stage_as_net(_open_classifier(flags, storage))
+    stage = stage_as_net(saved) if saved else None
     request = PredictRequest(
         net=flags.net,
         model=flags.model,
@@ -125,6 +128,7 @@ def _plan(flags: Flags, storage: Storage, opener: "Opener") -> "InferenceJob":
         skips_bad_records=flags.onBadRecord == "skip",
         size=flags.resize,
         stage=stage,
+        rounds_crop=saved is not None and rounds_crop(saved),
     )
     return plan_prediction(request, storage, opener)
 
@@ -136,17 +140,14 @@ def _class_names(flags: Flags, storage: Storage, own: "Classes") -> "Classes":
     return read_classes(storage, path) if flags.classes or storage.exists(path) else own
 
 
-def _prepares_its_own_images(flags: Flags, storage: Storage) -> bool:
-    """Whether the model is a stage that no Caffe net can stand for."""
-    if not storage.is_folder(flags.model):
-        return False
-    from sparkdl.models.vision.saving import has_data_layer
+def _has_transform(saved: SavedStage) -> bool:
+    from sparkdl.models.vision.saving import has_transform
 
-    return not has_data_layer(_open_classifier(flags, storage))
+    return has_transform(saved)
 
 
-def _check_can_run_on_spark(flags: Flags, storage: Storage) -> None:
-    if _prepares_its_own_images(flags, storage):
+def _check_can_run_on_spark(flags: Flags, saved: SavedStage | None) -> None:
+    if saved and _has_transform(saved):
         raise SparkdlError(
             f"{flags.model} prepares images with a transform or a processor, which predict runs "
             "only without Spark: on local images or an LMDB, to a table or a CSV file. For other "
@@ -154,7 +155,10 @@ def _check_can_run_on_spark(flags: Flags, storage: Storage) -> None:
         )
 
 
-def _open_classifier(flags: Flags, storage: Storage) -> SavedStage:
+def _open_classifier(flags: Flags, storage: Storage) -> SavedStage | None:
+    """Returns None if -model names no folder, but a .caffemodel."""
+    if not storage.is_folder(flags.model):
+        return None
     from sparkdl.models.targets.labels import REGRESSION
     from sparkdl.models.vision.saving import saved_targets
 
@@ -172,7 +176,9 @@ def _open_classifier(flags: Flags, storage: Storage) -> SavedStage:
     return saved
 
 
-def _predict_with_net(flags: Flags, storage: Storage, origin: "Origin") -> Iterator[Prediction]:
+def _predict_with_net(
+    flags: Flags, saved: SavedStage | None, storage: Storage, origin: "Origin"
+) -> Iterator[Prediction]:
     import torch
 
     from sparkdl.engine.devices import local_devices, place
@@ -181,7 +187,7 @@ def _predict_with_net(flags: Flags, storage: Storage, origin: "Origin") -> Itera
     from sparkdl.report.progress import RecordCounter
     from sparkdl.report.skips import SkipLog
 
-    job = _plan(flags, storage, Replacement(origin))
+    job = _plan(flags, saved, storage, Replacement(origin))
     (device,) = place(job.devices, [local_devices(job.devices)]).devices
     predictor = Predictor(job, torch.device(device))
     names = job.net_with_inputs.classes
@@ -194,7 +200,9 @@ def _predict_with_net(flags: Flags, storage: Storage, origin: "Origin") -> Itera
     skips.summarize()
 
 
-def _predict_with_stage(flags: Flags, storage: Storage, origin: "Origin") -> Iterator[Prediction]:
+def _predict_with_stage(
+    flags: Flags, saved: SavedStage, storage: Storage, origin: "Origin"
+) -> Iterator[Prediction]:
     from sparkdl.models.vision.saving import ImageModel
     from sparkdl.models.vision.stage_prediction import score_images
 
@@ -203,14 +211,15 @@ def _predict_with_stage(flags: Flags, storage: Storage, origin: "Origin") -> Ite
             raise SettingError(
                 f"{flags.model} prepares and scores images in its own way. Remove -{name}."
             )
-    model = ImageModel.load(_open_classifier(flags, storage))
+    model = ImageModel.load(saved)
     names = _class_names(flags, storage, model.targets.names if model.targets else ())
     skips = flags.onBadRecord == "skip"
     for ids, scores in score_images(model.backbone, storage, origin, flags.accelerator, skips):
         yield from ranked(ids, scores, flags.topK, names)
 
 
-def _run_on_spark(flags: Flags) -> None:
+def _run_on_spark(flags: Flags, saved: SavedStage | None) -> None:
+    """`saved` is the stage of a local -model. A remote one is opened here."""
     from sparkdl.models.caffe.inputs.opening import Replacement, detect_origin
     from sparkdl.spark.failures import explained
     from sparkdl.spark.frames import Frames
@@ -222,17 +231,19 @@ def _run_on_spark(flags: Flags) -> None:
 
     with command_session(flags.master, 1, flags.verbose) as session:
         storage = HadoopStorage(session)
-        _check_can_run_on_spark(flags, storage)
+        if not local_path(flags.model):
+            saved = _open_classifier(flags, storage)
+            _check_can_run_on_spark(flags, saved)
         frames = Frames(session, counted=False)
         folder = None
         if flags.output and flags.format != "csv":
             folder = OutputFolder(session, flags.output, flags.overwrite)
         origin = detect_origin(storage, flags.input)
         if folder:
-            folder.check(_paths_read(flags, storage, origin))
+            folder.check(_paths_read(flags, saved, storage, origin))
         else:
-            _check_output_file(flags, storage, origin)
-        job = _plan(flags, storage, frames.opener(Replacement(origin)))
+            _check_output_file(flags, saved, storage, origin)
+        job = _plan(flags, saved, storage, frames.opener(Replacement(origin)))
         inference = Inference(job, frames, session.sparkContext.defaultParallelism)
         frame = predictions(inference, flags.topK)
         if folder:
@@ -251,21 +262,25 @@ def _run_on_spark(flags: Flags) -> None:
         inference.skips.summarize()
 
 
-def _check_output_file(flags: Flags, storage: Storage, origin: "Origin") -> None:
+def _check_output_file(
+    flags: Flags, saved: SavedStage | None, storage: Storage, origin: "Origin"
+) -> None:
     if flags.output:
-        read = _paths_read(flags, storage, origin)
+        read = _paths_read(flags, saved, storage, origin)
         prepare_output_file(storage, flags.output, read, "-output", flags.overwrite)
 
 
-def _paths_read(flags: Flags, storage: Storage, origin: "Origin") -> ReadPaths:
+def _paths_read(
+    flags: Flags, saved: SavedStage | None, storage: Storage, origin: "Origin"
+) -> ReadPaths:
     from sparkdl.models.caffe.formats.definitions import parse_net
     from sparkdl.models.caffe.inputs.read_paths import add_model, add_net, add_source
 
     read = ReadPaths(flags.files)
     add_model(read, storage.find(flags.model, "model"))
     add_source(read, origin, storage)
-    if storage.is_folder(flags.model):
-        read.add(*_open_classifier(flags, storage).paths())
+    if saved:
+        read.add(*saved.paths())
         return read
     net_path = storage.find(flags.net, "net")
     add_net(read, parse_net(storage.read(net_path), net_path), storage)

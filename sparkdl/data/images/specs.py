@@ -74,6 +74,8 @@ class ImageSpec:
     #: channels x height x width, before any crop. With a crop and no mean image, sizes may vary.
     record_shape: Shape
     crop_size: int = 0
+    #: Whether an odd margin around a central crop is split by rounding to even, and not down.
+    rounds_crop: bool = False
     random_crop: bool = False
     mirror: bool = False
     scale: float = 1

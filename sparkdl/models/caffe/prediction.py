@@ -58,6 +58,8 @@ class PredictRequest:
     size: tuple[int, int] | None = None
     #: The net and the weights of a saved stage. `model` is then its folder, and `net` is unused.
     stage: ModelBundle | None = None
+    #: A stage's `ImageSpec.rounds_crop`, which its data layer cannot state.
+    rounds_crop: bool = False
 
 
 def plan_prediction(request: PredictRequest, storage: Storage, opener: Opener) -> InferenceJob:
@@ -89,7 +91,8 @@ def plan_prediction(request: PredictRequest, storage: Storage, opener: Opener) -
     layer = _data_layer(request, net, top, options)
     placed = PlacedLayer(layer, index=0, place="the input", files=NetFiles())
     (net_input,) = open_inputs([placed], replace(options, resize=resizes(layer)), opener)
-    net_input = replace(net_input, spec=net_input.spec.for_inference())
+    spec = net_input.spec.for_inference().with_images(rounds_crop=request.rounds_crop)
+    net_input = replace(net_input, spec=spec)
     _log_summary(request, net, scores, net_input)
     blob = scores.blob
     added = scores.added_layer()

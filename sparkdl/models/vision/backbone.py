@@ -25,7 +25,8 @@ class Backbone(ABC):
     """
 
     preprocessing: Preprocessing
-    #: If there is one, it prepares the images, and `preprocessing` tells only their shape.
+    #: If there is one, it prepares the images, and `preprocessing` tells their shape. Beside a
+    #: processor, `preprocessing` also prepares the pixels that make no PIL image.
     transform: ImageTransform | None = None
 
     def __deepcopy__(self, memo: object) -> "Backbone":

@@ -31,7 +31,7 @@ def image_records(images: pa.Array, shape: Shape) -> Records:
 
 
 def image_batch(
-    images: pa.Array, spec: ImageSpec, seed: int, pool: DecodePool, rounds_crop: bool
+    images: pa.Array, spec: ImageSpec, seed: int, pool: DecodePool
 ) -> dict[str, Tensor]:
     """What `transform_images` takes. The pixels are still bytes, so they are quick to upload."""
     records = image_records(images, spec.record_shape)
@@ -43,27 +43,18 @@ def image_batch(
             return checked_pixels(decode(records.value(0, index), index), spec)
 
         pixels = list(pool.map(read, range(records.count)))
-    return _tensors(pixels, spec, seed, rounds_crop)
+    return _tensors(pixels, spec, seed)
 
 
 def preprocess(pixels: Array, preprocessing: Preprocessing) -> Tensor:
     """What the model is given for one image of channels x height x width, in BGR order."""
     spec = preprocessing.spec()
-    tensors = _tensors([spec.decoding.pixels(pixels)], spec, 0, preprocessing.rounds_crop)
+    tensors = _tensors([spec.decoding.pixels(pixels)], spec, 0)
     return transform_images(spec, tensors)[0]
 
 
-def _tensors(
-    pixels: Array | list[Array], spec: ImageSpec, seed: int, rounds_crop: bool
-) -> dict[str, Tensor]:
-    if rounds_crop and spec.crop_size and not spec.random_crop:
-        pixels = [_rounded_crop(each, spec.crop_size) for each in pixels]
+def _tensors(pixels: Array | list[Array], spec: ImageSpec, seed: int) -> dict[str, Tensor]:
     return image_tensors(place_crops(pixels, spec, [seed])) | normalization_tensors(spec)
-
-
-def _rounded_crop(pixels: Array, side: int) -> Array:
-    top, left = (round((length - side) / 2) for length in pixels.shape[1:])
-    return pixels[:, top : top + side, left : left + side]
 
 
 def checked_pixels(pixels: Array, spec: ImageSpec) -> Array:

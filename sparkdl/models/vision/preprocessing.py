@@ -44,7 +44,7 @@ class Preprocessing:
 
     @staticmethod
     def of_shape(shape: Shape) -> "Preprocessing":
-        """For a model whose images a transform prepares. It tells only their shape."""
+        """For a model whose images imageTransform prepares. It tells only their shape."""
         channels, height, width = shape
         return Preprocessing(channels=channels, size=(height, width), interpolation="bilinear")
 
@@ -81,6 +81,7 @@ class Preprocessing:
             decoding=decoding,
             record_shape=(self.channels, *(self.size or (crop, crop))),
             crop_size=crop,
+            rounds_crop=self.rounds_crop,
             mirror=augmentation != "none",
             scale=self.scale,
             mean=self._mean_array(),

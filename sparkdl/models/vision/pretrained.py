@@ -71,8 +71,8 @@ def _find_processor(backbone: HubBackbone) -> Processor | None:
         return backbone.processor
     general = PROCESSORS[backbone.library].like(backbone.preprocessing)
     if backbone.processor:
-        cause = "cannot be given this imageSize, imageMean or imageStd"
-        remedy = "Fit without those Params"
+        cause = "does not suit its channels, or this imageSize, imageMean or imageStd"
+        remedy = "Fit without those Params if you set them"
     else:
         cause = "is not in this stage, which an earlier sparkdl saved"
         remedy = "Make the stage again"

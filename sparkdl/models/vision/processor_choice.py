@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from sparkdl.arrays import Array, Shape
-from sparkdl.errors import BadRecord, SparkdlError, format_shape
+from sparkdl.errors import SparkdlError, first_line, format_shape
 from sparkdl.logs import log
 from sparkdl.models.vision.batches import preprocess
 from sparkdl.models.vision.preprocessing import Preprocessing
@@ -24,7 +24,12 @@ _MOST_MEAN_DIFFERENCE = 0.6
 _PROPORTIONS = ((0.4, 0.7), (1, 1), (1.5, 2), (2.3, 1.5), (3, 3), (1.1, 4))
 
 
+class _Unusable(SparkdlError):
+    """Says why a processor cannot prepare a model's images."""
+
+
 class Choice(NamedTuple):
+    #: The nearest to the processor that sparkdl has.
     preprocessing: Preprocessing
     #: The model's processor, with imageSize, imageMean and imageStd applied to its settings.
     processor: Processor
@@ -35,6 +40,11 @@ class Choice(NamedTuple):
 def choose_preprocessing(own: Processor, channels: int, spec: ModelSpec) -> Choice:
     imitation = own.imitation(channels, None)
     ours = own.imitation(channels, spec.size).with_statistics(spec.mean, spec.std)
+    if max(len(ours.mean), len(ours.std)) > channels:
+        raise SparkdlError(
+            f"{spec.model} takes images of {format_shape(ours.shape)}, but its processor has a "
+            "mean and a deviation for more channels. Give imageMean and imageStd, one value each."
+        )
     processor = own
     if spec.size:
         processor = processor.with_size(spec.size, keeps_crop=spec.size[0] == spec.size[1])
@@ -43,30 +53,51 @@ def choose_preprocessing(own: Processor, channels: int, spec: ModelSpec) -> Choi
     for rounds_crop in (False, True):
         if agree(replace(imitation, rounds_crop=rounds_crop), own):
             return Choice(replace(ours, rounds_crop=rounds_crop), processor, uses_processor=False)
-    processor, shape = _with_one_shape(processor, ours, spec.size)
-    if (spec.mean or spec.std) and not _normalize_alike(ours, processor):
-        raise SparkdlError(
-            f"the processor of {spec.model} does not take imageMean and imageStd. Unset them, or "
-            "give an imageTransform in their place."
+    try:
+        processor, shape = _with_one_shape(processor, ours, spec.size)
+        if (spec.mean or spec.std) and not _normalize_alike(ours, processor):
+            raise _Unusable("it does not follow imageMean and imageStd.")
+    except _Unusable as error:
+        log.warning(
+            "the processor of %s cannot be used: %s So sparkdl's own preprocessing prepares the "
+            "images, and its results may differ. To choose another way, give an imageTransform.",
+            spec.model,
+            error,
         )
+        return Choice(ours, processor, uses_processor=False)
     log.info(
         "sparkdl's preprocessing does not give the pixels that the processor of %s gives, so "
-        "that processor prepares the images. It may be slower.",
+        "that processor prepares the images, unless their pixels are not whole numbers from 0 to "
+        "255. It may be slower.",
         spec.model,
     )
-    return Choice(Preprocessing.of_shape(shape), processor, uses_processor=True)
+    nearest = own.imitation(channels, (shape[1], shape[2])).with_statistics(spec.mean, spec.std)
+    return Choice(nearest, processor, uses_processor=True)
 
 
 def agree(preprocessing: Preprocessing, processor: Processor) -> bool:
     """Whether the two give the same values, but for rounding, for images of several shapes."""
     for pixels in _trial_images(preprocessing):
         try:
-            theirs = processor.apply(to_pillow(pixels))
-        except BadRecord:
+            theirs = _try_on(processor, pixels)
+        except _Unusable:
             return False
         if not _are_close(preprocess(pixels, preprocessing), theirs, preprocessing):
             return False
     return True
+
+
+def _try_on(processor: Processor, pixels: Array) -> Tensor:
+    channels = len(pixels)
+    if channels not in (1, 3):
+        raise _Unusable(f"it takes grey or colour images, and the model {channels} channels.")
+    try:
+        image = processor.apply(to_pillow(pixels))
+    except SparkdlError as error:
+        raise _Unusable(f"it fails on a trial image ({first_line(error)})") from None
+    if len(image) != channels:
+        raise _Unusable(f"it gives {len(image)} channels, and the model takes {channels}.")
+    return image
 
 
 def _trial_images(preprocessing: Preprocessing) -> list[Array]:
@@ -93,7 +124,7 @@ def _normalize_alike(preprocessing: Preprocessing, processor: Processor) -> bool
 
     for colour in noise_images(preprocessing.channels, [(1, 1), (1, 1)]):
         pixels = np.tile(colour, (1, *preprocessing.shape[1:]))
-        theirs = processor.apply(to_pillow(pixels))
+        theirs = _try_on(processor, pixels)
         if not _are_close(middle(preprocess(pixels, preprocessing)), middle(theirs), preprocessing):
             return False
     return True
@@ -104,28 +135,22 @@ def _with_one_shape(
 ) -> tuple[Processor, Shape]:
     """The processor and the shape that it gives. One that keeps proportions is told not to."""
     shapes = _shapes(processor, ours)
-    if len(shapes) > 1:
-        _, height, width = ours.shape
-        log.info(
-            "The model's processor gives images of several sizes, and a batch needs one, so all "
-            "are resized to %s.",
-            format_shape((height, width)),
-        )
+    keeps_proportions = len(shapes) > 1
+    _, height, width = ours.shape
+    if keeps_proportions:
         processor = processor.with_size((height, width), keeps_crop=False)
         shapes = _shapes(processor, ours)
     shape, *others = sorted(shapes)
     if others or (size and shape[1:] != size):
-        raise SparkdlError(
-            f"the model's processor cannot be made to give {format_shape(ours.shape[1:])} for "
-            "every image. Choose another imageSize, or give an imageTransform."
+        raise _Unusable(f"it does not give {format_shape((height, width))} for every image.")
+    if keeps_proportions:
+        log.info(
+            "The model's processor gives images of several sizes, and a batch needs one, so all "
+            "are resized to %s.",
+            format_shape(shape[1:]),
         )
     return processor, shape
 
 
 def _shapes(processor: Processor, ours: Preprocessing) -> set[Shape]:
-    try:
-        return {tuple(processor.apply(to_pillow(each)).shape) for each in _trial_images(ours)}
-    except BadRecord as error:
-        raise SparkdlError(
-            f"{error}\nIf imageSize is set, choose another. Or give an imageTransform."
-        ) from None
+    return {tuple(_try_on(processor, each).shape) for each in _trial_images(ours)}

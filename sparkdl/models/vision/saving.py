@@ -72,12 +72,15 @@ def saved_targets(saved: SavedStage) -> Targets | None:
     return Targets(CLASSIFICATION, count, tuple(names)) if count else None
 
 
-def has_data_layer(saved: SavedStage) -> bool:
-    """Whether a Caffe data layer can prepare images exactly as the stage does."""
-    if saved.version < 3:
-        return True
-    model = saved.entry["model"]
-    return not (model["transform"] or model.get("preprocessing", {}).get("roundsCrop"))
+def has_transform(saved: SavedStage) -> bool:
+    """Whether imageTransform or a processor prepares its images, which no data layer can do."""
+    return saved.version >= 3 and bool(saved.entry["model"]["transform"])
+
+
+def rounds_crop(saved: SavedStage) -> bool:
+    """Its `Preprocessing.rounds_crop`, with no need to load the model."""
+    preprocessing = saved.entry["model"].get("preprocessing", {}) if saved.version >= 3 else {}
+    return bool(preprocessing.get("roundsCrop"))
 
 
 def _backbone_files(backbone: Backbone) -> tuple[dict[str, bytes], dict[str, Any]]:

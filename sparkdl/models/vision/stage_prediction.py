@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from sparkdl.arrays import Array
 from sparkdl.data.records import Encoded, Records
+from sparkdl.data.sources.columns import IMAGE_FIELDS
 from sparkdl.data.sources.origin import Origin
 from sparkdl.engine.accelerator import Accelerator
 from sparkdl.engine.bundle import TaskBundle
@@ -26,10 +27,7 @@ from sparkdl.report.skips import SkipLog
 from sparkdl.storage.files import Storage
 
 _BATCH_SIZE = 32
-_SIZES = ("channels", "height", "width")
-_IMAGE = pa.struct(
-    {"data": pa.binary(), **dict.fromkeys(_SIZES, pa.int32()), "encoded": pa.bool_()}
-)
+_IMAGE = pa.struct({"data": pa.binary(), **dict.fromkeys(IMAGE_FIELDS, pa.int32())})
 _OUTPUTS = pa.schema({VALUES: pa.list_(pa.float32())})
 
 
@@ -84,9 +82,9 @@ def _as_structs(records: Records) -> tuple[list[dict[str, Any] | None], dict[int
 
 def _as_struct(value: object) -> dict[str, Any]:
     if isinstance(value, Encoded):
-        return {"data": value.data, "encoded": True}
+        return {"data": value.data, "encoded": 1}
     if not (isinstance(value, np.ndarray) and value.ndim == 3):
         raise BadRecord("it has no image.")
     pixels = value if value.dtype == np.uint8 else value.astype(np.float32)
-    sizes = dict(zip(_SIZES, pixels.shape, strict=True))
-    return {"data": pixels.transpose(1, 2, 0).tobytes(), **sizes, "encoded": False}
+    fields = dict(zip(IMAGE_FIELDS, (*pixels.shape, 0), strict=True))
+    return {"data": pixels.transpose(1, 2, 0).tobytes(), **fields}

@@ -55,11 +55,12 @@ class _ImageTask(BuiltInTask):
         self, rows: pa.RecordBatch, spec: ImageSpec, training: bool, seed: int
     ) -> dict[str, Tensor]:
         images = rows.column(IMAGE)
-        transform = self.backbone.transform
         pool = self._pool()
-        if transform is None:
-            return image_batch(images, spec, seed, pool, self.backbone.preprocessing.rounds_crop)
-        batch = transformed_batch(images, transform, spec, training=training, seed=seed, pool=pool)
+        if self.backbone.transform is None:
+            return image_batch(images, spec, seed, pool)
+        batch = transformed_batch(
+            images, self.backbone, spec, training=training, seed=seed, pool=pool
+        )
         return {IMAGE: batch}
 
     def _model_input(self, batch: Mapping[str, Tensor]) -> Tensor:

@@ -36,15 +36,8 @@ class ImageTransform(ABC):
 
 
 def to_pillow(pixels: Array) -> Image.Image:
-    """`pixels` is channels x height x width, in BGR order or grey."""
-    as_bytes = pixels if pixels.dtype == np.uint8 else np.nan_to_num(pixels).clip(0, 255)
-    as_bytes = as_bytes.astype(np.uint8, copy=False)
-    if as_bytes is not pixels and not np.array_equal(as_bytes, pixels):
-        raise BadRecord(
-            "its pixels are not whole numbers from 0 to 255, so they make no PIL image for the "
-            "transform. Scale and round them."
-        )
-    interleaved = np.ascontiguousarray(as_bytes[::-1].transpose(1, 2, 0))
+    """`pixels` is channels x height x width of uint8, in BGR order or grey."""
+    interleaved = np.ascontiguousarray(pixels[::-1].transpose(1, 2, 0))
     return Image.fromarray(interleaved[..., 0] if len(pixels) == 1 else interleaved)
 
 

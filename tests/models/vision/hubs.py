@@ -14,10 +14,12 @@ IMAGES = [np.random.RandomState(0).randint(0, 256, (3, *each), np.uint8) for eac
 CONVNEXT = {"size": {"shortest_edge": 16}, "crop_pct": 0.875, "image_mean": [0.4, 0.5, 0.6]}
 
 
-def write_transformers(kind="ConvNext", folder="hub", **settings):
+def write_transformers(kind="ConvNext", folder="hub", channels=3, **settings):
     import transformers
 
-    config = transformers.ResNetConfig(embedding_size=4, hidden_sizes=[8], depths=[1], num_labels=7)
+    config = transformers.ResNetConfig(
+        num_channels=channels, embedding_size=4, hidden_sizes=[8], depths=[1], num_labels=7
+    )
     transformers.ResNetForImageClassification(config).save_pretrained(folder)
     settings = {"image_processor_type": f"{kind}ImageProcessor", **(settings or CONVNEXT)}
     Path(folder, "preprocessor_config.json").write_text(json.dumps(settings))

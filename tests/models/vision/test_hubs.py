@@ -8,10 +8,13 @@ import numpy as np
 import pytest
 import torch
 
+from sparkdl.logs import warn_once
 from sparkdl.models.targets.labels import Targets
+from sparkdl.models.vision.batches import preprocess
 from sparkdl.models.vision.pretrained import settings_files, weight_files
 from sparkdl.models.vision.saving import ImageModel
 from tests.models.vision.hubs import (
+    CONVNEXT,
     IMAGES,
     library_scores,
     timm_outputs,
@@ -25,6 +28,7 @@ from tests.models.vision.images import (
     load,
     opened,
     outputs,
+    raw_image,
     rows_of,
     save,
 )
@@ -33,6 +37,7 @@ from tests.support import FIXTURES, refusal
 TARGETS = Targets("multilabel", 3, ("a", "b", "c"))
 SQUARE = {"height": 16, "width": 16}
 NEAREST = {"kind": "ViT", "size": SQUARE, "resample": 0}
+GREY_BIT = {"kind": "Bit", "channels": 1, "size": {"shortest_edge": 18}, "crop_size": 16}
 slow = pytest.mark.slow
 
 
@@ -73,14 +78,64 @@ def test_images_go_in_as_the_hubs_processor_has_them(kind, settings, is_imitated
     assert errors.mean() <= (0.005 * float(expected.std()) if is_imitated else 0)
 
 
-def test_a_processor_takes_the_params_or_refuses_them():
+def test_a_processor_takes_the_params():
     name = write_transformers(**NEAREST)
     backbone = load(name, size=(10, 15), mean=[0.1, 0.2, 0.3], std=[0.5])
     (found,) = outputs(backbone, IMAGES[:1], "data").reshape(1, 3, 10, 15)
     pixels = (found * 0.5 + np.reshape([0.1, 0.2, 0.3], (3, 1, 1))) * 255
     np.testing.assert_allclose(pixels, IMAGES[0][::-1, 1::2, 1::2], atol=1e-3)
-    name = write_transformers("MobileViT", size={"shortest_edge": 16}, crop_size=14, resample=0)
-    assert "does not take imageMean" in refusal(load, name, mean=[0.5])
+
+
+@pytest.mark.parametrize(
+    ("settings", "spec", "shape", "cause"),
+    [
+        ({**GREY_BIT, "image_mean": [0.5], "image_std": [0.5]}, {}, (1, 16, 16), "3 channels"),
+        (GREY_BIT, {"mean": [0.5], "std": [0.5]}, (1, 16, 16), "3 channels"),
+        ({**NEAREST, "channels": 5, "do_normalize": False}, {}, (5, 16, 16), "5 channels"),
+        ({**CONVNEXT, "resample": 1}, {"size": (16, 24)}, (3, 16, 24), "trial image"),
+        ({**NEAREST, "do_rescale": False, "do_normalize": False}, {}, (3, 16, 16), "trial image"),
+        (
+            {"kind": "MobileViT", "size": {"shortest_edge": 16}, "crop_size": 14, "resample": 0},
+            {"mean": [0.5]},
+            (3, 14, 14),
+            "does not follow imageMean",
+        ),
+    ],
+)
+def test_our_preprocessing_stands_in_for_an_unusable_processor(
+    settings, spec, shape, cause, caplog
+):
+    backbone = saved_and_loaded(load(write_transformers(**settings), classes=3, **spec))
+    assert "cannot be used" in caplog.text
+    assert cause in caplog.text
+    assert backbone.transform is None
+    assert backbone.preprocessing.shape == shape
+    assert outputs(backbone, [raw_image(np.ones((shape[0], 20, 30), np.uint8))]).shape == (1, 3)
+
+
+def test_a_grey_model_needs_one_mean():
+    assert "Give imageMean and imageStd" in refusal(load, write_transformers(**GREY_BIT))
+
+
+@pytest.mark.parametrize("kind", ["DeiT", "Bit"])
+def test_our_preprocessing_takes_the_pixels_that_a_processor_cannot(kind, caplog):
+    warn_once.cache_clear()
+    size = {"height": 18, "width": 18} if kind == "DeiT" else {"shortest_edge": 18}
+    settings = {"kind": kind, "size": size, "crop_size": 14}
+    ours = load(write_transformers(**settings, resample=2), mean=[0.2]).preprocessing
+    backbone = saved_and_loaded(load(write_transformers(**settings, resample=0), mean=[0.2]))
+    assert backbone.transform
+    whole = IMAGES[2].astype(np.float32)
+    found = outputs(backbone, [raw_image(whole), IMAGES[2]], "data")
+    np.testing.assert_array_equal(found[0], found[1])
+    assert "takes only whole numbers" not in caplog.text
+
+    fractions = np.random.RandomState(0).rand(*ours.spec().record_shape).astype(np.float32)
+    vector = raw_image(fractions) | {"channels": 0, "height": 0, "width": 0}
+    found = outputs(backbone, [raw_image(whole - 0.5), vector], "data")
+    expected = [preprocess(each, ours).flatten() for each in (whole - 0.5, fractions)]
+    np.testing.assert_allclose(found, np.stack(expected), atol=1e-6)
+    assert "takes only whole numbers" in caplog.text
 
 
 def test_a_processor_that_keeps_proportions_gives_one_size():

@@ -1,19 +1,26 @@
 """`sparkdl predict` and `sparkdl export` on stages with transforms and other kinds of label."""
 
 import csv
+from contextlib import nullcontext
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import torch
 from torch import nn
 
 from sparkdl.cli.main import main
+from sparkdl.models.caffe.formats import caffe_pb2 as pb
 from sparkdl.models.targets.labels import Targets
 from sparkdl.models.vision.saving import ImageModel
+from sparkdl.spark import startup
+from sparkdl.storage.stages import SavedStage
 from tests.models.vision.hubs import IMAGES, write_timm, write_transformers
 from tests.models.vision.images import load, outputs, save
-from tests.support import png
+from tests.support import png, raw_datum, write_datums
 
 PREDICT = ["predict", "-model", "stage", "-input", "photos", "-output", "classes.csv"]
 
@@ -104,3 +111,32 @@ def test_predict_on_spark_refuses_a_transform(capsys):
     write_stage_and_photos(with_transform())
     assert main([*PREDICT[:-1], "classes.parquet"]) != 0
     assert "only without Spark" in capsys.readouterr().err
+
+
+def test_predict_gives_a_transform_the_raw_pixels_of_an_lmdb():
+    backbone = with_transform()
+    write_stage_and_photos(backbone)
+    datums = [raw_datum(each) for each in IMAGES]
+    datums[1] = pb.Datum(channels=3, height=41, width=23, float_data=IMAGES[1].ravel().tolist())
+    write_datums("db", datums)
+    with mock.patch.object(SavedStage, "open", wraps=SavedStage.open) as opening:
+        assert main(["predict", "-model", "stage", "-input", "db", "-output", "classes.csv"]) == 0
+    assert opening.call_count == 1
+    np.testing.assert_allclose(predicted_scores(), outputs(backbone, IMAGES), atol=1e-5)
+
+
+@pytest.mark.slow
+def test_a_timm_stage_takes_spark_patterns_and_resize(spark, monkeypatch):
+    monkeypatch.setattr(startup, "command_session", lambda *_: nullcontext(spark))
+    backbone = load(write_timm(crop_pct=0.9), classes=3)
+    assert backbone.preprocessing.rounds_crop
+    write_stage_and_photos(backbone)
+    images = {"id": list("012345"), "data": [png(each) for each in IMAGES]}
+    pq.write_table(pa.table(images), "in.parquet")
+    assert (
+        main(["predict", "-model", "stage", "-input", "in*.parquet", "-output", "o.parquet"]) == 0
+    )
+    rows = sorted(tuple(row.values()) for row in pq.read_table("o.parquet").to_pylist())
+    expected = -np.sort(-outputs(backbone, IMAGES))
+    np.testing.assert_allclose([scores for _, _, scores in rows], expected, atol=1e-6)
+    assert main([*PREDICT, "-resize", "40"]) == 0

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -120,8 +121,11 @@ class DataSpec:
         return f'{self.source}, record "{record_id}"'
 
     def for_inference(self) -> "DataSpec":
+        return self.with_images(random_crop=False, mirror=False)
+
+    def with_images(self, **changes: Any) -> "DataSpec":
+        """The same, with these fields of each ImageSpec changed."""
         tops = [
-            replace(top, image=top.image and replace(top.image, random_crop=False, mirror=False))
-            for top in self.tops
+            replace(top, image=top.image and replace(top.image, **changes)) for top in self.tops
         ]
         return replace(self, tops=tuple(tops))
