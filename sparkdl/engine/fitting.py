@@ -22,6 +22,7 @@ from sparkdl.engine.seeds import host_generators_restored
 from sparkdl.engine.stopping import StopRequests
 from sparkdl.engine.task import Task
 from sparkdl.engine.world import World
+from sparkdl.errors import SparkdlError
 from sparkdl.extras import require_extra
 from sparkdl.launch.gang import Gang
 from sparkdl.logs import log, warn_once
@@ -30,6 +31,7 @@ from sparkdl.report.history import History
 from sparkdl.report.mlflow_run import logged_to_mlflow
 from sparkdl.report.progress import Reporter
 from sparkdl.report.run_report import Review
+from sparkdl.report.waiting import skippable_wait
 from sparkdl.storage.paths import absolute, display
 
 
@@ -118,15 +120,20 @@ class TaskFit:
     def write_report(
         self, review: Callable[[], Review | None] = lambda: None, classes: Sequence[str] = ()
     ) -> None:
-        if self.outputs.report_path:
-            self._publish_report(review, classes)
-        elif self.outputs.mlflow:
-            # The user has not asked for this report, so its failure must not cost the model.
-            try:
+        """The model is trained by now, so neither a failure nor an interrupt is raised."""
+        path = self.outputs.report_path
+        if not (path or self.outputs.mlflow):
+            return
+        try:
+            with skippable_wait("the report"):
                 require_extra("matplotlib", "plots", "The report")
                 self._publish_report(review, classes)
-            except Exception as error:
-                warn_once(f"the MLflow run gets no report. {error}")
+        except Exception as error:
+            cause = error if isinstance(error, SparkdlError) else f"{type(error).__name__}: {error}"
+            if path:
+                log.warning("the model is trained, but %s is not written. %s", display(path), cause)
+            else:
+                warn_once(f"the MLflow run gets no report. {cause}")
 
     def _publish_report(self, review: Callable[[], Review | None], classes: Sequence[str]) -> None:
         options = {name: getattr(self._options, name) for name in sorted(self._options.given)}

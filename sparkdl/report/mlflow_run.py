@@ -19,11 +19,23 @@ from sparkdl.report.mlflow_values import (
     row_metrics,
     score_metrics,
 )
+from sparkdl.report.waiting import skippable_wait
 
 #: The longest that a fit which has ended waits for the tracking server.
 _WAIT_S = 30
 #: The runs that a fit of this process has taken. A slow server may not know of that yet.
 _taken_runs: set[str] = set()
+_child_name: contextvars.ContextVar[str] = contextvars.ContextVar("child_name")
+
+
+@contextmanager
+def child_run_named(name: str) -> Iterator[None]:
+    """Inside it, a fit of this thread that gets a child run gives it this name."""
+    token = _child_name.set(name)
+    try:
+        yield
+    finally:
+        _child_name.reset(token)
 
 
 @contextmanager
@@ -31,7 +43,7 @@ def logged_to_mlflow(title: str, params: Mapping[str, object]) -> Iterator["Mlfl
     """Yields None if no run is active. `title` names the child run, if the fit gets one."""
     run = None
     try:
-        run = _begin(title, params)
+        run = _begin(_child_name.get(title), params)
     except Exception as error:
         log.warning("this fit is not logged to MLflow (%s). Training goes on.", _cause(error))
     status = "FAILED"
@@ -95,13 +107,13 @@ class MlflowRun:
         self._unsent: SimpleQueue[Any] = SimpleQueue()
         self._requests: SimpleQueue[tuple[str, Callable[[], None]] | None] = SimpleQueue()
         self._failed: set[str] = set()
+        self._done = threading.Event()
         self._requests.put(("Params", self._send_params))
         # MLflow keeps the workspace in a context variable. A daemon does not delay Python's exit.
         context = contextvars.copy_context()
-        self._thread = threading.Thread(
+        threading.Thread(
             target=context.run, args=(self._make_requests,), name="sparkdl-mlflow", daemon=True
-        )
-        self._thread.start()
+        ).start()
 
     def add_row(self, row: Mapping[str, Any]) -> None:
         """Log what is new in a row of the history."""
@@ -121,12 +133,12 @@ class MlflowRun:
         """Wait a limited time for what is unsent. The user's own run stays active."""
         self._requests.put(("status", lambda: self._end_child(status)))
         self._requests.put(None)
-        self._thread.join(_WAIT_S)
-        if self._thread.is_alive():
+        with skippable_wait("MLflow's tracking server"):
+            self._done.wait(_WAIT_S)
+        if not self._done.is_set():
             log.warning(
-                "MLflow has not taken all of this fit's records after %g s. They are sent in the "
-                "background for as long as Python runs. Check the tracking server.",
-                _WAIT_S,
+                "MLflow has not taken all of this fit's records yet. They are sent in the "
+                "background for as long as Python runs. Check the tracking server."
             )
 
     def _add_metrics(self, metrics: Mapping[tuple[str, str], float], step: int) -> None:
@@ -152,6 +164,7 @@ class MlflowRun:
                         _cause(error),
                     )
                 self._failed.add(what)
+        self._done.set()
 
     def _send_params(self) -> None:
         params = [self._mlflow.entities.Param(key, text) for key, text in self._params.items()]

@@ -11,7 +11,7 @@ from sparkdl.ml.params import Training
 from sparkdl.ml.persistence import Persistent
 from sparkdl.search.estimator_params import EstimatorCandidate
 from sparkdl.search.fits import FitTrials
-from sparkdl.search.scores import ask_for_metric, choose_goal
+from sparkdl.search.scores import ask_for_metric, choose_goal, require_comparable, require_prunable
 from sparkdl.search.subject import SearchRequest, Subject, trial_config
 from sparkdl.spark.evaluated import evaluate_once
 from sparkdl.spark.fields import require_column
@@ -19,9 +19,14 @@ from sparkdl.spark.shared_rows import SharedRows
 from sparkdl.storage.stages import SavedStage
 
 #: The Params that name columns which a fit reads.
-_COLUMN_PARAMS = ("inputCols", "inputCol", "labelCol", "weightCol", "validationIndicatorCol")
-#: The Params that change what the validation's loss means.
-_LOSS_PARAMS = ("loss", "labelSmoothing", "classWeight", "weightCol")
+_COLUMN_PARAMS = (
+    "inputCols",
+    "inputCol",
+    "pairCol",
+    "labelCol",
+    "weightCol",
+    "validationIndicatorCol",
+)
 
 
 class EstimatorSubject(Subject):
@@ -42,6 +47,7 @@ class EstimatorSubject(Subject):
         split = estimator._get("validationIndicatorCol")
         self._check_arguments(data, split)
         request.space.check(base)
+        require_comparable(estimator, self.metric, request.space.dimensions, "the space")
         examples = list(self._checked_examples(base, data))
         self.goal = choose_goal(self.metric, request.goal, examples)
         request.folder.check(estimator._paths_read())
@@ -89,26 +95,21 @@ class EstimatorSubject(Subject):
                 f"{name} is only for a Caffe solver, since an estimator makes its model during "
                 "the fit. Remove it, and leave the larger models out of the space."
             )
-        for key in _LOSS_PARAMS:
-            if self.metric == "loss" and key in request.space.dimensions:
-                raise SettingError(
-                    f'trials with another "{key}" have losses that cannot be compared. Give '
-                    "another metric, or take it out of the space."
-                )
 
     def _checked_examples(self, base: EstimatorCandidate, data: Any) -> Iterator[Training]:
-        """Yields each stage's estimator at the corners of the space, once it has been checked."""
+        """Yields each stage's estimator at the space's examples, once it has been checked."""
         request = self._request
         for stage, fixed in request.settings.items():
             with located(f"{stage} trials"):
-                corners = request.space.corners()
-                examples = [base.changed(fixed).changed(drawn).estimator for drawn in corners]
+                points = request.space.examples()
+                examples = [base.changed(fixed).changed(drawn).estimator for drawn in points]
                 for estimator in examples:
                     estimator._training_options()
                     _check_columns(estimator, data)
                     ask_for_metric(estimator, self.metric)
-                if stage == "search" and request.prunes:
-                    _check_can_prune(examples)
+                # With build, which may give the epochs, the first trial is checked instead.
+                if stage == "search" and request.prunes and not request.build:
+                    require_prunable(examples)
             yield from examples
 
 
@@ -119,11 +120,3 @@ def _check_columns(estimator: Training, data: Any) -> None:
         with located(name):
             for column in filter(None, columns):
                 require_column(data.schema, column)
-
-
-def _check_can_prune(examples: list[Training]) -> None:
-    if all(estimator._get("epochs") <= 1 for estimator in examples):
-        raise SettingError(
-            "a pruner ends a trial between its epochs, but these have only one. Raise their "
-            "epochs, or remove the pruner."
-        )

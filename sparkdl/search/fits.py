@@ -3,7 +3,7 @@
 import posixpath
 import threading
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -12,12 +12,21 @@ from sparkdl.engine.seeds import seeded
 from sparkdl.errors import SettingError, SparkdlError
 from sparkdl.logs import hushed
 from sparkdl.ml.params import Training
+from sparkdl.ml.task_model import HasTask
+from sparkdl.report.mlflow_run import child_run_named
 from sparkdl.search.estimator_params import EstimatorCandidate
 from sparkdl.search.scheduling import Cancelled, EndsSearch, PreparedTrial, Pruned
-from sparkdl.search.scores import ask_for_metric, epoch_score, final_score
+from sparkdl.search.scores import (
+    ask_for_metric,
+    epoch_score,
+    final_score,
+    require_comparable,
+    require_prunable,
+)
 from sparkdl.search.subject import SearchRequest, trial_config
 from sparkdl.spark.cancelling import jobs_cancelled_by
 from sparkdl.spark.shared_rows import SharedRows
+from sparkdl.storage.paths import display
 
 
 @dataclass(frozen=True)
@@ -28,12 +37,21 @@ class FitTrials:
     base: EstimatorCandidate
     rows: SharedRows
     metric: str
+    #: The names of the `loss` methods of the Tasks that `build` has given.
+    _task_losses: set[str] = field(default_factory=set)
 
     def prepare(self, trial: Any, stage: str) -> PreparedTrial:
         request = self.request
-        candidate = self.base.changed(self._built(trial))
+        built = self._built(trial)
+        candidate = self.base.changed(built)
         candidate.update({**request.settings[stage], **request.space.draw(trial, candidate)})
         estimator = candidate.estimator
+        require_comparable(estimator, self.metric, built, "build")
+        if self.metric == "loss" and isinstance(estimator, HasTask) and built.get("task"):
+            self._require_same_loss(built["task"])
+        epochs_vary = "epochs" in built or "epochs" in request.space.dimensions
+        if request.prunes and stage == "search" and trial.number == 0 and not epochs_vary:
+            require_prunable([estimator])
         ask_for_metric(estimator, self.metric)
         conf = trial_config(request.session, estimator._config_settings())
         least = min(conf.minClusterSize or conf.clusterSize, conf.clusterSize)
@@ -62,6 +80,15 @@ class FitTrials:
                 )
         return built
 
+    def _require_same_loss(self, task: Any) -> None:
+        self._task_losses.add(type(task).loss.__qualname__)
+        if len(self._task_losses) > 1:
+            raise SettingError(
+                f"build gives tasks whose losses cannot be compared: "
+                f"{' and '.join(sorted(self._task_losses))}. Give another metric, or let the "
+                "tasks inherit one loss."
+            )
+
     def _give_own_paths(self, estimator: Training, stage: str, number: int) -> None:
         name = f"{stage}-{number}"
         if logs := estimator._get("logDir"):
@@ -79,7 +106,6 @@ class FitTrials:
 
     def _run(self, estimator: Any, trial: Any, stage: str, cancel: threading.Event) -> float:
         session = self.request.session
-        folder = self.request.folder
         watcher = _EpochWatcher(
             metric=self.metric,
             trial=trial if stage == "search" and self.request.prunes else None,
@@ -87,7 +113,11 @@ class FitTrials:
         )
         estimator.setParams(callbacks=[watcher, *estimator._get("callbacks")])
         try:
-            with hushed(), jobs_cancelled_by(cancel, session.sparkContext):
+            with (
+                hushed(),
+                jobs_cancelled_by(cancel, session.sparkContext),
+                child_run_named(f"{stage}-{trial.number}"),
+            ):
                 model = estimator.fit(self._frame())
         except Exception:
             if cancel.is_set():
@@ -97,9 +127,19 @@ class FitTrials:
             raise Pruned(f"it was behind the median after epoch {watcher.pruned_at}.")
         value = final_score(model.history, self.metric)
         if stage == "train":
-            model.write().session(session).overwrite().save(folder.stage(trial.number))
-            folder.storage.delete(folder.checkpoints(trial.number))
+            self._save(model, trial.number)
         return value
+
+    def _save(self, model: Any, number: int) -> None:
+        path = self.request.folder.stage(number)
+        try:
+            model.write().session(self.request.session).overwrite().save(path)
+        except Exception as error:
+            # A trial that is recorded as failed would never run again.
+            raise EndsSearch(
+                f"train trial {number} could not save its model in {display(path)} ({error}). "
+                "Its checkpoints are kept. Remove the cause, and run the search again."
+            ) from error
 
     def _frame(self) -> Any:
         try:

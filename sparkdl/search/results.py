@@ -11,12 +11,13 @@ from sparkdl.search.study import FINISHED, Study, TrialRow
 
 _LEADERS = 5
 _ENDED = (*FINISHED, "rejected")
+_FIXED_COLUMNS = ("trial", "stage", "state", "seconds", "message")
 
 
 def as_table(rows: Sequence[TrialRow], metric: str) -> tuple[list[str], list[list[Any]]]:
     """Returns a header, and a list of cells for each trial."""
     keys = parameter_keys(rows)
-    header = ["trial", "stage", "state", *keys, metric, "seconds", "message"]
+    header = ["trial", "stage", "state", *_column_names(keys, metric), "seconds", "message"]
     cells = []
     for row in rows:
         parameters = [row.parameters.get(key) for key in keys]
@@ -25,6 +26,22 @@ def as_table(rows: Sequence[TrialRow], metric: str) -> tuple[list[str], list[lis
             [row.trial, row.stage, row.state, *parameters, row.value, row.seconds, message]
         )
     return header, cells
+
+
+def _column_names(keys: Sequence[str], metric: str) -> list[str]:
+    """Names the parameters' columns and then the metric's. A name that is taken gets a prefix."""
+    # Spark ignores the case of a column's name.
+    if metric.lower() in _FIXED_COLUMNS:
+        metric = f"metric_{metric}"
+    taken = {*_FIXED_COLUMNS, metric.lower()}
+    names = []
+    for key in keys:
+        name = key
+        while name.lower() in taken or (name != key and name in keys):
+            name = f"param_{name}"
+        taken.add(name.lower())
+        names.append(name)
+    return [*names, metric]
 
 
 def parameter_keys(rows: Sequence[TrialRow]) -> list[str]:
@@ -64,7 +81,7 @@ class Leaderboard:
     def _table_of_leaders(self, leaders: Sequence[TrialRow]) -> list[list[str]]:
         """Returns the lines of a narrow table. The first is its header."""
         keys = parameter_keys(leaders)
-        lines = [["trial", "stage", *keys, self._metric]]
+        lines = [["trial", "stage", *_column_names(keys, self._metric)]]
         for row in leaders:
             parameters = [row.parameters.get(key) for key in keys]
             lines.append([_short(cell) for cell in (row.trial, row.stage, *parameters, row.value)])

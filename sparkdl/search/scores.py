@@ -10,12 +10,17 @@ from sparkdl.errors import SettingError, SparkdlError, suggest_or_list
 from sparkdl.ml.params import Training
 from sparkdl.ml.targets import LearnsTargets
 from sparkdl.ml.task_model import HasTask
+from sparkdl.ml.text_generator import TextGenerator
 from sparkdl.models.targets.labels import Targets
 from sparkdl.models.targets.metrics import known_names, make_metrics
 from sparkdl.report.history import History
 from sparkdl.search.scheduling import EndsSearch
 
 _GOALS = {"min": "minimize", "max": "maximize"}
+#: The Params that change what the validation's loss means.
+_LOSS_PARAMS = ("loss", "labelSmoothing", "classWeight", "weightCol", "labelCol", "task")
+#: A generator's loss is a mean over tokens, and these decide which tokens there are.
+_TOKEN_PARAMS = ("model", "maxLength")
 
 
 class NoSuchScore(EndsSearch):
@@ -34,6 +39,31 @@ def ask_for_metric(estimator: Training, metric: str) -> None:
         hint = suggest_or_list(metric, ["loss", *names, *choices])
         raise SettingError(f'the metric "{metric}" is not a score of this estimator.{hint}')
     estimator.setParams(metrics={**choices, metric: None})
+
+
+def require_comparable(estimator: Training, metric: str, keys: Iterable[str], where: str) -> None:
+    """Refuses to rank by the loss if one of `keys`, the Params that vary, changes its meaning."""
+    if metric != "loss":
+        return
+    changing = set(_LOSS_PARAMS)
+    if isinstance(estimator, TextGenerator):
+        changing.update(_TOKEN_PARAMS)
+    if isinstance(estimator, HasTask):
+        # A Task holds the model too, which may vary.
+        changing.remove("task")
+    if found := changing.intersection(keys):
+        raise SettingError(
+            f'trials with another "{min(found)}" have losses that cannot be compared. Give '
+            f"another metric, or take it out of {where} and set it on the estimator."
+        )
+
+
+def require_prunable(estimators: Iterable[Training]) -> None:
+    if all(estimator._get("epochs") <= 1 for estimator in estimators):
+        raise SettingError(
+            "a pruner ends a trial between its epochs, but these have only one. Raise their "
+            "epochs, or remove the pruner."
+        )
 
 
 def choose_goal(metric: str, given: str | None, estimators: Iterable[Training]) -> str:

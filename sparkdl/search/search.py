@@ -4,7 +4,7 @@ import json
 import os
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -19,7 +19,13 @@ from sparkdl.search.results import Leaderboard, as_table
 from sparkdl.search.scheduling import EndsSearch, Scheduler
 from sparkdl.search.solvers import SolverSubject
 from sparkdl.search.space import Space
-from sparkdl.search.specs import SearchTrialSpec, TrainTrialSpec, checked, require_packages
+from sparkdl.search.specs import (
+    SearchTrialSpec,
+    TrainTrialSpec,
+    checked,
+    flattened,
+    require_packages,
+)
 from sparkdl.search.study import Study, TrialRow
 from sparkdl.search.subject import SearchRequest, Subject
 from sparkdl.spark.capacity import wait_for_slots
@@ -87,6 +93,8 @@ class Search:
             ),
         )
         _check_kinds(request)
+        if isinstance(conf, Config):
+            request = _with_dotted_settings(request)
         _check_space(request, algorithm)
         grid = request.space.grid(seed) if algorithm == "grid" else None
         self._request = request
@@ -132,6 +140,7 @@ class Search:
         def on_change() -> None:
             board.update()
             self._write_table()
+            self._delete_spent_checkpoints()
 
         scheduler = Scheduler(
             study=self._study,
@@ -169,13 +178,15 @@ class Search:
     @property
     def best(self) -> dict[str, Any] | None:
         """The best train trial, as its row of `trials`."""
-        header, cells = as_table(self._study.ranked("train"), self._metric)
-        if not cells:
+        ranked = self._study.ranked("train")
+        if not ranked:
             return None
-        best = dict(zip(header, cells[0], strict=True))
+        parameters = dict(ranked[0].parameters)
         for key, dimension in self._request.space.dimensions.items():
-            best[key] = dimension.value_of(best[key])
-        return best
+            parameters[key] = dimension.value_of(parameters[key])
+        ranked[0] = replace(ranked[0], parameters=parameters)
+        header, cells = as_table(ranked, self._metric)
+        return dict(zip(header, cells[0], strict=True))
 
     @property
     def bestModel(self) -> Any:
@@ -209,9 +220,15 @@ class Search:
         header, cells = as_table(self._study.rows(), self._metric)
         self._folder.write_table(header, cells)
 
+    def _delete_spent_checkpoints(self) -> None:
+        """Until the journal has a train trial as complete, a resumed search needs them."""
+        for row in self._study.ranked("train"):
+            self._folder.storage.delete(self._folder.checkpoints(row.trial))
+
     def _write_results(self) -> None:
         folder = self._folder
         folder.clear_leftovers()
+        self._delete_spent_checkpoints()
         if folder.storage.exists(folder.study):
             self._write_table()
         if self._study.ranked("search"):
@@ -235,6 +252,13 @@ def _subject_of(request: SearchRequest, conf: object, data: object) -> Subject:
     if data is not None:
         raise SettingError("data is for an estimator. A solver reads its net's sources. Remove it.")
     return SolverSubject(request, conf)
+
+
+def _with_dotted_settings(request: SearchRequest) -> SearchRequest:
+    """For a solver, a nested table is part of a key. For an estimator, it is a Param's value."""
+    search = replace(request.search, settings=flattened(request.search.settings, "settings"))
+    train = replace(request.train, settings=flattened(request.train.settings, "settings"))
+    return replace(request, search=search, train=train)
 
 
 def _check_kinds(request: SearchRequest) -> None:
@@ -265,4 +289,6 @@ def _check_space(request: SearchRequest, algorithm: str) -> None:
         try:
             json.dumps(fixed)
         except TypeError:
-            raise SettingError(f"the {stage} settings must be numbers, texts and lists.") from None
+            raise SettingError(
+                f"the {stage} settings must be numbers, texts, lists and dicts."
+            ) from None

@@ -160,6 +160,15 @@ class Space:
         last = {key: dimension.values[-1] for key, dimension in self.dimensions.items()}
         return [first, last]
 
+    def examples(self) -> list[dict[str, Any]]:
+        """Returns a few points, in which every choice and both ends of every range occur."""
+        values = {key: dimension.values for key, dimension in self.dimensions.items()}
+        count = max(map(len, values.values()), default=1)
+        return [
+            {key: each[min(index, len(each) - 1)] for key, each in values.items()}
+            for index in range(count)
+        ]
+
     def draw(self, trial: Any, candidate: Tunable) -> dict[str, Any]:
         return {
             key: dimension.suggest(trial, key, candidate.takes_integers(key))

@@ -46,7 +46,7 @@ class SearchTrialSpec:
         _convert_field(self, "max_trial_count", positive)
         _convert_field(self, "max_parallel_trial_count", positive)
         _convert_field(self, "max_failed_trial_count", whole, optional=True)
-        object.__setattr__(self, "settings", flattened(self.settings, "settings"))
+        _convert_field(self, "settings", _table)
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ class TrainTrialSpec:
     def __post_init__(self) -> None:
         _convert_field(self, "max_parallel_trial_count", positive)
         _convert_field(self, "frequency", positive, optional=True)
-        object.__setattr__(self, "settings", flattened(self.settings, "settings"))
+        _convert_field(self, "settings", _table)
 
 
 def max_failures(spec: SearchTrialSpec) -> int:
@@ -92,6 +92,12 @@ def _convert_field(
 ) -> None:
     value = checked(name, convert, getattr(spec, name), optional)
     object.__setattr__(spec, name, value)
+
+
+def _table(value: object) -> dict[str, Any]:
+    if not isinstance(value, Mapping):
+        raise SettingError(f"must be a table of keys and values, not {value!r}.")
+    return {str(key): each for key, each in value.items()}
 
 
 def flattened(table: object, what: str, leaves: tuple[str, ...] = ()) -> dict[str, Any]:

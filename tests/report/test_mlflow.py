@@ -1,8 +1,10 @@
 """Fits inside runs of a real MLflow, whose store is a folder."""
 
+import csv
 import math
 import os
 import re
+import signal
 import subprocess
 import sys
 import threading
@@ -15,12 +17,13 @@ from pathlib import Path
 import pytest
 import torch
 
-from sparkdl import Trainer
+from sparkdl import Search, SearchTrialSpec, Trainer
 from sparkdl.engine import outputs
 from sparkdl.errors import SparkdlError
-from sparkdl.report import mlflow_run
+from sparkdl.report import mlflow_run, waiting
 from sparkdl.report.mlflow_values import param_texts
 from tests.engine.tasks import Regression, assert_same_state, make_table
+from tests.support import images_and_labels, png
 
 ROOT = Path(__file__).parents[2]
 
@@ -306,6 +309,53 @@ def test_a_server_that_hangs_and_then_fails_costs_only_warnings(
     assert refused == ["Params", "metrics", "report"]
 
 
+@pytest.mark.parametrize(
+    ("error", "expected"),
+    [
+        (ValueError("no ink"), "report.html is not written. ValueError: no ink"),
+        (KeyboardInterrupt(), "interrupted while it waited for the report"),
+    ],
+)
+@pytest.mark.slow
+def test_a_report_that_fails_does_not_cost_the_model(monkeypatch, capsys, error, expected):
+    def fail(**_):
+        raise error
+
+    monkeypatch.setattr(outputs, "render_report", fail)
+    try:
+        assert fit(reportPath="report.html")
+    except KeyboardInterrupt:
+        pytest.fail("the interrupt ended the fit")
+    assert expected in capsys.readouterr().err
+
+
+@pytest.mark.usefixtures("plain_report")
+@pytest.mark.slow
+def test_a_long_wait_is_announced_and_an_interrupt_ends_only_the_wait(
+    mlflow, monkeypatch, capsys, loader_threads
+):
+    returned = threading.Event()
+
+    def hang(*_):
+        time.sleep(1)
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        returned.wait(10)
+
+    monkeypatch.setattr(waiting, "_SILENT_S", 0.05)
+    monkeypatch.setattr(mlflow_run.MlflowRun, "_end_child", hang)
+    try:
+        with mlflow.start_run():
+            assert fit()
+    except KeyboardInterrupt:
+        pytest.fail("the interrupt ended the fit")
+    finally:
+        returned.set()
+    shown = capsys.readouterr().err
+    assert "Waiting for MLflow's tracking server. Interrupt to skip it." in shown
+    assert "They are sent in the background" in shown
+    assert not loader_threads()
+
+
 @pytest.mark.slow
 def test_mlflow_is_never_imported():
     code = (
@@ -387,3 +437,36 @@ def test_a_validators_trials_are_children_beside_autolog(mlflow, df, capsys):
     assert curve(mlflow, run, "train/loss") == losses(best.history)
     assert {"loss", "sparkdl.loss"} <= set(mlflow.last_active_run().data.params)
     assert "did not take" not in capsys.readouterr().err
+
+
+@pytest.mark.usefixtures("plain_report")
+@pytest.mark.slow
+def test_a_searchs_trials_are_children_named_as_in_its_table(mlflow, spark, df):
+    from sparkdl.ml import TorchEstimator
+
+    estimator = TorchEstimator(
+        model=torch.nn.Linear(2, 1), inputCols=["a", "b"], validationIndicatorCol="held"
+    )
+    options = {"space": {"learningRate": {"log": [0.01, 0.1]}}, "search": SearchTrialSpec(2, 2)}
+    with mlflow.start_run() as run:
+        Search(spark, estimator, "out", data=df.withColumn("held", df.a > 0.5), **options).run()
+    rows = csv.DictReader(Path("out/trials.csv").read_text().splitlines())
+    expected = {f"{row['stage']}-{row['trial']}": float(row["loss"]) for row in rows}
+    runs = children(mlflow, run)
+    logged = {each.info.run_name: each.data.metrics["validation/loss"] for each in runs}
+    assert logged == pytest.approx(expected)
+    assert len(runs) == 3
+
+
+@pytest.mark.slow
+def test_a_classifiers_report_has_its_confusion_matrix(mlflow, spark):
+    from sparkdl.ml import ImageClassifier
+
+    images, labels = images_and_labels(24)
+    values = [(png(images[at]), int(labels[at]), at % 4 == 0) for at in range(24)]
+    rows = spark.createDataFrame(values, "content binary, label int, held boolean").coalesce(1)
+    module = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(192, 3))
+    params = {"imageSize": 8, "validationIndicatorCol": "held", "clusterSize": 1}
+    with mlflow.start_run() as run:
+        ImageClassifier(model=module, **params).fit(rows)
+    assert "<h2>Confusion matrix</h2>" in report_of(run).read_text()

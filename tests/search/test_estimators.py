@@ -18,18 +18,24 @@ from pyspark.sql import functions as F
 from torch import nn
 
 from sparkdl import Config, Search, SearchTrialSpec, Task, TrainTrialSpec
+from sparkdl.engine.fitting import TaskFit
 from sparkdl.ml import (
     ImageClassifier,
     ImageClassifierModel,
     TaskEstimator,
     TaskModel,
+    TextGenerator,
     TorchEstimator,
 )
+from sparkdl.ml.persistence import _Writer
 from sparkdl.ml.targets import LearnsTargets
 from sparkdl.report.history import History
+from sparkdl.search import subject
 from sparkdl.search.estimator_params import EstimatorCandidate
+from sparkdl.search.results import as_table
 from sparkdl.search.scores import ask_for_metric, choose_goal, final_score
 from sparkdl.search.space import Space
+from sparkdl.search.study import Study, TrialRow
 from tests.support import FIXTURES, images_and_labels, png, refusal, trainer_processes
 
 RATES = {"learningRate": {"log": [0.01, 0.1]}}
@@ -77,6 +83,15 @@ def line(task=Line, **params):
 
 def classifier(**params):
     return ImageClassifier(validationIndicatorCol="held", **params)
+
+
+def generator():
+    return TextGenerator(validationIndicatorCol="held")
+
+
+def regressor():
+    columns = {"inputCols": ["x"], "labelCol": "y", "validationIndicatorCol": "held"}
+    return TorchEstimator(model=partial(nn.Linear, 1, 1), **columns)
 
 
 @pytest.fixture
@@ -240,6 +255,113 @@ def test_a_score_that_the_fit_lacks_ends_the_search_at_its_first_validation(spar
     Search(spark, estimator, "out", metric="ids", **options)
 
 
+@pytest.mark.slow
+def test_a_train_trial_keeps_its_checkpoints_until_the_journal_has_it(spark, points, monkeypatch):
+    epochs = []
+    record = Study.save_train_trial
+
+    def search():
+        options = {"search": SearchTrialSpec(1), "train": TrainTrialSpec(settings={"epochs": 3})}
+        estimator = line(callbacks=[epochs.append])
+        return Search(spark, estimator, "out", data=points, space=RATES, **options)
+
+    def fill_disk(*_):
+        raise OSError("no room")
+
+    def interrupt_at_the_end(study, row):
+        if row.state == "complete":
+            raise KeyboardInterrupt
+        record(study, row)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(_Writer, "save", fill_disk)
+        assert "(no room). Its checkpoints are kept" in refusal(search().run)
+    epochs.clear()
+    with monkeypatch.context() as patch:
+        patch.setattr(Study, "save_train_trial", interrupt_at_the_end)
+        with pytest.raises(KeyboardInterrupt):
+            search().run()
+    assert search().run().bestModel.history[-1]["epoch"] == 3
+    assert all(row["epoch"] == 3 for row in epochs)
+    assert not Path("out/trials/train-0/checkpoints").exists()
+
+
+def prepare(search, number=0, stage="search"):
+    """Returns the estimator that the trial would fit."""
+    trial = optuna.trial.FixedTrial({}, number)
+    return search._subject.trials.prepare(trial, stage).run.args[0]
+
+
+@pytest.mark.slow
+def test_build_may_not_change_the_loss_that_ranks_the_trials(spark, points):
+    options = {"data": points, "build": lambda _: {"loss": "l1"}, "search": SearchTrialSpec(2)}
+    assert 'another "loss" have' in refusal(Search(spark, regressor(), "out", **options).run)
+    assert prepare(Search(spark, classifier(), "out", metric="f1", **options)).getLoss() == "l1"
+
+    tasks = [Line(), ScoredLine(), SlowLine()]
+    options["build"] = lambda trial: {"task": tasks[trial.number]}
+    search = Search(spark, line(), "out", **options)
+    prepare(search, 0)
+    prepare(search, 1)
+    assert "compared: Line.loss and SlowLine.loss" in refusal(prepare, search, 2)
+
+
+@pytest.mark.slow
+def test_build_may_give_the_epochs_that_the_pruner_needs(spark, points):
+    options = {"data": points, "pruner": "median", "search": SearchTrialSpec(2)}
+    search = Search(spark, line(), "out", build=lambda _: {"epochs": 3}, **options)
+    assert prepare(search).getEpochs() == 3
+    search = Search(spark, line(), "out", build=lambda _: {"seed": 3}, **options)
+    assert "these have only one" in refusal(search.run)
+
+
+@pytest.mark.slow
+def test_a_setting_may_be_a_dict(spark, points):
+    train = TrainTrialSpec(settings={"classWeight": {"a": 2}})
+    options = {"data": points, "build": lambda _: {}, "search": SearchTrialSpec(2), "train": train}
+    search = Search(spark, classifier(), "out", **options)
+    assert prepare(search, stage="train").getClassWeight() == {"a": 2}
+
+
+@pytest.mark.slow
+def test_parallel_trials_share_the_cores(spark, points, monkeypatch):
+    shares = []
+
+    def note_share(_, gang):
+        shares.append(gang.layout.cores)
+        raise ValueError
+
+    monkeypatch.setattr(subject, "usable_cores", lambda: 12)
+    monkeypatch.setattr(TaskFit, "run_on", note_share)
+    specs = {"search": SearchTrialSpec(3, 3, 3)}
+    refusal(Search(spark, line(), "out", data=points, space=RATES, **specs).run)
+    assert shares == [4, 4, 4]
+
+
+@pytest.mark.slow
+def test_best_has_both_a_parameter_and_the_metric_of_one_name(spark, points):
+    space = {"seed": {"choice": [7]}}
+    options = {"metric": "seed", "goal": "minimize", "search": SearchTrialSpec(1)}
+    search = Search(spark, line(), "out", data=points, space=space, **options)
+    search._study.save_train_trial(TrialRow(0, "train", "complete", {"seed": 7}, 0.5))
+    assert (search.best["param_seed"], search.best["seed"]) == (7, 0.5)
+    assert tuple(search.trials().select("param_seed", "seed").first()) == (7, 0.5)
+
+
+@pytest.mark.parametrize(
+    ("keys", "metric", "expected"),
+    [
+        (["solver.base_lr"], "loss", ["solver.base_lr", "loss"]),
+        (["loss", "State"], "loss", ["param_loss", "param_State", "loss"]),
+        (["loss", "param_loss"], "loss", ["param_param_loss", "param_loss", "loss"]),
+        (["width"], "seconds", ["width", "metric_seconds"]),
+    ],
+)
+def test_no_two_columns_have_one_name(keys, metric, expected):
+    header, _ = as_table([TrialRow(0, "search", "complete", dict.fromkeys(keys))], metric)
+    assert header == ["trial", "stage", "state", *expected, "seconds", "message"]
+
+
 def saved_search(spark, data, kind=TorchEstimator, **params):
     """The search of which version_2.journal holds the search trials."""
     defaults = {"inputCols": ["x"], "validationIndicatorCol": "held", "learningRate": 0.2}
@@ -291,6 +413,11 @@ def test_a_journal_of_version_2_goes_on_with_the_same_rows_and_params_alone(spar
         ({"conf": line(inputCols=["xx"])}, 'inputCols: the DataFrame has no column "xx"'),
         ({"conf": classifier(), "metric": "mse", "goal": "minimize"}, "is not a score of this"),
         ({"conf": classifier(), "space": {"labelSmoothing": {"choice": [0]}}}, "be compared"),
+        ({"conf": classifier(), "space": {"task": {"choice": ["regression"]}}}, "be compared"),
+        ({"conf": regressor(), "space": {"labelCol": {"choice": ["x", "y"]}}}, "be compared"),
+        ({"conf": generator(), "space": {"model": {"choice": ["hf:a", "hf:b"]}}}, "be compared"),
+        ({"conf": generator(), "space": {"maxLength": {"int": [8, 64]}}}, "be compared"),
+        ({"space": {"inputCols": {"choice": [["x"], ["xx"], ["y"]]}}}, 'no column "xx"'),
         ({"conf": Config()}, "data is for an estimator"),
     ],
 )

@@ -115,6 +115,7 @@ def test_a_function_builds_the_net_and_limits_rule_candidates_out(spark):
         ({"metric": "acuracy"}, 'Did you mean "accuracy"?'),
         ({"train": TrainTrialSpec(settings={"clustersize": 2})}, 'Did you mean "clusterSize"?'),
         ({"train": TrainTrialSpec(settings={"solver.base_lr": 2})}, "both in the space"),
+        ({"train": TrainTrialSpec(settings={"solver": {"base_lr": 2}})}, "both in the space"),
         ({"space": {"solver": {"base_lr": [1, 2]}}}, '"solver.base_lr" must say what to draw'),
         ({"space": {"solver.base_lr": {"uniform": [0, float("inf")]}}}, "a list of numbers"),
         ({"space": {"solver.max_iter": {"uniform": [1, 9], "step": 0.5}}}, "cannot be 1.5"),
