@@ -69,7 +69,9 @@ def _check_can_replace(storage: Storage, target: str, overwrite: bool) -> None:
     names = storage.names(target)
     if storage.is_folder(target) and not names:
         return
-    if not {"config.json", ADAPTER_CONFIG}.intersection(names):
+    has_settings = {"config.json", ADAPTER_CONFIG}.intersection(names)
+    has_weights = any("model" in name and name.endswith((".safetensors", ".bin")) for name in names)
+    if not (has_settings and has_weights):
         raise SparkdlError(
             f"{display(target)} exists already, and holds no model. Give a new folder."
         )

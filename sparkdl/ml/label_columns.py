@@ -1,5 +1,6 @@
 """Finds a classifier's or a regressor's targets, from the labels' type and one evaluation."""
 
+import math
 from typing import Any
 
 from pyspark.sql import Column, DataFrame
@@ -88,6 +89,8 @@ def _find_classes(rows: DataFrame, values: Column, name: str, task: str) -> Targ
     with explained("read the labels"):
         distinct = rows.select(values.alias(LABEL)).dropna().distinct().take(_MOST_CLASSES + 1)
     labels = [row[LABEL] for row in distinct]
+    # pandas writes a missing number as NaN.
+    labels = [each for each in labels if isinstance(each, str) or not math.isnan(each)]
     if not labels:
         raise SparkdlError(f'the column "{name}" has no values.')
     if isinstance(labels[0], str):
@@ -123,11 +126,9 @@ def _usual_length(rows: DataFrame, name: str) -> int:
 
 def _refuse_flags(rows: DataFrame, name: str) -> None:
     """Read as class numbers, [0, 1, 0] and [1, 0, 0] would both mean the classes 0 and 1."""
-    lengths = F.when(F.col(LABEL).isNotNull(), F.size(LABEL))
     with explained("read the labels"):
-        (found,) = rows.agg(F.max(F.array_max(LABEL)), F.min(lengths), F.max(lengths)).collect()
-    highest, shortest, longest = found
-    if highest is not None and highest <= 1 and (shortest >= 2 or longest > 2):
+        ((highest,),) = rows.agg(F.max(F.array_max(LABEL))).collect()
+    if highest is not None and highest <= 1 and not _may_list_two_classes(rows):
         raise SparkdlError(
             f'the column "{name}" seems to have a 0 or a 1 for each class, but an array of whole '
             f'numbers lists a row\'s classes. Use F.col("{name}").cast("array<boolean>").'
@@ -139,9 +140,18 @@ def _refuse_class_numbers(rows: DataFrame, name: str) -> None:
     values = rows.select(F.explode(F.col(LABEL).cast("array<double>")).alias("value"))
     with explained("read the labels"):
         odd = values.where(~F.col("value").between(0, 1) & ~F.isnan("value")).first()
-    if odd is not None:
+    if odd is not None or _may_list_two_classes(rows):
+        found = "rows of fewer than two values" if odd is None else f"the value {odd['value']:g}"
         raise SparkdlError(
-            f'the column "{name}" has the value {odd["value"]:g}, but a vector or an array of '
-            "floats has a value from 0 to 1 for each class. If it lists a row's class numbers, "
-            f'use F.col("{name}").cast("array<int>").'
+            f'the column "{name}" has {found}, but a vector or an array of floats has a value '
+            "from 0 to 1 for each class. If it lists a row's class numbers, use "
+            f'F.col("{name}").cast("array<int>").'
         )
+
+
+def _may_list_two_classes(rows: DataFrame) -> bool:
+    """Whether no row has more than two values, and some have fewer."""
+    labelled = rows.where(F.col(LABEL).isNotNull())
+    with explained("read the labels"):
+        ((shortest, longest),) = labelled.agg(F.min(F.size(LABEL)), F.max(F.size(LABEL))).collect()
+    return shortest is not None and shortest < 2 and longest <= 2

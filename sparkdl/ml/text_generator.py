@@ -16,7 +16,7 @@ from sparkdl.ml.params import param
 from sparkdl.ml.persistence import Persistent
 from sparkdl.ml.texts import HoldsTextModel, ReadsText, TrainsOnText
 from sparkdl.models.targets.labels import LABEL
-from sparkdl.models.text.generation import GENERATED, CompletionTraining, Generation, has_encoder
+from sparkdl.models.text.generation import GENERATED, CompletionTraining, Generation
 from sparkdl.models.text.loading import load_generator, start_generator
 from sparkdl.models.text.pretrained import Pretrained
 from sparkdl.models.text.saving import TextModel
@@ -43,7 +43,7 @@ class _Generates(ReadsText):
 
     def _check_chat_template(self, frame: DataFrame, pretrained: Pretrained) -> None:
         with pretrained.tokenizing() as tokenizer:
-            has_template = tokenizer.chat_template and not has_encoder(pretrained)
+            has_template = tokenizer.chat_template and not pretrained.has_encoder
         if self._has_conversations(frame) and not has_template:
             raise SparkdlError(
                 f'the column "{self._get("inputCol")}" of inputCol has conversations, but '

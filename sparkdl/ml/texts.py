@@ -21,6 +21,7 @@ from sparkdl.models.text.loading import source_of
 from sparkdl.models.text.saving import TextModel
 from sparkdl.models.text.tokens import TRUNCATED, TextTask
 from sparkdl.spark.fields import require_column
+from sparkdl.storage.protection import ReadPaths
 from sparkdl.storage.stages import SavedStage
 
 #: The peak rates of Adam and AdamW. That of the other stages would ruin a pretrained transformer.
@@ -109,6 +110,11 @@ class HoldsTextModel(ReadsText, Fitted):
     @property
     def _text_model(self) -> TextModel:
         if self._held is None or self._held[0] != self._model_values():
+            if self._held and self.history:
+                raise SettingError(
+                    f"this {type(self).__name__} has been fitted, and another model would discard "
+                    f'that. Set model back to "{self._held[0][0]}", or make a new stage.'
+                )
             self._hold(self._download())
         assert self._held
         return self._held[1]
@@ -139,6 +145,13 @@ class HoldsTextModel(ReadsText, Fitted):
 
     def _finished(self, applied: Applied, columns: Iterable[tuple[str, Column]]) -> DataFrame:
         return applied.finished([*columns, (self._get("truncatedCol"), applied.column(TRUNCATED))])
+
+    def _paths_read(self) -> ReadPaths:
+        """A relative folder in `model` may have been meant from another working directory."""
+        read = super()._paths_read()
+        if self._held:
+            read.add(self._held[1].pretrained.source)
+        return read
 
     def _saved_state(self) -> tuple[dict[str, bytes], Any]:
         adapter_only = self.hasParam("saveAdapterOnly") and self._get("saveAdapterOnly")

@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
+from pyspark.sql import types as T
 
 from sparkdl.arrays import Array
 from sparkdl.config.training import at_least_zero
@@ -68,6 +69,8 @@ def _usable(rows: DataFrame) -> DataFrame:
     """The labels and the weights, without the rows that are bad for either."""
     weight = F.col(WEIGHT) if WEIGHT in rows.columns else F.lit(1.0)
     is_usable = (weight >= 0) & (weight < float("inf")) & F.col(LABEL).isNotNull()
+    if isinstance(rows.schema[LABEL].dataType, T.FloatType | T.DoubleType):
+        is_usable &= ~F.isnan(LABEL)
     return rows.where(is_usable).select(LABEL, weight.alias(WEIGHT))
 
 

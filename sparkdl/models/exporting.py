@@ -74,8 +74,10 @@ def _with_names(sizes: list[Any], axes: Sequence[str]) -> list[Any]:
 def differs(expected: Tensor, found: Tensor) -> bool:
     if expected.shape != found.shape:
         return True
-    tolerance = 1e-3 * expected.abs().max() + 1e-6
-    return bool((expected - found).abs().max() > tolerance)
+    expected = expected.double()
+    largest = expected.nan_to_num(0, 0, 0).abs().max().item()
+    tolerance = 1e-3 * largest + 1e-6
+    return not torch.allclose(found.double(), expected, rtol=0, atol=tolerance, equal_nan=True)
 
 
 @contextmanager

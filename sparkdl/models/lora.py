@@ -77,7 +77,7 @@ class Adapter:
             adapter = Adapter(config=settings, weights=_weights_of(wrapped), base_checksum=checksum)
             # A kind that cannot be merged should fail now, and not after the training.
             wrapped.merge_and_unload()
-        except (ValueError, TypeError, NotImplementedError) as error:
+        except (ValueError, TypeError, KeyError, RuntimeError) as error:
             raise SettingError(f"lora cannot be used on this model: {first_line(error)}") from error
         log.info("LoRA trains %s weights, beside the model's %s.", f"{trained:,}", f"{total:,}")
         return adapter
@@ -103,9 +103,12 @@ class Adapter:
             )
         return _merged(self._wrapped(base))
 
-    def files(self, base_name: str, task_type: str | None = None) -> dict[str, bytes]:
+    def files(
+        self, base_name: str, task_type: str | None = None, revision: str | None = None
+    ) -> dict[str, bytes]:
         """What peft loads. `base_name` is the hub's name, and `task_type` is one of peft's."""
-        config = {**self.config, "base_model_name_or_path": base_name, "task_type": task_type}
+        base = {"base_model_name_or_path": base_name, "revision": revision}
+        config = {**self.config, **base, "task_type": task_type}
         return {
             ADAPTER_CONFIG: json.dumps(config, indent=2).encode(),
             ADAPTER_WEIGHTS: self.weights,
@@ -144,7 +147,10 @@ def _make_config(lora: Any, base: nn.Module, head: Sequence[str]) -> Any:
         config.target_modules = _default_targets(base, head)
     else:
         config = copy.deepcopy(lora)
-    config.modules_to_save = list(dict.fromkeys([*(config.modules_to_save or ()), *head])) or None
+    own = list(config.modules_to_save or ())
+    # peft takes each entry for the ending of a name, and cannot have one layer inside another.
+    covered = [name for name, _ in base.named_modules() if name.endswith(tuple(own))]
+    config.modules_to_save = own + [name for name in head if not _is_within(name, covered)] or None
     # The stage knows its own task, and always trains.
     config.task_type = None
     config.inference_mode = False
@@ -228,9 +234,10 @@ def _as_json(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 def _checksum(base: nn.Module, trained_whole: Collection[str]) -> str:
     """It leaves out the weights' names, which a later release of their library may change."""
+    whole = [name for name, _ in base.named_modules() if name.endswith(tuple(trained_whole))]
     digests = [
         hashlib.sha256(each.detach().contiguous().numpy().data).digest()
         for name, each in base.named_parameters()
-        if not _is_within(name, trained_whole)
+        if not _is_within(name, whole)
     ]
     return hashlib.sha256(b"".join(sorted(digests))).hexdigest()

@@ -59,6 +59,8 @@ def test_balanced_weights_come_from_the_training_rows_and_their_weights(spark):
     assert objective.class_weights == pytest.approx((8 / 12, 8 / 4, 1))
     assert objective.mean_weights == pytest.approx((8 / 6, 3))
     assert list(objective.metrics()) == ["f1"]
+    numbers = spark.createDataFrame([(0.0,), (1.0,), (1.0,), (float("nan"),)], ["label"])
+    assert objective_of(numbers, classWeight="balanced").class_weights == (1.5, 0.75)
     assert objective_of(frame, classWeight={"b": 5}).class_weights == (1, 5, 1)
     assert '"d", which is not a class' in refusal(objective_of, frame, classWeight={"d": 5})
     assert 'Did you mean "recall"' in refusal(objective_of, frame, monitor="recal", **params)
@@ -79,5 +81,7 @@ def test_several_labels_are_read_by_their_type_and_never_guessed(spark):
         assert objective.class_weights == (1, 3, 3)
     assert 'cast("array<boolean>")' in refusal(objective_of, with_label("flags", "int"), **params)
     assert 'cast("array<int>")' in refusal(objective_of, with_label("listed", "double"), **params)
+    two_classes = spark.createDataFrame([([0.0],), ([1.0],), ([0.0, 1.0],)], ["label"])
+    assert 'cast("array<int>")' in refusal(objective_of, two_classes, **params)
     found = objective_of(with_label("flags", "int"), task="regression").targets
     assert found == Targets("regression", 3, is_vector=True)

@@ -1,6 +1,7 @@
 """The text stages on Spark, with tiny models."""
 
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -55,7 +56,7 @@ def test_a_saved_classifier_gives_its_columns_and_marks_odd_texts(spark):
     assert rows[2].error == "its text is null."
     logits = model.module(**model.tokenizer("good", return_tensors="pt")).logits[0]
     np.testing.assert_allclose(rows[0].probability, logits.softmax(0).detach(), atol=1e-5)
-    assert model.history[-1]["loss"] > 0
+    assert "would discard" in refusal(model.copy().setModel("hf:other").transform, frame)
 
 
 @pytest.mark.slow
@@ -102,8 +103,10 @@ def test_lora_on_two_trainers_goes_through_a_pipeline_and_out_of_sparkdl(spark):
     assert names == {"0": "bad", "1": "good"}
     np.testing.assert_allclose(theirs, probabilities, atol=1e-5)
     assert "overwrite=True" in refusal(model.savePretrained, "out")
-    assert "would replace" in refusal(model.savePretrained, "bert", overwrite=True)
+    (path / "config.json").write_text("{}")
     assert "holds no model" in refusal(model.savePretrained, "pipeline", overwrite=True)
+    os.chdir("out")
+    assert "would replace" in refusal(model.savePretrained, "../bert", overwrite=True)
 
 
 @pytest.mark.slow

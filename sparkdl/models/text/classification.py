@@ -83,4 +83,8 @@ def _text_batch(pretrained: Pretrained, rows: pa.RecordBatch, max_length: int) -
     if PAIR in rows.schema.names:
         columns["text_pair"] = read_texts(rows.column(PAIR), "second text")
     with pretrained.tokenizing() as tokenizer:
+        if pretrained.has_encoder:
+            # Such a model scores its end tokens, and fails if one row has more than another.
+            for name, texts in columns.items():
+                columns[name] = [text.replace(tokenizer.eos_token, " ") for text in texts]
         return encode_texts(tokenizer, columns, max_length)

@@ -5,6 +5,7 @@ import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import pyarrow as pa
 import safetensors.torch
@@ -31,6 +32,8 @@ from sparkdl.models.text.tokens import (
     encode_texts,
     read_texts,
 )
+
+_widths: "WeakKeyDictionary[Pretrained, int]" = WeakKeyDictionary()
 
 
 class SentenceEncoder(nn.Module):
@@ -97,11 +100,13 @@ def build_encoder(pretrained: Pretrained) -> SentenceEncoder:
 
 
 def embedding_width(pretrained: Pretrained) -> int:
-    """Runs the model once."""
-    task = TextEmbedding(pretrained=pretrained, max_length=pretrained.usual_length)
-    batch = task.make_batch(pa.record_batch({TEXT: ["a"]}), training=False, seed=0)
-    with torch.no_grad():
-        return task.predict(task.model().eval(), batch)[VALUES].shape[1]
+    """The first call for a model runs it on one text."""
+    if pretrained not in _widths:
+        task = TextEmbedding(pretrained=pretrained, max_length=pretrained.usual_length)
+        batch = task.make_batch(pa.record_batch({TEXT: ["a"]}), training=False, seed=0)
+        with torch.no_grad():
+            _widths[pretrained] = task.predict(task.model().eval(), batch)[VALUES].shape[1]
+    return _widths[pretrained]
 
 
 def _as_inputs(pretrained: Pretrained, texts: Sequence[str]) -> list[str]:

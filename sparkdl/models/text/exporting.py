@@ -17,7 +17,6 @@ from sparkdl.models.exporting import (
 )
 from sparkdl.models.hub_libraries import quiet_transformers
 from sparkdl.models.text.embedding import build_encoder, read_weights
-from sparkdl.models.text.generation import has_encoder
 from sparkdl.models.text.pretrained import ENCODER, GENERATOR, Pretrained
 from sparkdl.models.text.tokens import INPUTS, encode_texts
 
@@ -54,7 +53,7 @@ def export_text_model(pretrained: Pretrained, kind: str) -> bytes:
     """`kind` is "onnx", "torch" or "safetensors". An export whose values differ is refused."""
     if kind == "safetensors":
         return _weights(pretrained)
-    if pretrained.role == GENERATOR and has_encoder(pretrained):
+    if pretrained.role == GENERATOR and pretrained.has_encoder:
         raise SparkdlError(f"an encoder with a decoder is not one program. {_REMEDY}")
     if kind == "onnx":
         require_onnx()

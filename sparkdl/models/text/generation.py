@@ -47,7 +47,7 @@ class CompletionTraining(TextTraining):
         pretrained = self.start.pretrained
         completions = read_texts(rows.column(LABEL), "completion")
         with pretrained.tokenizing() as tokenizer:
-            if has_encoder(pretrained):
+            if pretrained.has_encoder:
                 return self._separate_batch(tokenizer, rows, completions)
             encoder = PromptEncoder(tokenizer, self.max_length)
             stops = _stop_tokens(pretrained)
@@ -90,7 +90,7 @@ class Generation(TextTask):
                 f'maxNewTokens is {self.max_new_tokens:,}, but "{self.pretrained.source}" takes '
                 f"only {limit:,} tokens in all. Lower it."
             )
-        if limit and not has_encoder(self.pretrained):
+        if limit and not self.pretrained.has_encoder:
             self.max_length = min(self.max_length, limit - self.max_new_tokens)
 
     def model(self) -> nn.Module:
@@ -99,7 +99,7 @@ class Generation(TextTask):
 
     def make_batch(self, rows: pa.RecordBatch, training: bool, seed: int) -> dict[str, Any]:
         with self.pretrained.tokenizing() as tokenizer:
-            if has_encoder(self.pretrained):
+            if self.pretrained.has_encoder:
                 return _encoder_batch(tokenizer, rows, self.max_length)
             encoder = PromptEncoder(tokenizer, self.max_length)
             tokens = [encoder.for_generation(each) for each in read_prompts(rows.column(TEXT))]
@@ -113,7 +113,7 @@ class Generation(TextTask):
     def predict(self, model: Any, batch: Mapping[str, Any]) -> dict[str, Any]:
         ids = batch[INPUTS]["input_ids"]
         mask = batch[INPUTS]["attention_mask"]
-        if _has_rules_that_see_padding(self.pretrained):
+        if _sees_padding(self.pretrained):
             alone = [row[is_real == 1][None] for row, is_real in zip(ids, mask, strict=True)]
             new = [self._generate(model, row, torch.ones_like(row))[0] for row in alone]
         else:
@@ -134,18 +134,15 @@ class Generation(TextTask):
                 max_new_tokens=self.max_new_tokens,
                 do_sample=False,
                 num_beams=1,
+                penalty_alpha=None,
+                stop_strings=None,
                 num_return_sequences=1,
                 return_dict_in_generate=False,
             )
         # A decoder that has an encoder begins with one token of its own.
-        start = 1 if has_encoder(self.pretrained) else ids.shape[1]
+        start = 1 if self.pretrained.has_encoder else ids.shape[1]
         rows: list[list[int]] = output[:, start:].tolist()
         return rows
-
-
-def has_encoder(pretrained: Pretrained) -> bool:
-    """Whether it is a model such as T5, whose prompt is not the start of what it writes."""
-    return bool(pretrained.config.get("is_encoder_decoder"))
 
 
 def _stop_tokens(pretrained: Pretrained) -> list[int]:
@@ -153,10 +150,13 @@ def _stop_tokens(pretrained: Pretrained) -> list[int]:
     return [stated] if isinstance(stated, int) else list(stated or ())
 
 
-def _has_rules_that_see_padding(pretrained: Pretrained) -> bool:
-    """Under these, a row's text would depend on the other rows of its batch."""
+def _sees_padding(pretrained: Pretrained) -> bool:
+    """Whether a row's text would depend on the other rows of its batch."""
+    if pretrained.config["model_type"] == "rwkv":
+        # It takes no attention mask.
+        return True
     settings = pretrained.read_json(_SETTINGS)
-    if has_encoder(pretrained):
+    if pretrained.has_encoder:
         rules = ("encoder_no_repeat_ngram_size", "encoder_repetition_penalty")
     else:
         rules = ("no_repeat_ngram_size", "min_length")

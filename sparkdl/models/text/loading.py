@@ -6,8 +6,11 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from torch import nn
+
 from sparkdl.engine.seeds import seeded
 from sparkdl.errors import SettingError, SparkdlError, first_line, format_names
+from sparkdl.logs import log
 from sparkdl.models.hub_libraries import quiet_transformers
 from sparkdl.models.lora import Adapter
 from sparkdl.models.targets.labels import (
@@ -57,9 +60,14 @@ def start_classifier(source: str, targets: Targets, lora: Any, seed: int) -> Tra
     """The checkpoint's head is kept if it has a score for each target, and is otherwise new."""
     with _loading(source, seed) as transformers:
         config = _config(transformers, source)
+        old_names = [str(name) for _, name in sorted(config.id2label.items())]
         config.num_labels = targets.count
         config.update(targets.transformers_settings())
         download = _download(transformers, CLASSIFIER, source, config)
+        inside = f"{download.module.base_model_prefix}."
+        _require_weights([name for name in download.fresh if name.startswith(inside)], source)
+        if not download.fresh and targets.kind != REGRESSION:
+            _reuse_head(download.module, old_names, targets.shown_names)
         pretrained = _pretrained(CLASSIFIER, source, download)
         head = _head(download)
         adapter = None if lora is None else Adapter.create(lora, download.module, head)
@@ -99,8 +107,7 @@ def load_encoder(source: str, pooling: str | None) -> Pretrained:
         sentence = SentenceFiles.download(transformers, source)
         config = _config(transformers, source, sentence.subfolder)
         download = _download(transformers, ENCODER, source, config, sentence.subfolder)
-        # The pooler's output is not used.
-        _require_weights([name for name in download.fresh if "pooler" not in name], source)
+        _require_weights(download.fresh, source)
         pretrained = _pretrained(ENCODER, source, download)
     files = {**pretrained.files, **sentence.with_pooling(pooling, config, source)}
     length = sentence.max_length or pretrained.usual_length
@@ -118,10 +125,10 @@ def _loading(source: str, seed: int = 0) -> Iterator[Any]:
         raise
     except Exception as error:
         # transformers raises errors of many kinds for missing and broken files.
-        raise SparkdlError(
-            f'cannot load the text model "{source}": {first_line(error)} Check its name, and that '
-            "the driver can reach the hub."
-        ) from None
+        message = f'cannot load the text model "{source}": {first_line(error)}'
+        if isinstance(error, OSError):
+            message += " Check its name, and that the driver can reach the hub."
+        raise SparkdlError(message) from None
 
 
 def _config(transformers: Any, source: str, subfolder: str = "") -> Any:
@@ -150,7 +157,8 @@ def _download(
     if role == CLASSIFIER:
         # A language model scores the last token that is not this one.
         config.pad_token_id = tokenizer.pad_token_id
-    module, fresh = load_module(transformers, role, source, config, subfolder)
+        config.get_text_config().pad_token_id = tokenizer.pad_token_id
+    module, fresh = load_module(transformers, role, source, config, subfolder=subfolder)
     return _Download(module, tokenizer, fresh)
 
 
@@ -168,10 +176,29 @@ def _download_generator(transformers: Any, source: str) -> _Download:
 
 
 def _require_weights(fresh: list[str], source: str) -> None:
-    if fresh:
+    """Many checkpoints lack the pooler, which a classifier trains and an encoder does not use."""
+    if missing := [name for name in fresh if "pooler" not in name]:
         raise SparkdlError(
-            f'"{source}" has no weights for {format_names(fresh, 4)}, so the results would be '
+            f'"{source}" has no weights for {format_names(missing, 4)}, so the results would be '
             "random. Choose a model that was made for this."
+        )
+
+
+def _reuse_head(module: Any, old_names: list[str], names: list[str]) -> None:
+    """A head that was trained on the same classes gets its scores put in their new order."""
+    old_keys = [name.casefold() for name in old_names]
+    keys = [name.casefold() for name in names]
+    last = [each for each in module.modules() if isinstance(each, nn.Linear)][-1]
+    is_same_set = sorted(set(old_keys)) == sorted(keys)
+    if is_same_set and last.out_features == len(keys):
+        order = [old_keys.index(key) for key in keys]
+        for parameter in last.parameters():
+            parameter.data = parameter.data[order]
+    else:
+        log.info(
+            "The model's head was trained for %s, and now starts as the head for %s.",
+            format_names(old_names),
+            format_names(names),
         )
 
 
@@ -196,6 +223,7 @@ def _pretrained(role: str, source: str, download: _Download) -> Pretrained:
     return Pretrained(
         role=role,
         source=source,
+        revision=getattr(download.module.config, "_commit_hash", None),
         files=files_of(download.module, download.tokenizer),
         position_limit=limit,
         usual_length=min(lengths, default=_FALLBACK_LENGTH),
@@ -203,7 +231,7 @@ def _pretrained(role: str, source: str, download: _Download) -> Pretrained:
 
 
 def _position_limit(module: Any) -> int | None:
-    limit: int | None = getattr(module.config, "max_position_embeddings", None)
+    limit: int | None = getattr(module.config.get_text_config(), "max_position_embeddings", None)
     if limit is None or limit < 0:
         return None
     # RoBERTa and its kin count positions from after the padding token's number.

@@ -13,6 +13,7 @@ from weakref import WeakKeyDictionary
 import torch
 
 from sparkdl import user_code
+from sparkdl.engine.seeds import own_torch_generator
 from sparkdl.errors import SettingError
 from sparkdl.models.hub_libraries import quiet_transformers
 
@@ -34,6 +35,8 @@ class Pretrained:
     role: str
     #: The hub's name, or the folder, that the model first came from.
     source: str
+    #: The hub's commit of it.
+    revision: str | None = None
     #: The contents of each file, by its path in the folder.
     files: Mapping[str, bytes] = field(repr=False)
     #: The most tokens that the model can take, if it has a limit.
@@ -47,6 +50,11 @@ class Pretrained:
     @property
     def config(self) -> dict[str, Any]:
         return self.read_json("config.json")
+
+    @property
+    def has_encoder(self) -> bool:
+        """Whether it is a model such as T5 or BART, with an encoder before its decoder."""
+        return bool(self.config.get("is_encoder_decoder"))
 
     def read_json(self, name: str) -> dict[str, Any]:
         """A file that it lacks gives an empty dict."""
@@ -62,13 +70,17 @@ class Pretrained:
             )
         return asked or self.usual_length
 
-    def build(self, weights_from: str | None = None) -> Any:
-        """A new module, in evaluation mode. `weights_from` is a hub's name or a folder."""
+    def build(self, from_source: bool = False) -> Any:
+        """A new module, in evaluation mode. `from_source` fetches the base weights."""
         doing = f'building "{self.source}" with transformers'
-        with quiet_transformers() as transformers, user_code.running(doing):
+        # While it loads, transformers patches its own classes. The generator's lock keeps two
+        # threads from doing that at once, which would leave the patches in place.
+        with quiet_transformers() as transformers, own_torch_generator(), user_code.running(doing):
             with _as_folder(self.files) as folder:
                 config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-                module, _ = load_module(transformers, self.role, weights_from or folder, config)
+                name = self.source if from_source else folder
+                revision = self.revision if from_source else None
+                module, _ = load_module(transformers, self.role, name, config, revision=revision)
             module.name_or_path = self.source
             module.config.name_or_path = self.source
         return module
@@ -100,17 +112,20 @@ class Pretrained:
 
 
 def load_module(
-    transformers: Any, role: str, name: str, config: Any, subfolder: str = ""
+    transformers: Any, role: str, name: str, config: Any, **location: str | None
 ) -> tuple[Any, list[str]]:
-    """The module in float32, and the names of the weights that `name` does not have."""
+    """The module in float32, and the names of the weights that `name` does not have.
+
+    `location` may have the `subfolder` and the `revision`.
+    """
     module, loading = _model_class(transformers, role, config).from_pretrained(
         name,
-        subfolder=subfolder,
         config=config,
         dtype=torch.float32,
         ignore_mismatched_sizes=role == CLASSIFIER,
         output_loading_info=True,
         trust_remote_code=False,
+        **location,
     )
     mismatched = [each if isinstance(each, str) else each[0] for each in loading["mismatched_keys"]]
     return module, sorted([*loading["missing_keys"], *mismatched])

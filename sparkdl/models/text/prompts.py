@@ -1,7 +1,6 @@
 """The tokens of a language model's prompts and completions, in its chat template if it has one."""
 
 from collections.abc import Collection, Sequence
-from itertools import takewhile
 from typing import Any, NamedTuple
 
 import pyarrow as pa
@@ -9,8 +8,9 @@ import pyarrow as pa
 from sparkdl.errors import BadRecord, first_line
 from sparkdl.models.text.tokens import read_texts, shorten, start_token
 
-#: One text, or a conversation as dicts of "role" and "content".
-Prompt = str | list[dict[str, str]]
+#: A conversation, as dicts of "role" and "content".
+Messages = list[dict[str, str]]
+Prompt = str | Messages
 
 
 class Tokens(NamedTuple):
@@ -47,8 +47,9 @@ class PromptEncoder:
     def for_generation(self, prompt: Prompt) -> Tokens:
         short = self._shortened(prompt)
         ids = self._prompt_ids(short)
-        is_truncated = len(ids) > self._max_length or short != prompt
-        return Tokens(self._cut_prompt(ids, self._max_length), [], is_truncated)
+        if len(ids) > self._max_length:
+            return Tokens(self._cut_prompt(short, self._max_length), [], is_truncated=True)
+        return Tokens(ids, [], is_truncated=short != prompt)
 
     def for_training(self, prompt: Prompt, completion: str, stops: Collection[int]) -> Tokens:
         """If the two are too long, each may keep half of the length, and what the other leaves."""
@@ -60,7 +61,8 @@ class PromptEncoder:
             completion_ids.append(self._tokenizer.eos_token_id)
         is_too_long = len(prompt_ids) + len(completion_ids) > self._max_length
         room = max(self._max_length - len(completion_ids), self._max_length // 2)
-        prompt_ids = self._cut_prompt(prompt_ids, room)
+        if len(prompt_ids) > room:
+            prompt_ids = self._cut_prompt(short_prompt, room)
         return Tokens(
             prompt=prompt_ids,
             completion=completion_ids[: self._max_length - len(prompt_ids)],
@@ -96,7 +98,7 @@ class PromptEncoder:
         return self._ids(whole.removeprefix(question))
 
     def _in_template(self, prompt: Prompt, completion: str | None = None) -> str:
-        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        messages = _as_messages(prompt)
         if completion is not None:
             messages = [*messages, {"role": "assistant", "content": completion}]
         try:
@@ -110,11 +112,37 @@ class PromptEncoder:
     def _ids(self, text: str) -> list[int]:
         return list(self._tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
 
-    def _cut_prompt(self, ids: list[int], length: int) -> list[int]:
-        """Keeps its end, after the tokens that every prompt begins with."""
+    def _cut_prompt(self, prompt: Prompt, length: int) -> list[int]:
+        """At most `length` tokens. A chat template stays whole, if any text still fits."""
+        ids = self._prompt_ids(prompt)
+        if len(ids) > length and self._tokenizer.chat_template:
+            messages = self._without_old_turns(_as_messages(prompt), length)
+            ids = self._with_last_message_cut(messages, length) or self._prompt_ids(messages)
         if len(ids) <= length:
             return ids
-        side_by_side = zip(ids, self._prompt_ids("a"), self._prompt_ids("b"), strict=False)
-        opening = list(takewhile(lambda tokens: len(set(tokens)) == 1, side_by_side))
-        kept = len(opening) if len(opening) <= length // 2 else 0
+        # Many a model needs its start token.
+        kept = 1 if length > 1 and ids[0] == self._tokenizer.bos_token_id else 0
         return ids[:kept] + ids[kept - length :]
+
+    def _without_old_turns(self, messages: Messages, length: int) -> Messages:
+        """A system message stays. The others go in pairs, since many templates need turns."""
+        first = 1 if messages[0]["role"] == "system" else 0
+        while len(messages) - first > 2 and len(self._prompt_ids(messages)) > length:
+            messages = messages[:first] + messages[first + 2 :]
+        return messages
+
+    def _with_last_message_cut(self, messages: Messages, length: int) -> list[int] | None:
+        """That message keeps its end. None means that nothing of it would be left."""
+        *earlier, last = messages
+        content = self._ids(last["content"])
+        ids = self._prompt_ids(messages)
+        while len(ids) > length:
+            content = content[len(ids) - length :]
+            if not content:
+                return None
+            ids = self._prompt_ids([*earlier, last | {"content": self._tokenizer.decode(content)}])
+        return ids
+
+
+def _as_messages(prompt: Prompt) -> Messages:
+    return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt

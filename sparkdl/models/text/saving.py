@@ -8,7 +8,6 @@ from sparkdl.engine.seeds import seeded
 from sparkdl.errors import located
 from sparkdl.models.lora import Adapter
 from sparkdl.models.targets.labels import Targets
-from sparkdl.models.text.generation import has_encoder
 from sparkdl.models.text.pretrained import CLASSIFIER, ENCODER, GENERATOR, Pretrained
 from sparkdl.models.text.sentence_files import TRANSFORMER_SETTINGS
 from sparkdl.storage.stages import SavedStage
@@ -39,6 +38,7 @@ class TextModel:
         entry = {
             "role": pretrained.role,
             "source": pretrained.source,
+            "revision": pretrained.revision,
             "positionLimit": pretrained.position_limit,
             "usualLength": pretrained.usual_length,
             "targets": self.targets and self.targets.to_json(),
@@ -53,6 +53,7 @@ class TextModel:
         pretrained = Pretrained(
             role=entry["role"],
             source=entry["source"],
+            revision=entry["revision"],
             files=_read_folder(saved, _PRETRAINED),
             position_limit=entry["positionLimit"],
             usual_length=entry["usualLength"],
@@ -63,7 +64,7 @@ class TextModel:
         if adapter and entry["adapterOnly"]:
             with seeded(0):
                 with located("the stage holds only an adapter, and needs its base model"):
-                    base = pretrained.build(weights_from=pretrained.source)
+                    base = pretrained.build(from_source=True)
                 merged = adapter.merge_into(base, pretrained.source)
             pretrained = pretrained.with_weights_of(merged)
         targets = entry["targets"] and Targets.from_json(entry["targets"])
@@ -91,8 +92,8 @@ class TextModel:
         if self.pretrained.role == CLASSIFIER:
             task_type = "SEQ_CLS"
         else:
-            task_type = "SEQ_2_SEQ_LM" if has_encoder(self.pretrained) else "CAUSAL_LM"
-        return self.adapter.files(self.pretrained.source, task_type)
+            task_type = "SEQ_2_SEQ_LM" if self.pretrained.has_encoder else "CAUSAL_LM"
+        return self.adapter.files(self.pretrained.source, task_type, self.pretrained.revision)
 
 
 def _read_folder(saved: SavedStage, folder: str) -> dict[str, bytes]:

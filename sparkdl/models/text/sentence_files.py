@@ -95,7 +95,7 @@ class SentenceFiles:
         name = step_file(json.loads(files[MODULES])[1], "config.json")
         own = json.loads(files.get(name, b"{}"))
         settings = {flag: mode == pooling for mode, flag in POOLING_FLAGS.items()}
-        settings["word_embedding_dimension"] = config.hidden_size
+        settings["word_embedding_dimension"] = config.get_text_config().hidden_size
         settings["include_prompt"] = own.get("include_prompt", True)
         files[name] = json.dumps(settings, indent=2).encode()
         return files

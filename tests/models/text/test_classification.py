@@ -1,4 +1,3 @@
-import json
 import shutil
 from pathlib import Path
 
@@ -17,7 +16,7 @@ from sparkdl.models.text.saving import TextModel
 from sparkdl.models.text.tokens import check_room
 from sparkdl.storage.files import Storage
 from sparkdl.storage.stages import METADATA, SavedStage, write_stage
-from tests.models.text.tiny import batch_of, predict, reviews, write_bert, write_gpt
+from tests.models.text.tiny import batch_of, predict, reviews, word_tokenizer, write_bert, write_gpt
 from tests.support import refusal
 
 TARGETS = Targets(CLASSIFICATION, 2, ("bad", "good"))
@@ -195,10 +194,47 @@ def test_what_cannot_be_loaded_is_explained(bert):
     assert 'cannot load the text model "cut"' in refusal(training_task, "cut")
 
 
-def test_robertas_limit_leaves_out_the_positions_before_its_padding(bert):
-    shutil.copytree(bert, "roberta")
-    config = json.loads(Path("roberta/config.json").read_text()) | {"model_type": "roberta"}
-    Path("roberta/config.json").write_text(json.dumps(config))
+def test_weights_that_do_not_load_are_not_taken_for_a_head(bert):
+    shutil.copytree(bert, "wrapped")
+    weights = safetensors.torch.load_file("wrapped/model.safetensors")
+    renamed = {f"module.{name}": each for name, each in weights.items()}
+    safetensors.torch.save_file(renamed, "wrapped/model.safetensors", {"format": "pt"})
+    assert "has no weights for bert.embeddings" in refusal(training_task, "wrapped")
+
+
+def test_a_trained_head_is_put_in_the_order_of_the_labels(adapted, caplog):
+    model, _ = adapted
+    write_files("out", model.pretrained_files(32, adapter_only=False))
+    swapped = start_classifier("out", Targets(CLASSIFICATION, 2, ("GOOD", "bad")), None, seed=0)
+    torch.testing.assert_close(scores(swapped.pretrained), scores(model.pretrained).flip(1))
+    start_classifier("out", Targets(CLASSIFICATION, 2, ("no", "yes")), None, seed=0)
+    assert "trained for bad, good, and now starts as the head for no, yes" in caplog.text
+
+
+def test_layers_that_a_lora_config_trains_whole_may_hold_the_head(bert):
+    from peft import LoraConfig
+
+    lora = LoraConfig(r=2, target_modules=["query"], modules_to_save=["LayerNorm", "pooler"])
+    model, trained = fit(bert, lora)
+    loaded = TextModel.load(save(model, "stage", adapter_only=True)).pretrained
+    torch.testing.assert_close(scores(loaded), scores(loaded, module=trained), atol=1e-4, rtol=0)
+
+
+@pytest.mark.slow
+def test_robertas_limit_leaves_out_the_positions_before_its_padding():
+    from transformers import RobertaConfig, RobertaModel
+
+    sizes = {"hidden_size": 12, "intermediate_size": 12, "num_hidden_layers": 1}
+    config = RobertaConfig(vocab_size=80, max_position_embeddings=32, pad_token_id=0, **sizes)
+    RobertaModel(config).save_pretrained("roberta")
+    word_tokenizer().save_pretrained("roberta")
     pretrained = training_task("roberta").start.pretrained
     assert pretrained.usual_length == 31
     assert scores(pretrained, max_length=31).isfinite().all()
+
+
+@pytest.mark.slow
+def test_an_end_token_in_a_text_does_not_fail_its_batch(t5):
+    pretrained = training_task(t5).start.pretrained
+    first, second = scores(pretrained, ["good [SEP] film", "good film"])
+    torch.testing.assert_close(first, second)

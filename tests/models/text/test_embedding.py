@@ -1,11 +1,12 @@
 import json
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 import torch
 
 from sparkdl.models.text.embedding import TextEmbedding, embedding_width
-from sparkdl.models.text.loading import load_encoder
+from sparkdl.models.text.loading import load_encoder, load_generator
 from sparkdl.models.text.saving import TextModel
 from sparkdl.models.text.sentence_files import POOLING_FLAGS
 from tests.models.text.test_classification import write_files
@@ -95,3 +96,11 @@ def test_further_steps_are_followed_and_go_out_again(name, safe, request):
     assert_equals_sentence_transformers(pretrained, "model")
     write_files("out", TextModel(pretrained).pretrained_files(10, adapter_only=False))
     assert_equals_sentence_transformers(pretrained, "out")
+
+
+def test_building_in_several_threads_leaves_transformers_whole(gpt):
+    pretrained = load_generator(gpt)
+    with ThreadPoolExecutor(4) as threads:
+        modules = list(threads.map(lambda _: pretrained.build(), range(8)))
+    for module in [*modules, pretrained.build()]:
+        assert module.lm_head.weight is module.transformer.wte.weight

@@ -4,6 +4,7 @@ import safetensors.torch
 import torch
 
 from sparkdl.cli.main import main
+from sparkdl.models.exporting import differs
 from sparkdl.models.text.exporting import export_text_model
 from sparkdl.models.text.loading import load_encoder, load_generator
 from sparkdl.models.text.saving import TextModel
@@ -38,6 +39,12 @@ def test_a_text_stage_of_version_3_opens_whole():
     assert model.adapter.config["r"] == 2
     found = scores(model.pretrained, ["good", "the film was bad"]).flatten().tolist()
     assert found == pytest.approx([-1.30663, 2.53606, 0.34422, -1.64451], abs=1e-4)
+
+
+def test_an_export_that_gives_nan_differs():
+    with_nan = torch.tensor([torch.nan, 1])
+    assert differs(torch.ones(2), with_nan)
+    assert not differs(with_nan, with_nan)
 
 
 def test_the_weights_are_exported_and_flags_for_nets_are_refused(capsys):

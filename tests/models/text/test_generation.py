@@ -98,6 +98,31 @@ def test_padding_does_not_reach_the_models_rules_for_repetition(gpt, settings):
     assert generate(load_generator("ruled"), PROMPTS) == expected
 
 
+def test_a_repetition_penalty_does_not_fall_on_the_token_that_pads(gpt):
+    plain = load_generator(gpt)
+    tokenizer = plain.load_tokenizer()
+    likeliest = plain.build()(**tokenizer("a", return_tensors="pt")).logits[0, -1].argmax()
+    shutil.copytree(gpt, "ruled")
+    tokenizer.pad_token = tokenizer.convert_ids_to_tokens(likeliest.item())
+    tokenizer.save_pretrained("ruled")
+    ruled = load_generator("ruled").with_settings("generation_config.json", repetition_penalty=50.0)
+    assert generate(ruled, ["a", "the film"])[0] == generate(ruled, ["a"])[0]
+
+
+def test_settings_for_other_ways_of_decoding_do_not_apply(gpt):
+    plain = load_generator(gpt)
+    settings = {"penalty_alpha": 0.6, "top_k": 4, "stop_strings": ["a"], "num_beams": 3}
+    other = plain.with_settings("generation_config.json", **settings)
+    assert generate(other, PROMPTS) == generate(plain, PROMPTS)
+
+
+def test_a_fit_makes_the_model_stop_at_the_token_that_it_is_taught(gpt):
+    shutil.copytree(gpt, "other")
+    Path("other/generation_config.json").write_text('{"eos_token_id": 7}')
+    settings = training_task("other").start.pretrained.read_json("generation_config.json")
+    assert settings["eos_token_id"] == [7, 0]
+
+
 def test_empty_long_and_null_prompts(gpt):
     pretrained = load_generator(gpt)
     long = "the film was good " * 1000
@@ -126,6 +151,12 @@ def test_a_long_row_keeps_the_prompts_end_and_the_completions_start(gpt, chat):
     assert parts_of(task, "0123456789", "abcdefghij") == ("6789abcd", "abcd", True)
     whole, _, _ = parts_of(training_task(chat, max_length=25), "0123456789", "a")
     assert whole == "<user>789<end>\n<assistant>a<end>\n"
+    turns = [("system", "S"), ("user", "old"), ("assistant", "turn"), ("user", "0123456789")]
+    messages = [{"role": role, "content": content} for role, content in turns]
+    assert parts_of(training_task(chat, max_length=36), messages, "a")[0] == (
+        f"<system>S<end>\n{whole}"
+    )
+    assert parts_of(training_task(chat, max_length=18), messages, "a")[0] == whole[7:]
 
 
 def test_accumulated_batches_and_the_validation_count_by_their_tokens(gpt):
