@@ -4,6 +4,7 @@ from pyspark.sql import DataFrame
 from pyspark.sql import types as T
 
 from sparkdl.errors import SparkdlError
+from sparkdl.logs import log
 from sparkdl.spark.fields import require_column
 from sparkdl.spark.session import context_of
 
@@ -27,3 +28,14 @@ def has_column(schema: T.StructType, name: str) -> bool:
     except SparkdlError:
         return False
     return True
+
+
+def warn_of_taken_output(frame: DataFrame, name: str, param: str) -> None:
+    """Before a fit. It is no error, since the model may be meant for another DataFrame."""
+    if name and name.lower() in map(str.lower, frame.columns):
+        log.warning(
+            'the DataFrame has a column "%s", so the fitted model cannot transform it. Drop that '
+            "column, or set %s on the model.",
+            name,
+            param,
+        )

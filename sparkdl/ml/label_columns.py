@@ -8,7 +8,8 @@ from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
 from sparkdl.data.labels import sorted_classes
-from sparkdl.errors import SparkdlError
+from sparkdl.errors import SparkdlError, format_names
+from sparkdl.logs import log
 from sparkdl.ml.column_types import is_number, type_error
 from sparkdl.models.targets.labels import CLASSIFICATION, LABEL, MULTILABEL, REGRESSION, Targets
 from sparkdl.spark.failures import explained
@@ -103,7 +104,21 @@ def _find_classes(rows: DataFrame, values: Column, name: str, task: str) -> Targ
         raise SparkdlError(
             f'the column "{name}" must have from 2 to {_MOST_CLASSES:,} classes, but has {count:,}.'
         )
+    if not names:
+        _announce_unused_numbers(labels, count, name)
     return Targets(task, count, names)
+
+
+def _announce_unused_numbers(labels: list[Any], count: int, name: str) -> None:
+    """Stars from 1 to 5, for instance, make six classes."""
+    if unused := sorted(set(range(count)) - set(map(int, labels))):
+        log.info(
+            'Classes are numbered from 0, so "%s" makes %s, though no row has %s. To leave those '
+            "out, cast the labels to strings.",
+            name,
+            f"{count:,}",
+            format_names(map(str, unused), 5),
+        )
 
 
 def _class_number(label: Any, name: str) -> int:

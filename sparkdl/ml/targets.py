@@ -12,6 +12,7 @@ from sparkdl.config.settings import choice
 from sparkdl.config.training import TrainingOptions, at_least_zero
 from sparkdl.errors import SettingError, suggest_or_list
 from sparkdl.ml.column_types import is_number, type_error
+from sparkdl.ml.columns import warn_of_taken_output
 from sparkdl.ml.label_columns import check_label_type, find_targets
 from sparkdl.ml.params import Stage, Supervised, anything, param
 from sparkdl.ml.weights import class_weight_choice, find_class_weights, find_mean_weight
@@ -137,6 +138,7 @@ class LearnsTargets(PredictsTargets, Supervised):
     def _label_columns(self, frame: DataFrame) -> dict[str, Column | str]:
         """Checks the Params and the columns' types, and gives the columns for `training_rows`."""
         self._check_target_params()
+        warn_of_taken_output(frame, self._get("predictionCol"), "predictionCol")
         label = self._get("labelCol")
         check_label_type(require_column(frame.schema, label), self._get("task"))
         columns: dict[str, Column | str] = {LABEL: label}

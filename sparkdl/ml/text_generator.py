@@ -9,7 +9,7 @@ from pyspark.sql import types as T
 from sparkdl.config.settings import positive
 from sparkdl.errors import SparkdlError
 from sparkdl.logs import log
-from sparkdl.ml.columns import require_frame
+from sparkdl.ml.columns import require_frame, warn_of_taken_output
 from sparkdl.ml.fitting import fit_task, training_rows
 from sparkdl.ml.hub_models import SavesAdapter
 from sparkdl.ml.params import param
@@ -96,6 +96,7 @@ class TextGenerator(_Generates, TrainsOnText, Persistent, Estimator[TextGenerato
     def _fit(self, dataset: DataFrame) -> TextGeneratorModel:
         require_frame(dataset, "fit")
         self._check_params()
+        warn_of_taken_output(dataset, self._get("outputCol"), "outputCol")
         columns = {
             TEXT: self._prompt_column(dataset),
             LABEL: self._text_column(dataset, "labelCol"),

@@ -41,9 +41,10 @@ class SavedStage:
     @staticmethod
     def open(storage: Storage, folder: str) -> "SavedStage":
         if not storage.exists(f"{folder}/{MANIFEST}"):
-            raise SparkdlError(
-                f"{display(folder)} is not a saved stage of sparkdl.ml: it has no {MANIFEST}."
-            )
+            message = f"{display(folder)} is not a saved stage of sparkdl.ml: it has no {MANIFEST}."
+            if storage.exists(f"{folder}/config.json"):
+                message += ' For a folder of savePretrained, make a stage with model="hf:FOLDER".'
+            raise SparkdlError(message)
         try:
             return _parse(storage, folder)
         except (ValueError, KeyError, TypeError):

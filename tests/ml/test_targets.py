@@ -85,3 +85,11 @@ def test_several_labels_are_read_by_their_type_and_never_guessed(spark):
     assert 'cast("array<int>")' in refusal(objective_of, two_classes, **params)
     found = objective_of(with_label("flags", "int"), task="regression").targets
     assert found == Targets("regression", 3, is_vector=True)
+
+
+@pytest.mark.slow
+def test_unused_class_numbers_and_a_taken_column_are_announced(spark, caplog):
+    frame = spark.createDataFrame([(1, 0), (2, 0), (4, 0)], ["stars", "Prediction"])
+    assert objective_of(frame, labelCol="stars").targets.count == 5
+    assert '"stars" makes 5, though no row has 0, 3' in caplog.text
+    assert 'has a column "prediction"' in caplog.text

@@ -40,6 +40,14 @@ class CompletionTraining(TextTraining):
     def counts_tokens(self) -> bool:
         return True
 
+    def model(self) -> nn.Module:
+        module: Any = super().model()
+        # transformers cannot tell the loss from GPT-2's name, and would warn before it takes this.
+        if getattr(module, "loss_type", None) is None:
+            module.loss_type = "ForCausalLM"
+        trained: nn.Module = module
+        return trained
+
     def token_count(self, batch: Mapping[str, Any]) -> int:
         return int((batch[INPUTS]["labels"] != _IGNORED).sum())
 

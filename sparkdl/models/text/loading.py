@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -12,7 +13,7 @@ from sparkdl.engine.seeds import seeded
 from sparkdl.errors import SettingError, SparkdlError, first_line, format_names
 from sparkdl.logs import log
 from sparkdl.models.hub_libraries import quiet_transformers
-from sparkdl.models.lora import Adapter
+from sparkdl.models.lora import ADAPTER_CONFIG, Adapter
 from sparkdl.models.targets.labels import (
     CLASSIFICATION,
     MULTILABEL,
@@ -30,6 +31,7 @@ from sparkdl.models.text.pretrained import (
 )
 from sparkdl.models.text.sentence_files import SentenceFiles
 from sparkdl.models.text.trainable import Trainable
+from sparkdl.storage.stages import MANIFEST
 
 _PREFIX = "hf:"
 #: Where a text is cut for a model that states no length.
@@ -126,12 +128,22 @@ def _loading(source: str, seed: int = 0) -> Iterator[Any]:
     except Exception as error:
         # transformers raises errors of many kinds for missing and broken files.
         message = f'cannot load the text model "{source}": {first_line(error)}'
-        if isinstance(error, OSError):
+        if isinstance(error, OSError) and not os.path.isdir(source):
             message += " Check its name, and that the driver can reach the hub."
         raise SparkdlError(message) from None
 
 
 def _config(transformers: Any, source: str, subfolder: str = "") -> Any:
+    if Path(source, MANIFEST).exists():
+        raise SparkdlError(
+            f'"{source}" is a saved stage. Open it with its class\'s load, whose savePretrained '
+            "then writes a folder for model."
+        )
+    if Path(source, ADAPTER_CONFIG).exists() and not Path(source, "config.json").exists():
+        raise SparkdlError(
+            f'"{source}" holds only a LoRA adapter. Give model a whole one, as savePretrained '
+            "writes without adapterOnly."
+        )
     return transformers.AutoConfig.from_pretrained(
         source, subfolder=subfolder, trust_remote_code=False
     )

@@ -57,7 +57,11 @@ class PromptEncoder:
         short_completion = shorten(completion, self._max_length)
         prompt_ids = self._prompt_ids(short_prompt)
         completion_ids = self._completion_ids(short_prompt, prompt_ids, short_completion)
-        if not any(each in stops for each in completion_ids):
+        ends = [place for place, token in enumerate(completion_ids) if token in stops]
+        if self._tokenizer.chat_template and ends:
+            # What a template writes after the end of a turn is never generated.
+            del completion_ids[ends[-1] + 1 :]
+        elif not completion_ids or completion_ids[-1] not in stops:
             completion_ids.append(self._tokenizer.eos_token_id)
         is_too_long = len(prompt_ids) + len(completion_ids) > self._max_length
         room = max(self._max_length - len(completion_ids), self._max_length // 2)

@@ -194,6 +194,16 @@ def test_what_cannot_be_loaded_is_explained(bert):
     assert 'cannot load the text model "cut"' in refusal(training_task, "cut")
 
 
+def test_sparkdls_own_folders_are_told_apart(adapted):
+    model, _ = adapted
+    save(model, "stage", adapter_only=False)
+    write_files("adapter", model.pretrained_files(32, adapter_only=True))
+    write_files("out", model.pretrained_files(32, adapter_only=False))
+    assert "is a saved stage" in refusal(load_classifier, "stage")
+    assert "holds only a LoRA adapter" in refusal(load_classifier, "adapter")
+    assert 'model="hf:FOLDER"' in refusal(SavedStage.open, Storage(), "out")
+
+
 def test_weights_that_do_not_load_are_not_taken_for_a_head(bert):
     shutil.copytree(bert, "wrapped")
     weights = safetensors.torch.load_file("wrapped/model.safetensors")

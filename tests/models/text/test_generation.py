@@ -139,7 +139,7 @@ def test_the_loss_covers_the_completion_and_its_end(gpt, chat):
     assert parts_of(training_task(gpt), "Q:", "yes") == ("Q:yes<end>", "yes<end>", False)
     task = training_task(chat)
     whole, counted, _ = parts_of(task, "Q", "yes")
-    assert (whole, counted) == ("<user>Q<end>\n<assistant>yes<end>\n", "yes<end>\n")
+    assert (whole, counted) == ("<user>Q<end>\n<assistant>yes<end>", "yes<end>")
     messages = [{"role": "system", "content": "S"}, {"role": "user", "content": "Q"}]
     assert parts_of(task, messages, "yes")[:2] == (f"<system>S<end>\n{whole}", counted)
 
@@ -149,14 +149,14 @@ def test_a_long_row_keeps_the_prompts_end_and_the_completions_start(gpt, chat):
     assert parts_of(task, "0123456789", "a") == ("456789a<end>", "a<end>", True)
     assert parts_of(task, "0", "abcdefghij") == ("0abcdefg", "abcdefg", True)
     assert parts_of(task, "0123456789", "abcdefghij") == ("6789abcd", "abcd", True)
-    whole, _, _ = parts_of(training_task(chat, max_length=25), "0123456789", "a")
-    assert whole == "<user>789<end>\n<assistant>a<end>\n"
+    whole, _, _ = parts_of(training_task(chat, max_length=24), "0123456789", "a")
+    assert whole == "<user>789<end>\n<assistant>a<end>"
     turns = [("system", "S"), ("user", "old"), ("assistant", "turn"), ("user", "0123456789")]
     messages = [{"role": role, "content": content} for role, content in turns]
-    assert parts_of(training_task(chat, max_length=36), messages, "a")[0] == (
+    assert parts_of(training_task(chat, max_length=35), messages, "a")[0] == (
         f"<system>S<end>\n{whole}"
     )
-    assert parts_of(training_task(chat, max_length=18), messages, "a")[0] == whole[7:]
+    assert parts_of(training_task(chat, max_length=17), messages, "a")[0] == whole[7:]
 
 
 def test_accumulated_batches_and_the_validation_count_by_their_tokens(gpt):
