@@ -155,7 +155,7 @@ def test_every_row_is_checked_before_the_training(spark):
         ({"model": nn.Linear(1, 2), "loss": "cross_entropy", "labelCol": "a.b"}, "the label 0.5,"),
         ({"inputCols": ["none"]}, 'the column "none" has no values'),
         ({"inputCols": ["text"]}, "StringIndexer"),
-        ({"inputCols": ["day"]}, 'the column "day" is date'),
+        ({"inputCols": ["day"]}, 'the column "day" of inputCols is date'),
         ({"loss": "mes"}, 'Did you mean "mse"?'),
         ({"extraOutputCols": ["more"]}, "extraOutputCols names 1 column"),
     ):

@@ -14,6 +14,7 @@ from safetensors.torch import load_file
 from torch import nn
 
 from sparkdl.ml import ImageClassifier, TaskModel, TorchEstimator, TorchModel
+from sparkdl.storage.stages import STAGE_VERSION
 from tests.ml.tasks import HISTORY, Linear, fitted_linear
 from tests.support import FIXTURES, refusal
 
@@ -124,7 +125,7 @@ def test_what_cannot_be_loaded():
     shutil.copytree(FIXTURES / "version_2.stage", "no_code")
     edit_manifest("no_code", python="3.0")
     assert TaskModel.load("no_code").module.bias.item() == 1
-    edit_manifest("model", version=3)
+    edit_manifest("model", version=STAGE_VERSION + 1)
     assert "Upgrade sparkdl" in refusal(TaskModel.load, "model")
     Path("model/sparkdl.json").write_text("{")
     assert "is damaged" in refusal(TaskModel.load, "model")
