@@ -14,10 +14,13 @@ from sparkdl.launch.protocol import (
     Arrived,
     Begin,
     Done,
+    Event,
     Failed,
     Heartbeat,
     Joined,
     Message,
+    Saved,
+    Saving,
     Stop,
     receive,
     send,
@@ -59,6 +62,8 @@ class Follower:
         #: What the program has returned on each rank.
         self._results: dict[int, bool] = {}
         self._stop_sent = False
+        #: The iterations of the checkpoints that rank 0 has begun, and that have not yet arrived.
+        self._saving: set[int] = set()
         #: A failure that is raised at the deadline, unless its cause is reported first.
         self._symptom: RetryableError | None = None
         self._symptom_deadline = 0.0
@@ -141,13 +146,43 @@ class Follower:
             self._results[message.rank] = message.finished
             self._watchdog.dismiss(message.rank)
         elif isinstance(message, Failed):
-            error = as_error(message, self._layout.trainers)
-            if not isinstance(error, PeerError):
-                raise error
-            self._note_symptom(error)
+            self._handle_failure(message)
         elif not isinstance(message, Begin | Answer | Stop):
-            self._watchdog.under_way |= isinstance(message, Progress)
-            self._client.take(message)
+            self._take(message)
+
+    def _take(self, event: Event) -> None:
+        if isinstance(event, Saving):
+            self._saving.add(event.iteration)
+            return
+        if isinstance(event, Saved):
+            self._saving.discard(event.iteration)
+        self._watchdog.under_way |= isinstance(event, Progress)
+        self._client.take(event)
+
+    def _handle_failure(self, report: Failed) -> None:
+        error = as_error(report, self._layout.trainers)
+        if isinstance(error, PeerError):
+            self._note_symptom(error)
+            return
+        if report.rank != 0:
+            self._wait_for_checkpoints()
+        raise error
+
+    def _wait_for_checkpoints(self) -> None:
+        """Another rank's error may overtake a checkpoint that rank 0 took before it."""
+        slot = next((each for each, ranks in self._slots.items() if 0 in ranks), None)
+        deadline = self._clock() + self._layout.network.timeout_s
+        while slot and (self._saving or slot.poll()) and self._clock() < deadline:
+            if not slot.poll(_POLL_S):
+                continue
+            try:
+                message = receive(slot, self._layout.message_limit)
+            except (EOFError, OSError):
+                return
+            if isinstance(message, Failed) and message.rank == 0:
+                return
+            if isinstance(message, Event):
+                self._take(message)
 
     def _meet_if_complete(self) -> None:
         if len(self._arrived) == self._layout.trainers:

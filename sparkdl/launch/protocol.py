@@ -65,6 +65,13 @@ class Stop:
 
 
 @dataclass(frozen=True)
+class Saving:
+    """Rank 0 has begun a checkpoint, and its Saved will follow."""
+
+    iteration: int
+
+
+@dataclass(frozen=True)
 class Saved:
     """A checkpoint or, with no `state`, the final model."""
 
@@ -116,7 +123,7 @@ class Failed:
 
 
 #: What a program may send to its client. An event is a dataclass of JSON values and of bytes.
-Event: TypeAlias = Progress | Validation | Note | Skipped | TrainerSummary | Saved | Rows
+Event: TypeAlias = Progress | Validation | Note | Skipped | TrainerSummary | Saving | Saved | Rows
 Emit: TypeAlias = Callable[[Event], object]
 Message: TypeAlias = Event | Joined | Begin | Arrived | Answer | Heartbeat | Stop | Done | Failed
 _KINDS = {kind.__name__: kind for kind in get_args(Message)}

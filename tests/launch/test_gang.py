@@ -18,7 +18,7 @@ from sparkdl.errors import BadRecord, SettingError, SparkdlError
 from sparkdl.launch.failures import NoSlots, PeerError, RetryableError
 from sparkdl.launch.gang import Layout
 from sparkdl.launch.local import LocalGang
-from sparkdl.launch.protocol import Saved
+from sparkdl.launch.protocol import Saved, Saving
 from sparkdl.report.events import Note
 from tests.launch.programs import Clock, Recorder, fork_idle_child, hang, is_gone, wait_until
 from tests.support import refusal, trainer_processes
@@ -178,6 +178,48 @@ def test_the_first_cause_beats_a_peers_earlier_complaint():
     client.take = lambda event: Path("go").touch()
     message = refusal(make_gang().run, client)
     assert message.startswith("training failed (rank 1 of 2")
+    assert message.endswith("ValueError: the real cause")
+    assert client.attempts == 1
+
+
+def fail_during_a_checkpoint(then):
+    """A program whose rank 1 fails after rank 0 has begun a checkpoint. Rank 0 calls `then`."""
+
+    def program(worker, attempt):
+        if worker.rank == 0:
+            worker.send(Saving(2))
+        worker.meet({})
+        if worker.rank == 1:
+            threading.Timer(0.5, Path("rank 1 has failed").touch).start()
+            raise ValueError("the real cause")
+        wait_until(Path("rank 1 has failed").exists)
+        then(worker)
+        hang()
+
+    return program
+
+
+@pytest.mark.parametrize("layout", [{"clusterSize": 2}, {"clusterSize": 1, "devices": 2}])
+def test_a_checkpoint_on_its_way_outlives_another_ranks_error(layout):
+    checkpoint = Saved(2, "hdf5", b"model", b"state")
+    client = Recorder(fail_during_a_checkpoint(lambda worker: worker.send(checkpoint)))
+    assert refusal(make_gang(**layout).run, client).endswith("ValueError: the real cause")
+    assert client.log == [[{}, {}], checkpoint]
+
+
+@pytest.mark.parametrize("fault", ["dies", "is stuck"])
+def test_a_checkpoint_that_never_comes_does_not_hold_up_the_error(fault):
+    def report_slowly(worker):
+        worker.send(Note("slow"))
+
+    def pass_the_timeout(event):
+        clock.now += 301
+
+    clock = Clock()
+    then = (lambda worker: os._exit(1)) if fault == "dies" else report_slowly
+    client = Recorder(fail_during_a_checkpoint(then))
+    client.take = pass_the_timeout
+    message = refusal(make_gang(clock, timeout=300).run, client)
     assert message.endswith("ValueError: the real cause")
     assert client.attempts == 1
 

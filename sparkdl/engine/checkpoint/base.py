@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any, Protocol
 
 from sparkdl.engine.background import Background
-from sparkdl.launch.protocol import Emit, Saved
+from sparkdl.launch.protocol import Emit, Saved, Saving
 
 
 class Checkpointer(ABC):
@@ -28,6 +28,7 @@ class Checkpointer(ABC):
         return self._background.is_idle and waited_s > self._interval_s
 
     def save(self, iteration: int, optimizer_state: Any, temporary: bool) -> None:
+        self.emit(Saving(iteration))
         serialize = self.capture(iteration, optimizer_state, temporary)
         self._background.submit(lambda: self.emit(serialize()))
         self._last_saved = time.monotonic()
