@@ -19,13 +19,7 @@ from sparkdl.search.results import Leaderboard, as_table
 from sparkdl.search.scheduling import EndsSearch, Scheduler
 from sparkdl.search.solvers import SolverSubject
 from sparkdl.search.space import Space
-from sparkdl.search.specs import (
-    SearchTrialSpec,
-    TrainTrialSpec,
-    checked,
-    flattened,
-    require_packages,
-)
+from sparkdl.search.specs import SearchTrialSpec, TrainTrialSpec, checked, require_packages
 from sparkdl.search.study import Study, TrialRow
 from sparkdl.search.subject import SearchRequest, Subject
 from sparkdl.spark.capacity import wait_for_slots
@@ -93,8 +87,6 @@ class Search:
             ),
         )
         _check_kinds(request)
-        if isinstance(conf, Config):
-            request = _with_dotted_settings(request)
         _check_space(request, algorithm)
         grid = request.space.grid(seed) if algorithm == "grid" else None
         self._request = request
@@ -252,13 +244,6 @@ def _subject_of(request: SearchRequest, conf: object, data: object) -> Subject:
     if data is not None:
         raise SettingError("data is for an estimator. A solver reads its net's sources. Remove it.")
     return SolverSubject(request, conf)
-
-
-def _with_dotted_settings(request: SearchRequest) -> SearchRequest:
-    """For a solver, a nested table is part of a key. For an estimator, it is a Param's value."""
-    search = replace(request.search, settings=flattened(request.search.settings, "settings"))
-    train = replace(request.train, settings=flattened(request.train.settings, "settings"))
-    return replace(request, search=search, train=train)
 
 
 def _check_kinds(request: SearchRequest) -> None:

@@ -29,6 +29,8 @@ _TOP_KEYS = (
     "search",
     "train",
 )
+#: The estimators' Params that take a dict of plain values. Such a dict is a setting's value.
+_DICT_PARAMS = ("classWeight", "outputSchema")
 
 
 @dataclass(frozen=True)
@@ -46,7 +48,7 @@ class SearchTrialSpec:
         _convert_field(self, "max_trial_count", positive)
         _convert_field(self, "max_parallel_trial_count", positive)
         _convert_field(self, "max_failed_trial_count", whole, optional=True)
-        _convert_field(self, "settings", _table)
+        object.__setattr__(self, "settings", flattened(self.settings, "settings"))
 
 
 @dataclass(frozen=True)
@@ -62,7 +64,7 @@ class TrainTrialSpec:
     def __post_init__(self) -> None:
         _convert_field(self, "max_parallel_trial_count", positive)
         _convert_field(self, "frequency", positive, optional=True)
-        _convert_field(self, "settings", _table)
+        object.__setattr__(self, "settings", flattened(self.settings, "settings"))
 
 
 def max_failures(spec: SearchTrialSpec) -> int:
@@ -94,12 +96,6 @@ def _convert_field(
     object.__setattr__(spec, name, value)
 
 
-def _table(value: object) -> dict[str, Any]:
-    if not isinstance(value, Mapping):
-        raise SettingError(f"must be a table of keys and values, not {value!r}.")
-    return {str(key): each for key, each in value.items()}
-
-
 def flattened(table: object, what: str, leaves: tuple[str, ...] = ()) -> dict[str, Any]:
     """Turns nested tables into dotted keys, since TOML nests a key with dots and no quotes.
 
@@ -122,6 +118,8 @@ def flattened(table: object, what: str, leaves: tuple[str, ...] = ()) -> dict[st
 
 def _is_nested_key(key: str, value: object, leaves: tuple[str, ...]) -> bool:
     """Returns whether `value` is a table that holds the next parts of a dotted key."""
+    if key in _DICT_PARAMS:
+        return False
     if not (isinstance(value, Mapping) and value) or set(leaves) & set(value):
         return False
     is_block = key == "solver" or key.endswith("_param")

@@ -229,3 +229,9 @@ def test_the_space_may_give_what_the_solver_lacks_and_a_moved_project_resumes(sp
     assert "another solver or net" in refusal(search)
     write_project(max_iter=None)
     assert "search trials: there is no max_iter" in refusal(search)
+
+
+@pytest.mark.parametrize("spec", [SearchTrialSpec, TrainTrialSpec])
+def test_a_spec_has_dotted_keys_and_keeps_a_params_dict(spec):
+    given = {"solver": {"max_iter": 5}, "classWeight": {"a.b": 2}}
+    assert spec(1, settings=given).settings == {"solver.max_iter": 5, "classWeight": {"a.b": 2}}
