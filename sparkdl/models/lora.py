@@ -148,8 +148,8 @@ def _make_config(lora: Any, base: nn.Module, head: Sequence[str]) -> Any:
     else:
         config = copy.deepcopy(lora)
     own = list(config.modules_to_save or ())
-    # peft takes each entry for the ending of a name, and cannot have one layer inside another.
-    covered = [name for name, _ in base.named_modules() if name.endswith(tuple(own))]
+    # peft cannot train a layer whole that is inside another such layer.
+    covered = _layers_trained_whole(base, own)
     config.modules_to_save = own + [name for name in head if not _is_within(name, covered)] or None
     # The stage knows its own task, and always trains.
     config.task_type = None
@@ -183,6 +183,11 @@ def _is_adaptable(part: nn.Module) -> bool:
     if type(part) is nn.Conv2d:
         return part.groups == 1 and part.padding_mode == "zeros"
     return type(part) is nn.Linear or type(part).__name__ == "Conv1D"
+
+
+def _layers_trained_whole(base: nn.Module, modules_to_save: Collection[str]) -> list[str]:
+    """peft takes each entry of `modules_to_save` for the ending of a layer's name."""
+    return [name for name, _ in base.named_modules() if name.endswith(tuple(modules_to_save))]
 
 
 def _is_within(name: str, submodules: Collection[str]) -> bool:
@@ -234,7 +239,7 @@ def _as_json(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 def _checksum(base: nn.Module, trained_whole: Collection[str]) -> str:
     """It leaves out the weights' names, which a later release of their library may change."""
-    whole = [name for name, _ in base.named_modules() if name.endswith(tuple(trained_whole))]
+    whole = _layers_trained_whole(base, trained_whole)
     digests = [
         hashlib.sha256(each.detach().contiguous().numpy().data).digest()
         for name, each in base.named_parameters()

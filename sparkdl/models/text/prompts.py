@@ -47,9 +47,8 @@ class PromptEncoder:
     def for_generation(self, prompt: Prompt) -> Tokens:
         short = self._shortened(prompt)
         ids = self._prompt_ids(short)
-        if len(ids) > self._max_length:
-            return Tokens(self._cut_prompt(short, self._max_length), [], is_truncated=True)
-        return Tokens(ids, [], is_truncated=short != prompt)
+        is_truncated = len(ids) > self._max_length or short != prompt
+        return Tokens(self._cut_prompt(short, ids, self._max_length), [], is_truncated)
 
     def for_training(self, prompt: Prompt, completion: str, stops: Collection[int]) -> Tokens:
         """If the two are too long, each may keep half of the length, and what the other leaves."""
@@ -65,8 +64,7 @@ class PromptEncoder:
             completion_ids.append(self._tokenizer.eos_token_id)
         is_too_long = len(prompt_ids) + len(completion_ids) > self._max_length
         room = max(self._max_length - len(completion_ids), self._max_length // 2)
-        if len(prompt_ids) > room:
-            prompt_ids = self._cut_prompt(short_prompt, room)
+        prompt_ids = self._cut_prompt(short_prompt, prompt_ids, room)
         return Tokens(
             prompt=prompt_ids,
             completion=completion_ids[: self._max_length - len(prompt_ids)],
@@ -116,9 +114,8 @@ class PromptEncoder:
     def _ids(self, text: str) -> list[int]:
         return list(self._tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
 
-    def _cut_prompt(self, prompt: Prompt, length: int) -> list[int]:
-        """At most `length` tokens. A chat template stays whole, if any text still fits."""
-        ids = self._prompt_ids(prompt)
+    def _cut_prompt(self, prompt: Prompt, ids: list[int], length: int) -> list[int]:
+        """Cuts the prompt's `ids` to `length`. A chat template stays whole, if any text fits."""
         if len(ids) > length and self._tokenizer.chat_template:
             messages = self._without_old_turns(_as_messages(prompt), length)
             ids = self._with_last_message_cut(messages, length) or self._prompt_ids(messages)
