@@ -6,7 +6,7 @@ where there is one, but Spark passes on the failures of executors and of Python 
 
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any
 
 from py4j.protocol import Py4JError
@@ -14,6 +14,7 @@ from pyspark.errors import PySparkException
 
 from sparkdl.errors import DiskFull, SparkdlError
 from sparkdl.launch.failures import RetryableError
+from sparkdl.spark.compat import is_cancellation
 
 _JAVA_FRAME = re.compile(r"\n\s+at [\w$./<>]+\(|\nJVM stacktrace:|\nDriver stacktrace:")
 _OUR_ERROR = re.compile(r"^\s*sparkdl\.errors\.\w+: (.*)", re.MULTILINE | re.DOTALL)
@@ -82,7 +83,7 @@ def explain_gang_failure(error: BaseException | None) -> SparkdlError:
         return RetryableError("Spark's tasks lost their connections to the driver.")
     explanation = explain(error, "train")
     causes = _java_causes(error)
-    if isinstance(explanation, DiskFull) or not causes or any(map(_is_cancellation, causes)):
+    if isinstance(explanation, DiskFull) or not causes or any(map(is_cancellation, causes)):
         return explanation
     return RetryableError(str(explanation))
 
@@ -95,13 +96,6 @@ def _java_causes(error: BaseException) -> list[Any]:
         causes.append(java)
         java = java.getCause()
     return causes
-
-
-def _is_cancellation(java: Any) -> bool:
-    # Only Spark's own exceptions have a condition.
-    with suppress(Py4JError):
-        return bool(java.getCondition() == "SPARK_JOB_CANCELLED")
-    return False
 
 
 def _text_of(error: BaseException) -> str:

@@ -10,6 +10,7 @@ from pyspark.sql import DataFrame
 
 from sparkdl.errors import SparkdlError
 from sparkdl.logs import log
+from sparkdl.spark.compat import local_checkpoint
 from sparkdl.spark.failures import explained
 from sparkdl.spark.session import context_of, is_local
 
@@ -60,7 +61,7 @@ class StoredRows(Generic[Summary]):
     def _store(self) -> Summary:
         level = StorageLevel.DISK_ONLY if is_local(self._context) else StorageLevel.DISK_ONLY_2
         with explained(f"read {self._name}"), ExitStack() as on_failure:
-            self._frame = self._source.localCheckpoint(eager=True, storageLevel=level)
+            self._frame = local_checkpoint(self._source, level)
             self._rdd: Any = self._frame._jdf.queryExecution().logical().rdd()
             on_failure.callback(self._free)
             summary = self._summarize(self._frame)
