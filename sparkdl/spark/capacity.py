@@ -1,6 +1,5 @@
 """Whether the cluster has the slots, the cores and the memory that a job needs."""
 
-import math
 import re
 import time
 from collections.abc import Callable
@@ -11,6 +10,7 @@ from pyspark import SparkContext
 from sparkdl.errors import SparkdlError, format_count
 from sparkdl.launch.footprint import Footprint
 from sparkdl.logs import log, warn_once
+from sparkdl.spark.memory import check_memory
 from sparkdl.spark.session import is_local, task_cpus, task_slots
 
 #: Executors that start together register within this of each other.
@@ -86,14 +86,7 @@ def check_resources(context: SparkContext, footprint: Footprint, tasks: int, dev
     executor_cores = int(context.getConf().get("spark.executor.cores", "0"))
     executor_cores = executor_cores or all_cores // _executors(context)
     tasks_per_executor = max(1, min(tasks, executor_cores // cpus))
-    needed_mb = math.ceil(footprint.megabytes * devices * tasks_per_executor / 256) * 256
-    reserved_mb = _megabytes_outside_jvm(context)
-    if reserved_mb < needed_mb:
-        warn_once(
-            f"an executor's trainers need about {needed_mb:,} MB outside the JVM, and Spark "
-            f"reserves {reserved_mb:,} MB. YARN and Kubernetes kill an executor for that. Add "
-            f"--conf spark.executor.memoryOverhead={needed_mb}m."
-        )
+    check_memory(context.getConf().get, footprint, devices * tasks_per_executor)
     useful_cores = max(footprint.cores * devices, min(executor_cores, all_cores // tasks))
     if cpus < useful_cores:
         settings = f"--conf spark.task.cpus={useful_cores}"
@@ -103,17 +96,6 @@ def check_resources(context: SparkContext, footprint: Footprint, tasks: int, dev
             f"each task has {format_count(cpus, 'core')} for {format_count(devices, 'trainer')}, "
             f"which could use {useful_cores}. Add {settings}."
         )
-
-
-def _megabytes_outside_jvm(context: SparkContext) -> int:
-    """What Spark reserves for the other processes of one executor."""
-    conf = context.getConf()
-    heap_mb = _megabytes(context, conf.get("spark.executor.memory", "1g"))
-    default_factor = "0.4" if str(context.master).startswith("k8s") else "0.1"
-    factor = float(conf.get("spark.executor.memoryOverheadFactor", default_factor))
-    overhead = conf.get("spark.executor.memoryOverhead", f"{max(384, int(factor * heap_mb))}m")
-    for_python = conf.get("spark.executor.pyspark.memory", "0")
-    return _megabytes(context, overhead) + _megabytes(context, for_python)
 
 
 def _is_standalone(context: SparkContext) -> bool:
@@ -147,7 +129,3 @@ def _settings_for(context: SparkContext, tasks: int) -> str:
 
 def _executors(context: Any) -> int:
     return max(1, int(context._jsc.sc().getExecutorIds().size()))
-
-
-def _megabytes(context: Any, amount: str) -> int:
-    return int(context._jvm.org.apache.spark.network.util.JavaUtils.byteStringAsMb(amount))
