@@ -1,5 +1,8 @@
 """Small databases, nets and solvers for the tests."""
 
+import itertools
+import os
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import cv2
@@ -197,3 +200,33 @@ def trainer_processes():
     """The trainers below this process, by rank."""
     trainers = running("sparkdl.launch.worker", psutil.Process().children(recursive=True))
     return {int(words[-1]): process for process, words in trainers}
+
+
+class Killed(BaseException):
+    """What `killed_at_change` raises."""
+
+
+@contextmanager
+def killed_at_change(count):
+    """As if the process died just before its `count`th renaming or deleting of a file.
+
+    No later one takes place either, so that nothing is cleared up.
+    """
+    changes = itertools.count(1)
+
+    def guarded(change):
+        def call(*args, **options):
+            if next(changes) >= count:
+                raise Killed
+            return change(*args, **options)
+
+        return call
+
+    with pytest.MonkeyPatch.context() as patch, suppress(Killed):
+        for name in ("replace", "unlink"):
+            patch.setattr(os, name, guarded(getattr(os, name)))
+        yield
+
+
+def files_below(folder):
+    return sorted(str(path.relative_to(folder)) for path in Path(folder).rglob("*"))

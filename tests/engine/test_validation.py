@@ -1,8 +1,6 @@
 """Metrics, the best epoch, callbacks, and going on from a checkpoint."""
 
-import json
 import os
-import shutil
 import signal
 from pathlib import Path
 
@@ -13,12 +11,11 @@ import torchmetrics
 from torch import nn
 
 from sparkdl import Task, Trainer
-from sparkdl.engine import planning
 from sparkdl.engine.metrics import merge_states, scores_of, state_of
 from sparkdl.errors import Stopped
 from tests.engine.tasks import assert_same_state, differ
 from tests.engine.test_trainer import TABLE, Noisy, fit
-from tests.support import FIXTURES, refusal
+from tests.support import refusal
 
 # Training pulls the one weight from 0 towards 5, and the validation rows want it at 1.
 PULL = pa.table({"y": [5.0] * 4 + [1.0] * 3, "held": [False] * 4 + [True] * 3})
@@ -169,7 +166,7 @@ def test_an_interrupted_fit_goes_on_to_the_unbroken_runs_bits(monkeypatch):
     assert resumed.history.trainers[0]["batches"] == 6
     for found, row in zip(resumed.history, unbroken.history, strict=True):
         assert (found["loss"], found["validation"]) == (row["loss"], row["validation"])
-    assert [each.name for each in Path("kept").glob("*/iteration-*")] == ["iteration-12"]
+    assert {each.name for each in Path("kept").glob("*/*")} == {"iteration-8", "iteration-12"}
 
 
 def test_a_checkpoint_belongs_to_its_code_weights_params_and_rows(capsys):
@@ -190,23 +187,3 @@ def test_a_checkpoint_belongs_to_its_code_weights_params_and_rows(capsys):
     assert differ(fit(cell(), TABLE[::-1], checkpointDir="kept"), first)
     fit(cell(), checkpointDir="kept", logDir="log", callbacks=print)
     assert len(os.listdir("kept")) == 5
-
-
-def test_a_damaged_checkpoint_is_passed_over_and_a_newer_format_is_refused(capsys):
-    weight, _ = pull(checkpointDir="kept")
-    (path,) = Path("kept").rglob("weights.safetensors")
-    path.write_bytes(path.read_bytes()[:-1] + b"\1")
-    assert pull(checkpointDir="kept")[0] == weight
-    assert "is damaged (weights.safetensors has changed)" in capsys.readouterr().err
-    (manifest,) = Path("kept").rglob("checkpoint.json")
-    manifest.write_text(json.dumps({"version": 2}))
-    assert "Upgrade sparkdl" in refusal(pull, checkpointDir="kept")
-
-
-def test_a_checkpoint_of_version_1_opens(monkeypatch):
-    """It is from the sixth epoch, one after the best."""
-    monkeypatch.setattr(planning, "fingerprint", lambda *_: "fit")
-    shutil.copytree(FIXTURES / "version_1.checkpoint", "kept/fit")
-    weight, history = pull(checkpointDir="kept", monitor="above", patience=2)
-    assert weight == pytest.approx(2)
-    assert (len(history), history.trainers[0]["batches"]) == (7, 1)

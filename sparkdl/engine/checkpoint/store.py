@@ -1,25 +1,29 @@
-"""A fit's newest checkpoint, in its own folder of checkpointDir."""
+"""A fit's two newest checkpoints, in its own folder of checkpointDir."""
 
-import hashlib
-import json
+import re
 
-from sparkdl.errors import SparkdlError
+from sparkdl.engine.checkpoint.folder import (
+    MANIFEST,
+    DamagedCheckpoint,
+    Manifest,
+    read_file,
+    read_manifest,
+)
 from sparkdl.launch.protocol import Saved
 from sparkdl.logs import log
 from sparkdl.report.history import History
+from sparkdl.storage.checksums import sha256
 from sparkdl.storage.files import Storage
-from sparkdl.storage.paths import display
+from sparkdl.storage.paths import display, drafted_name
 
-CHECKPOINT_VERSION = 1
-_MANIFEST = "checkpoint.json"
 _WEIGHTS = "weights.safetensors"
 _STATE = "state.pkl"
-_PREFIX = "iteration-"
+_SUBFOLDER = re.compile(r"iteration-(\d+)")
+#: The older one is there in case the newer one is found to be damaged.
+_KEPT = 2
 
 
 class TaskCheckpointStore:
-    """The manifest is written last, and names the one checkpoint that is whole."""
-
     def __init__(self, storage: Storage, folder: str | None) -> None:
         """With no folder, nothing is written."""
         self._storage = storage
@@ -29,72 +33,84 @@ class TaskCheckpointStore:
         self.resumed: Saved | None = None
         #: The model that the run has ended with.
         self.final: Saved | None = None
-        self._newest_iteration: int | None = None
+        #: The iterations of the checkpoints that stay, with the newest first.
+        self._kept: list[int] = []
         if folder:
-            storage.check_writable(f"{folder}/{_MANIFEST}")
-            self._read_newest()
+            storage.check_writable(f"{folder}/{MANIFEST}")
+            self._read_newest(folder)
 
     def publish(self, saved: Saved) -> None:
         if saved.state is None:
             self.final = saved
-        elif self._folder and saved.iteration != self._newest_iteration:
-            self._write(self._folder, saved, saved.state)
+        if not self._folder:
+            return
+        if saved.state is not None and saved.iteration not in self._kept:
+            self._write(saved, saved.state)
+        # A run that had only its last steps left writes nothing, but still clears up.
+        self._prune(self._folder)
 
     def how_to_go_on(self) -> str:
         if self._folder:
             return "Fit again to go on."
         return "With a checkpointDir, it could go on later."
 
-    def _write(self, folder: str, saved: Saved, state: bytes) -> None:
-        subfolder = f"{_PREFIX}{saved.iteration}"
+    def _subfolder(self, iteration: int) -> str:
+        return f"{self._folder}/iteration-{iteration}"
+
+    def _write(self, saved: Saved, state: bytes) -> None:
+        subfolder = self._subfolder(saved.iteration)
+        # An earlier run may have left it unfinished or damaged.
+        self._storage.delete(subfolder)
         files = {_WEIGHTS: saved.model, _STATE: state}
         for name, data in files.items():
-            self._storage.publish(f"{folder}/{subfolder}/{name}", data)
+            self._storage.publish(f"{subfolder}/{name}", data)
         # The rows are copied at once, since another thread goes on adding to them.
         rows = [dict(row) for row in list(self.history) if row["iteration"] <= saved.iteration]
-        manifest = {
-            "version": CHECKPOINT_VERSION,
-            "iteration": saved.iteration,
-            "sha256": {name: _checksum(data) for name, data in files.items()},
-            "history": rows,
-        }
-        self._storage.publish(f"{folder}/{_MANIFEST}", json.dumps(manifest).encode())
-        self._newest_iteration = saved.iteration
+        checksums = {name: sha256(data) for name, data in files.items()}
+        manifest = Manifest(saved.iteration, checksums, rows)
+        self._storage.publish(f"{subfolder}/{MANIFEST}", manifest.serialize())
+        self._kept = [saved.iteration, *self._kept][:_KEPT]
+
+    def _prune(self, folder: str) -> None:
         for name in self._storage.names(folder):
-            if name.startswith(_PREFIX) and name != subfolder:
+            subfolder = _SUBFOLDER.fullmatch(name)
+            is_old = subfolder is not None and int(subfolder[1]) not in self._kept
+            if is_old or drafted_name(name):
                 self._storage.delete(f"{folder}/{name}")
+        if len(self._kept) == _KEPT:
+            self._storage.delete(f"{folder}/{MANIFEST}")
 
-    def _read_newest(self) -> None:
-        path = f"{self._folder}/{_MANIFEST}"
-        if not self._storage.exists(path):
-            return
-        try:
-            manifest = json.loads(self._storage.read(path))
-            if manifest["version"] > CHECKPOINT_VERSION:
-                raise SparkdlError(
-                    f"{display(path)} has format version {manifest['version']}, and this sparkdl "
-                    f"reads up to {CHECKPOINT_VERSION}. Upgrade sparkdl, or delete its folder."
+    def _read_newest(self, folder: str) -> None:
+        subfolders = filter(None, map(_SUBFOLDER.fullmatch, self._storage.names(folder)))
+        iterations = sorted((int(each[1]) for each in subfolders), reverse=True)
+        finished = [
+            each
+            for each in iterations
+            if self._storage.exists(f"{self._subfolder(each)}/{MANIFEST}")
+        ]
+        places = [self._subfolder(each) for each in finished]
+        # Version 1 kept one checkpoint, with its manifest beside its subfolder.
+        if self._storage.exists(f"{folder}/{MANIFEST}"):
+            places.append(folder)
+        for place in places:
+            try:
+                newest = self._read(f"{place}/{MANIFEST}")
+            except DamagedCheckpoint as damage:
+                outcome = "the fit starts afresh" if place == places[-1] else "it is passed over"
+                log.warning(
+                    "the checkpoint %s is damaged (%s), so %s.", display(place), damage, outcome
                 )
-            iteration = manifest["iteration"]
-            weights = self._read_file(iteration, _WEIGHTS, manifest["sha256"][_WEIGHTS])
-            state = self._read_file(iteration, _STATE, manifest["sha256"][_STATE])
-            history = History.from_json({"rows": manifest["history"], "trainers": []})
-        except (ValueError, KeyError, TypeError) as error:
-            log.warning("the checkpoint %s is damaged (%s), so the fit starts afresh.", path, error)
+                continue
+            older = [each for each in finished if each < newest]
+            self._kept = [newest, *older][:_KEPT]
             return
-        self.history = history
-        self.resumed = Saved(iteration, "safetensors", weights, state)
-        self._newest_iteration = iteration
 
-    def _read_file(self, iteration: int, name: str, checksum: str) -> bytes:
-        path = f"{self._folder}/{_PREFIX}{iteration}/{name}"
-        if not self._storage.exists(path):
-            raise ValueError(f"{name} is missing")
-        data = self._storage.read(path)
-        if _checksum(data) != checksum:
-            raise ValueError(f"{name} has changed")
-        return data
-
-
-def _checksum(data: bytes) -> str:
-    return hashlib.sha256(data).hexdigest()
+    def _read(self, manifest_path: str) -> int:
+        """Takes up that checkpoint, and returns its iteration."""
+        manifest = read_manifest(self._storage, manifest_path)
+        subfolder = self._subfolder(manifest.iteration)
+        weights = read_file(self._storage, subfolder, _WEIGHTS, manifest)
+        state = read_file(self._storage, subfolder, _STATE, manifest)
+        self.history = History.from_json({"rows": manifest.history, "trainers": []})
+        self.resumed = Saved(manifest.iteration, "safetensors", weights, state)
+        return manifest.iteration

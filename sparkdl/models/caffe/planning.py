@@ -14,7 +14,7 @@ from sparkdl.logs import log
 from sparkdl.models.caffe.config_files import files_of
 from sparkdl.models.caffe.formats import caffe_pb2 as pb
 from sparkdl.models.caffe.formats.definitions import SolverDefinition
-from sparkdl.models.caffe.formats.models import Weights, read_model
+from sparkdl.models.caffe.formats.models import Weights, parse_model, read_model
 from sparkdl.models.caffe.formats.solver_files import StatedNet
 from sparkdl.models.caffe.formats.states import parse_state
 from sparkdl.models.caffe.inputs.loader import NetInput
@@ -28,7 +28,7 @@ from sparkdl.models.caffe.protection import (
     paths_read,
 )
 from sparkdl.models.caffe.training.solver_checks import check_solver
-from sparkdl.models.caffe.training.store import SnapshotStore
+from sparkdl.models.caffe.training.store import SnapshotStore, check_model
 from sparkdl.storage.files import Storage
 from sparkdl.storage.paths import absolute, base_name, display, sibling
 
@@ -260,8 +260,13 @@ def _starting_point(
     path = storage.find(str(conf.snapshotStateFile), "solver state")
     state = parse_state(storage.read(path), display(path))
     resume = Resume(display(path), state)
-    model = read_model(storage, _model_of(resume, path, weights, storage))
-    return resume, (model,)
+    model_path = storage.find(_model_of(resume, path, weights, storage), "model")
+    data = storage.read(model_path)
+    if base_name(model_path) == base_name(state.model_path):
+        check_model(resume, data, model_path)
+    elif not state.fits(data):
+        log.warning("%s is not the model that %s was saved with.", weights, resume.name)
+    return resume, (parse_model(data, display(model_path)),)
 
 
 def _model_of(resume: Resume, path: str, weights: str | None, storage: Storage) -> str:

@@ -954,12 +954,20 @@ class ResumeState(_message.Message):
     SEED_FIELD_NUMBER: _builtins.int
     RECORDS_READ_FIELD_NUMBER: _builtins.int
     TEMPORARY_FIELD_NUMBER: _builtins.int
+    MODEL_SHA256_FIELD_NUMBER: _builtins.int
+    CHECKSUM_FIELD_NUMBER: _builtins.int
     version: _builtins.int
     """The version of this message. A reader refuses one that is newer than it knows."""
     seed: _builtins.int
     """Fixes the order of the records and every random draw."""
     temporary: _builtins.bool
     """It was taken only for recovery, and the next snapshot replaces it."""
+    model_sha256: _builtins.bytes
+    """The SHA-256 of the model file that belongs with this state, in hexadecimal."""
+    checksum: _builtins.bytes
+    """"sparkdl-sha256:" and the SHA-256 of this state's whole file, taken with zeros in place of
+    these 64 digits. Older states have neither checksum.
+    """
     @_builtins.property
     def records_read(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Records read so far, by all trainers together, for each data layer of the training net."""
@@ -971,10 +979,12 @@ class ResumeState(_message.Message):
         seed: _builtins.int | None = ...,
         records_read: _abc.Iterable[_builtins.int] | None = ...,
         temporary: _builtins.bool | None = ...,
+        model_sha256: _builtins.bytes | None = ...,
+        checksum: _builtins.bytes | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["seed", b"seed", "temporary", b"temporary", "version", b"version"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["checksum", b"checksum", "model_sha256", b"model_sha256", "seed", b"seed", "temporary", b"temporary", "version", b"version"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["records_read", b"records_read", "seed", b"seed", "temporary", b"temporary", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["checksum", b"checksum", "model_sha256", b"model_sha256", "records_read", b"records_read", "seed", b"seed", "temporary", b"temporary", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

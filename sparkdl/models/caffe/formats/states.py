@@ -1,7 +1,7 @@
 """Reads and writes .solverstate files, binary and HDF5."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from sparkdl.errors import SparkdlError, located
 from sparkdl.models.caffe.formats import caffe_pb2 as pb
 from sparkdl.models.caffe.formats import hdf5
 from sparkdl.models.caffe.formats.blobs import array_to_blob, blob_to_array
+from sparkdl.storage import checksums
 from sparkdl.storage.impostors import refuse_impostor
 
 RESUME_VERSION = 1
@@ -30,30 +31,60 @@ class State:
     #: What sparkdl adds so that a run resumes exactly. It is None in a state that Caffe wrote.
     resume: pb.ResumeState | None
 
+    def fits(self, model: bytes) -> bool:
+        """Returns False if the state has its model's checksum, and this file has another."""
+        if not (self.resume and self.resume.model_sha256):
+            return True
+        return self.resume.model_sha256 == checksums.sha256(model).encode()
+
 
 def parse_state(data: bytes, name: str) -> State:
     refuse_impostor(data, name)
+    is_intact = checksums.is_intact(data)
+    if not is_intact and checksums.is_sealed(data):
+        raise _damaged(name)
     state = _parse_hdf5(data, name) if hdf5.is_hdf5(data) else _parse_binary(data, name)
     if state.resume and state.resume.version > RESUME_VERSION:
         raise SparkdlError(
             f"{name} has format version {state.resume.version}, and this sparkdl reads up to "
             f"{RESUME_VERSION}. Upgrade sparkdl."
         )
+    if state.resume and state.resume.HasField("checksum"):
+        # The damage may be in the checksum itself.
+        if not is_intact:
+            raise _damaged(name)
+        state.resume.ClearField("checksum")
     return state
 
 
-def serialize_state(state: State, as_hdf5: bool) -> bytes:
+def serialize_state(state: State, as_hdf5: bool, model: bytes | None = None) -> bytes:
+    """If the state has sparkdl's additions, they get its own checksum and that of `model`."""
+    if state.resume:
+        resume = pb.ResumeState(checksum=checksums.BLANK.encode())
+        resume.MergeFrom(state.resume)
+        if model is not None:
+            resume.model_sha256 = checksums.sha256(model).encode()
+        state = replace(state, resume=resume)
     if as_hdf5:
-        return hdf5.build_file(lambda file: _fill_hdf5(file, state))
-    proto = pb.SolverState(
-        iter=state.iteration,
-        learned_net=state.model_path,
-        current_step=state.current_step,
-        sparkdl=state.resume,
-    )
+        return checksums.seal(hdf5.build_file(lambda file: _fill_hdf5(file, state)))
+    return checksums.seal(_serialize_binary(state))
+
+
+def _serialize_binary(state: State) -> bytes:
+    # Protobuf joins the fields of messages that follow each other. If ours came last, as its
+    # number has it, a file that had lost its end could pass for one of Caffe's own.
+    head = pb.SolverState(iter=state.iteration, sparkdl=state.resume)
+    rest = pb.SolverState(learned_net=state.model_path, current_step=state.current_step)
     for array in state.history:
-        array_to_blob(proto.history.add(), array)
-    return proto.SerializeToString()
+        array_to_blob(rest.history.add(), array)
+    return head.SerializeToString() + rest.SerializeToString()
+
+
+def _damaged(name: str) -> SparkdlError:
+    return SparkdlError(
+        f"{name} is damaged or truncated: it does not match its checksum. Copy it again, or "
+        "resume from an earlier .solverstate."
+    )
 
 
 def _not_a_state(name: str) -> SparkdlError:
@@ -68,7 +99,7 @@ def _parse_binary(data: bytes, name: str) -> State:
         proto = pb.SolverState.FromString(data)
     except DecodeError:
         raise _not_a_state(name) from None
-    if not (proto.HasField("iter") or proto.history):
+    if not (proto.history or (proto.HasField("iter") and proto.HasField("learned_net"))):
         raise _not_a_state(name)
     with located(name):
         history = [blob_to_array(blob) for blob in proto.history]
@@ -87,13 +118,18 @@ def _parse_hdf5(data: bytes, name: str) -> State:
         if "iter" not in file or "history" not in file:
             raise _not_a_state(name)
         history = file["history"]
-        resume = file.get("sparkdl")
+        # `get` would take a dataset that is damaged for one that is absent.
+        stored = file["sparkdl"] if "sparkdl" in list(file) else None
+        try:
+            resume = None if stored is None else pb.ResumeState.FromString(stored[()].tobytes())
+        except DecodeError:
+            raise _damaged(name) from None
         return State(
             iteration=int(file["iter"][0]),
             model_path=file["learned_net"][()].decode() if "learned_net" in file else "",
             history=[hdf5.read_array(history[str(index)], name) for index in range(len(history))],
             current_step=int(file["current_step"][0]),
-            resume=None if resume is None else pb.ResumeState.FromString(resume[()].tobytes()),
+            resume=resume,
         )
 
 

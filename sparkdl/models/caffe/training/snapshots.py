@@ -62,13 +62,18 @@ class SnapshotWriter(Checkpointer):
         name = self._net.definition.proto.name
         diff_of = self._updater.last_change if solver.snapshot_diff else None
         layers = saved_layers(self._net, diff_of)
-        return lambda: Saved(
-            iteration=iteration,
-            format=_format_name(as_hdf5),
-            model=serialize_model(name, layers, as_hdf5),
-            state=serialize_state(state, as_hdf5),
-            temporary=temporary,
-        )
+
+        def serialize() -> Saved:
+            model = serialize_model(name, layers, as_hdf5)
+            return Saved(
+                iteration=iteration,
+                format=_format_name(as_hdf5),
+                model=model,
+                state=serialize_state(state, as_hdf5, model),
+                temporary=temporary,
+            )
+
+        return serialize
 
     def save_model(self, iteration: int) -> None:
         if path := self._job.outputs.model_path:

@@ -1,7 +1,7 @@
 """A run's models and snapshots on the disk: publishing, pruning, and finding the newest."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from sparkdl.data.labels import classes_beside, serialize_classes
 from sparkdl.errors import SparkdlError
@@ -17,6 +17,9 @@ from sparkdl.storage.paths import base_name, display, drafted_name, sibling
 
 #: A snapshot's iteration, and whether it is HDF5.
 Mark = tuple[int, bool]
+#: An empty file ".STATE.temporary" lies beside a snapshot that is to be deleted, from before its
+#: first file is written until its last is gone. What a killed run has left is known by that.
+_TEMPORARY = re.compile(r"\.(.*)\.temporary", re.DOTALL)
 
 
 class SnapshotStore:
@@ -28,13 +31,17 @@ class SnapshotStore:
         self._tell = log.debug if outputs.quiet else log.info
         self._folder, _, stem = outputs.snapshot_prefix.rpartition("/")
         self._own = re.compile(rf"{re.escape(stem)}_iter_(\d+)\.(solverstate|caffemodel)(\.h5)?")
-        #: The state that was written last, and the snapshot that the next one replaces.
+        #: The state that was written last, and the snapshots that the next one replaces.
         self.newest: str | None = resumed.name if resumed else None
-        self._temporary: Mark | None = None
-        if resumed and resumed.state.resume and resumed.state.resume.temporary:
+        self._temporary: set[Mark] = set()
+        #: The iteration that the run goes on from, if that snapshot is one of its own.
+        self._resumed_at = -1
+        if resumed:
             mark = (resumed.state.iteration, resumed.name.endswith(".h5"))
             if display(outputs.snapshot_paths(*mark)[1]) == resumed.name:
-                self._temporary = mark
+                self._resumed_at = resumed.state.iteration
+                if _is_temporary(resumed):
+                    self._temporary.add(mark)
 
     def prepare(self, job: TrainingJob) -> None:
         """Fail now if the run could not be saved, and clear away what a killed one has left."""
@@ -44,9 +51,11 @@ class SnapshotStore:
         self._storage.check_writable(target)
         names = self._storage.names(self._folder)
         for drafted in set(filter(None, map(drafted_name, names))):
-            model_name = drafted.removesuffix(classes_beside(""))
+            model_name = _flagged_name(drafted) or drafted.removesuffix(classes_beside(""))
             if self._own.fullmatch(model_name) or model_name == base_name(target):
                 clear_drafts(self._storage, sibling(target, drafted))
+        for mark in self._marks_among(filter(None, map(_flagged_name, names))):
+            self._take_over(mark)
         as_hdf5 = job.solver.snapshot_format == job.solver.HDF5
         start = job.resume.state.iteration if job.resume else 0
         for match in filter(None, map(self._own.fullmatch, names)):
@@ -70,14 +79,19 @@ class SnapshotStore:
             self._refuse_starting_weights(model_path)
             # Delete the state file first and write it last, so that a state always has its model.
             self._storage.delete(state_path)
+            if saved.temporary:
+                self._storage.publish(_flag_of(state_path), b"")
+            else:
+                self._storage.delete(_flag_of(state_path))
+            self._temporary.discard(mark)
             self._publish_model(saved, model_path)
             self._storage.publish(state_path, saved.state)
             self.newest = state_path
             if not saved.temporary:
                 self._tell("Saved the snapshot %s.", display(state_path))
-        if self._temporary and (self._temporary != mark or saved.state is None):
-            self._delete(self._temporary)
-        self._temporary = mark if saved.temporary else None
+        for old in self._temporary:
+            self._delete(old)
+        self._temporary = {mark} if saved.temporary else set()
         if outputs.keep and saved.state is not None and not saved.temporary:
             earlier = [each for each in self._marks() if each[0] <= saved.iteration]
             for old in earlier[outputs.keep :]:
@@ -105,17 +119,43 @@ class SnapshotStore:
 
     def _marks(self) -> Iterator[Mark]:
         """Of the snapshots that have a state, from the highest iteration down."""
-        matches = filter(None, map(self._own.fullmatch, self._storage.names(self._folder)))
+        return self._marks_among(self._storage.names(self._folder))
+
+    def _marks_among(self, names: Iterable[str]) -> Iterator[Mark]:
+        matches = filter(None, map(self._own.fullmatch, names))
         marks = [(int(each[1]), bool(each[3])) for each in matches if each[2] == "solverstate"]
         return iter(sorted(marks, reverse=True))
 
+    def _take_over(self, mark: Mark) -> None:
+        """Has the next snapshot replace a killed run's flagged one, unless it is still of use."""
+        if mark in self._temporary:
+            return
+        model_path, state_path = self._outputs.snapshot_paths(*mark)
+        if not (self._storage.exists(state_path) and self._storage.exists(model_path)):
+            self._temporary.add(mark)
+            return
+        state = self._storage.read(state_path)
+        model = self._storage.read(model_path)
+        try:
+            resume, _ = as_resume(state, model, state_path, model_path)
+        except SparkdlError:
+            self._temporary.add(mark)
+            return
+        if not _is_temporary(resume):
+            self._storage.delete(_flag_of(state_path))
+        elif resume.state.iteration <= self._resumed_at:
+            self._temporary.add(mark)
+
     def _delete(self, mark: Mark) -> None:
         model_path, state_path = self._outputs.snapshot_paths(*mark)
-        if self._is_starting_weights(model_path):
-            return
-        for path in (state_path, model_path, classes_beside(model_path)):
-            if path != self._outputs.model_path:
-                self._storage.delete(path)
+        flag = _flag_of(state_path)
+        if not self._is_starting_weights(model_path):
+            if not self._storage.exists(flag):
+                self._storage.publish(flag, b"")
+            for path in (state_path, model_path, classes_beside(model_path)):
+                if path != self._outputs.model_path:
+                    self._storage.delete(path)
+        self._storage.delete(flag)
 
     def _is_starting_weights(self, path: str) -> bool:
         return any(self._storage.contains(path, each) for each in self._outputs.starting_weights)
@@ -135,6 +175,19 @@ class SnapshotStore:
             self._storage.delete(classes_beside(path))
 
 
+def _flag_of(state_path: str) -> str:
+    return sibling(state_path, f".{base_name(state_path)}.temporary")
+
+
+def _flagged_name(name: str) -> str | None:
+    match = _TEMPORARY.fullmatch(name)
+    return match[1] if match else None
+
+
+def _is_temporary(resume: Resume) -> bool:
+    return bool(resume.state.resume and resume.state.resume.temporary)
+
+
 def _takes_snapshot(solver: pb.SolverParameter, iteration: int) -> bool:
     if iteration == solver.max_iter and solver.snapshot_after_train:
         return True
@@ -146,4 +199,15 @@ def as_resume(
     state: bytes, model: bytes, state_path: str, model_path: str
 ) -> tuple[Resume, Weights]:
     name = display(state_path)
-    return Resume(name, parse_state(state, name)), parse_model(model, display(model_path))
+    resume = Resume(name, parse_state(state, name))
+    check_model(resume, model, model_path)
+    return resume, parse_model(model, display(model_path))
+
+
+def check_model(resume: Resume, model: bytes, model_path: str) -> None:
+    if not resume.state.fits(model):
+        raise SparkdlError(
+            f"{display(model_path)} is damaged or has been replaced: it does not match the "
+            f"checksum in {resume.name}. Copy it again, or resume from an earlier .solverstate. "
+            "If you have changed it on purpose, give it as -weights without -snapshot."
+        )

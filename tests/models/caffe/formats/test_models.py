@@ -44,6 +44,29 @@ def test_saved_states_of_version_1_still_open(name):
     assert_is_the_state(parse_state((FIXTURES / name).read_bytes(), name))
 
 
+@pytest.mark.parametrize("suffix", ["", ".h5"])
+def test_saved_states_with_checksums_still_open_and_know_their_models(suffix):
+    state = parse_state((FIXTURES / f"version_1_checksums.solverstate{suffix}").read_bytes(), "s")
+    saved_model = (FIXTURES / f"version_1.caffemodel{suffix}").read_bytes()
+    assert state.fits(saved_model)
+    assert not state.fits(saved_model[:-1])
+    state.resume.ClearField("model_sha256")
+    assert_is_the_state(state)
+
+
+@in_each_format
+def test_no_damage_to_a_state_goes_unnoticed(as_hdf5):
+    data = serialize_state(STATE, as_hdf5, b"model")
+    for at in range(len(data)):
+        flipped = data[:at] + bytes([data[at] ^ (1 << at % 8)]) + data[at + 1 :]
+        refusal(parse_state, flipped, "s")
+    for at in range(0, len(data), 37 if as_hdf5 else 1):
+        refusal(parse_state, data[:at], "s")
+        zeroed = data[:at] + bytes(len(data[at : at + 512])) + data[at + 512 :]
+        if zeroed != data:
+            refusal(parse_state, zeroed, "s")
+
+
 @in_each_format
 def test_a_state_from_a_later_release_is_refused(as_hdf5):
     later = serialize_state(replace(STATE, resume=pb.ResumeState(version=2)), as_hdf5)
