@@ -20,6 +20,8 @@ _JAVA_FRAME = re.compile(r"\n\s+at [\w$./<>]+\(|\nJVM stacktrace:|\nDriver stack
 _OUR_ERROR = re.compile(r"^\s*sparkdl\.errors\.\w+: (.*)", re.MULTILINE | re.DOTALL)
 _MISSING_MODULE = re.compile(r"No module named '(\w+)")
 _PYTHON_TRACEBACK = "Traceback (most recent call last)"
+#: Spark wraps what another thread or a writing task has raised, in an error that says only that.
+_WRAPPER = re.compile(r"awaitResult|TASK_WRITE_FAILED")
 
 _LOST_CLASSES = {
     "java.io.EOFException",
@@ -100,8 +102,7 @@ def _java_causes(error: BaseException) -> list[Any]:
 
 def _text_of(error: BaseException) -> str:
     java = getattr(error, "java_exception", None)
-    # Spark wraps what another of its threads has raised, in an exception that says only that.
-    while java is not None and "awaitResult" in str(java.getMessage()) and java.getCause():
+    while java is not None and _WRAPPER.search(str(java.getMessage())) and java.getCause():
         java = java.getCause()
     text = str(error if java is None else java.toString())
     return _JAVA_FRAME.split(text)[0].strip()
