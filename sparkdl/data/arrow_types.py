@@ -17,8 +17,30 @@ class RowRestorer:
 
     def __call__(self, batch: pa.RecordBatch) -> pa.RecordBatch:
         pairs = zip(batch.columns, self.schema, strict=True)
-        columns = [column.cast(field.type) for column, field in pairs]
+        columns = [with_whole_offsets(column).cast(field.type) for column, field in pairs]
         return pa.RecordBatch.from_arrays(columns, schema=self.schema)
+
+
+def with_whole_offsets(array: pa.Array) -> pa.Array:
+    """The same values, with an offsets buffer in every nested array that has no elements.
+
+    Older versions of Spark send such a buffer empty. pyarrow reads its first offset all the same,
+    as in `nbytes`, which can crash the process.
+    """
+    kind = array.type
+    if not len(array):
+        return pa.array([], kind)
+    if pa.types.is_struct(kind) and kind.num_fields:
+        fields = [with_whole_offsets(array.field(place)) for place in range(kind.num_fields)]
+        mask = array.is_null() if array.null_count else None
+        return pa.StructArray.from_arrays(fields, fields=list(kind), mask=mask)
+    if pa.types.is_list(kind) or pa.types.is_map(kind):
+        own_buffers = array.buffers()[: kind.num_buffers]
+        elements = with_whole_offsets(array.values)
+        return pa.Array.from_buffers(
+            kind, len(array), own_buffers, offset=array.offset, children=[elements]
+        )
+    return array
 
 
 def is_vector(kind: pa.DataType) -> bool:
