@@ -5,11 +5,13 @@ from pyspark.sql import types as T
 
 from sparkdl.errors import SparkdlError
 from sparkdl.logs import log
+from sparkdl.spark.compat import refuse_old_connect
 from sparkdl.spark.fields import require_column
 from sparkdl.spark.session import context_of
 
 
 def require_frame(frame: object, verb: str) -> None:
+    refuse_old_connect(frame)
     if not isinstance(frame, DataFrame):
         raise SparkdlError(f"{verb} takes a Spark DataFrame, not a {type(frame)}.")
 

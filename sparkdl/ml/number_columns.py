@@ -17,6 +17,7 @@ from sparkdl.models.modules.columns import (
     list_depth,
     usual_shape,
 )
+from sparkdl.spark.compat import to_arrow
 from sparkdl.spark.evaluated import EvaluatedFrame
 from sparkdl.spark.failures import explained
 from sparkdl.spark.fields import require_column
@@ -71,7 +72,7 @@ def _shape(rows: EvaluatedFrame, sample: pa.RecordBatch, name: str) -> Shape:
         frame = rows.frame
         has_values = F.exists(_as_flat_array(rows, frame, name), lambda each: each.isNotNull())
         with explained("read the DataFrame"):
-            found = frame.where(has_values).select(find_column(frame, name)).limit(1).toArrow()
+            found = to_arrow(frame.where(has_values).select(find_column(frame, name)).limit(1))
         shape = usual_shape(found.column(0))
     if shape is None:
         raise SparkdlError(f'the column "{name}" has no values.')
@@ -84,7 +85,7 @@ def _with_large_numbers(rows: EvaluatedFrame) -> set[str]:
     def is_rounded(number: Column) -> Column:
         # Spark's optimizer drops a cast of a long to float and on to double. So this goes by the
         # bits: float32 holds a number whose odd factor is small enough.
-        whole = number.try_cast("long")
+        whole = F.when(number.between(-(2**63), 2**63 - 1), number.cast("long"))
         lowest_bit = whole.bitwiseAND(F.try_subtract(F.lit(0), whole))
         is_beyond_int64 = whole.isNull() & number.isNotNull()
         return is_beyond_int64 | (F.abs(F.try_divide(whole, lowest_bit)) > LAST_EXACT)

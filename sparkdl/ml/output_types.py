@@ -12,6 +12,7 @@ from sparkdl.engine.bundle import TaskBundle
 from sparkdl.engine.output_columns import describe_type, is_complete
 from sparkdl.engine.prediction import SampledTypes, copied_predictor
 from sparkdl.errors import SettingError, SparkdlError
+from sparkdl.spark.compat import to_arrow, to_nullable
 from sparkdl.spark.failures import explained
 from sparkdl.spark.selection import Selection
 
@@ -33,7 +34,7 @@ def learn_output_types(
     predictor = copied_predictor(bundle)
     for count in SAMPLE_SIZES:
         with explained("read the DataFrame"):
-            table = frame.select(*selection.expressions).limit(count).toArrow()
+            table = to_arrow(frame.select(*selection.expressions).limit(count))
         if not len(table):
             raise _unknown_types("the DataFrame has no rows to learn them from.")
         rows = selection.restore(table.combine_chunks().to_batches()[0])
@@ -67,7 +68,7 @@ def arrow_output_types(outputs: T.StructType) -> pa.Schema:
     if not outputs.names or len(set(outputs.names)) < len(outputs):
         raise SettingError(f"outputSchema must name each output once, as in {_EXAMPLE}.")
     fields = []
-    for output in outputs.toNullable():
+    for output in to_nullable(outputs):
         try:
             (field,) = to_arrow_schema(T.StructType([output]))
         except PySparkTypeError:

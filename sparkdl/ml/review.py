@@ -13,6 +13,7 @@ from sparkdl.engine.task import Task
 from sparkdl.ml.params import Stage
 from sparkdl.ml.udf import apply_task
 from sparkdl.report.run_report import MOST_MISTAKES, Mistake, Review
+from sparkdl.spark.compat import to_arrow
 from sparkdl.spark.failures import explained
 
 #: What `targets.objective.guesses` gives.
@@ -53,7 +54,7 @@ def review_classifier(
         with explained("review the validation rows"):
             counts = guesses.groupBy("actual", "guess").count().collect()
             wrong = guesses.where(F.col("actual") != F.col("guess"))
-            worst = wrong.orderBy(F.desc("confidence"), "caption").limit(MOST_MISTAKES).toArrow()
+            worst = to_arrow(wrong.orderBy(F.desc("confidence"), "caption").limit(MOST_MISTAKES))
     finally:
         guesses.unpersist()
     confusion = Counter({(actual, guess): count for actual, guess, count in counts})

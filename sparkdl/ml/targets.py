@@ -27,6 +27,7 @@ from sparkdl.models.targets.labels import (
 )
 from sparkdl.models.targets.metrics import ACCURACY, MetricChoices, known_names, metric_choices
 from sparkdl.models.targets.objective import Objective
+from sparkdl.spark.compat import array_position
 from sparkdl.spark.evaluated import EvaluatedFrame
 from sparkdl.spark.fields import require_column
 from sparkdl.spark.selection import find_column
@@ -66,7 +67,7 @@ class PredictsTargets(Predicts):
         names = F.from_json(F.lit(json.dumps(targets.names)), "array<string>")
         if targets.kind == CLASSIFICATION:
             probabilities = _softmax(scores)
-            best = (F.array_position(scores, F.array_max(scores)) - 1).cast("int")
+            best = (array_position(scores, F.array_max(scores)) - 1).cast("int")
             prediction = best.cast("double")
             predicted_names = F.get(names, best)
         else:

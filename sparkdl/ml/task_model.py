@@ -21,6 +21,7 @@ from sparkdl.ml.output_types import SAMPLE_SIZES, complete_types
 from sparkdl.ml.params import Stage, param
 from sparkdl.ml.persistence import Persistent
 from sparkdl.ml.udf import apply_task
+from sparkdl.spark.compat import parse_type
 from sparkdl.storage.stages import WEIGHTS, SavedStage
 
 if TYPE_CHECKING:
@@ -79,7 +80,7 @@ class HasTask(Applies, Persistent):
             return schema
         expected = 'outputSchema must give names and types, as in "score float"'
         try:
-            parsed = StructType.fromDDL(schema)
+            parsed = parse_type(schema)
         except PySparkException as error:
             raise SettingError(f"{expected}: {first_line(error)}") from None
         if not isinstance(parsed, StructType):

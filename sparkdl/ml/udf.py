@@ -20,6 +20,7 @@ from sparkdl.ml.output_types import arrow_output_types, learn_output_types
 from sparkdl.ml.params import Stage
 from sparkdl.spark.arrow_udfs import with_batch_function
 from sparkdl.spark.broadcasts import broadcast_bytes
+from sparkdl.spark.compat import to_nullable
 from sparkdl.spark.connect import send_artifact
 from sparkdl.spark.executors import unseen_files
 from sparkdl.spark.python_workers import task_threads
@@ -128,7 +129,7 @@ def apply_task(
 
 def _result_type(outputs: T.StructType) -> T.StructType:
     result = T.StructType()
-    for place, output in enumerate(outputs.toNullable()):
+    for place, output in enumerate(to_nullable(outputs)):
         result.add(output_field(place), output.dataType)
     return result.add(ERROR_FIELD, T.StringType())
 

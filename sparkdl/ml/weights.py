@@ -15,6 +15,7 @@ from sparkdl.data.labels import class_key, format_label
 from sparkdl.errors import SettingError, SparkdlError, suggest_or_list
 from sparkdl.ml.label_columns import lists_classes
 from sparkdl.models.targets.labels import CLASSIFICATION, LABEL, WEIGHT, Targets
+from sparkdl.spark.compat import to_arrow
 from sparkdl.spark.failures import explained
 
 BALANCED = "balanced"
@@ -96,7 +97,7 @@ def _class_totals(rows: DataFrame, targets: Targets) -> Array:
     # A blank label is a missing one.
     has_class = F.col(LABEL).cast("string").rlike(r"(?U)\S")
     with explained("read the labels"):
-        sums = classes.where(has_class).groupBy(LABEL).agg(F.sum(weight).alias(WEIGHT)).toArrow()
+        sums = to_arrow(classes.where(has_class).groupBy(LABEL).agg(F.sum(weight).alias(WEIGHT)))
     labels: pa.Array = sums.column(LABEL).combine_chunks()
     return np.bincount(
         targets.class_numbers(labels), sums.column(WEIGHT).fill_null(0).to_numpy(), targets.count

@@ -1,6 +1,6 @@
 """A function over Arrow batches as a column, with every value unchanged on its way.
 
-From Spark 4.1 this is `arrow_udf`. Spark 4.0 has only `pandas_udf`, and pandas rounds whole
+From Spark 4.1 this is `arrow_udf`. Before that there is only `pandas_udf`, and pandas rounds whole
 numbers beside a null through floats, and takes NaN for null. So there, values travel in one of two
 forms. In the plain form, whole numbers and timestamps are text. In the exact form floats are too,
 which is slow, so it is used only where there is a NaN, or a null in an array of floats.
@@ -20,6 +20,8 @@ from pyspark.sql import functions as F
 from pyspark.sql import types as T
 from pyspark.sql.pandas.functions import pandas_udf
 from pyspark.sql.pandas.types import to_arrow_type
+
+from sparkdl.spark.arrow_batches import limit_session_batches
 
 #: It gives one row for each that it takes, in their order, but may cut them otherwise.
 BatchFunction = Callable[[Iterator[pa.RecordBatch]], Iterator[pa.RecordBatch]]
@@ -41,7 +43,9 @@ def with_batch_function(
     if hasattr(F, "arrow_udf"):
         udf = _arrow_udf(function, result)
         return frame.withColumn(name, _marked(udf, is_deterministic)(row))
-    row_type = frame.select(*inputs).schema
+    sent = frame.select(*inputs)
+    limit_session_batches(sent)
+    row_type = sent.schema
     plain = _encoded(row, row_type, exact=False)
     exact = F.when(_row_needs_exact(row, row_type), _encoded(row, row_type, exact=True))
     # A struct that is not an argument itself reaches pandas as dicts, and keeps its nulls.

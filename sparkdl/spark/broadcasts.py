@@ -49,7 +49,7 @@ class _BroadcastFile:
         if self.in_python() is not None:
             return True
         try:
-            return not self.in_jvm.refersTo(None)
+            return self.in_jvm.get() is not None
         except (Py4JError, OSError):
             # The JVM has gone.
             return False

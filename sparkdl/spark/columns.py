@@ -188,14 +188,14 @@ class _Selector:
             return _image_struct(data, sizes, encoded=F.lit(is_encoded))
         for name in sizes:
             if found := self.find(name):
-                sizes[name] = F.coalesce(found.values.try_cast("int"), sizes[name])
+                sizes[name] = F.coalesce(found.try_cast("int"), sizes[name])
         # Unless something says otherwise, bytes are a file if they cannot be raw pixels.
         encoded = F.lit(self.names.encoded)
         if not (self.names.encoded or is_array):
             count = sizes["channels"].cast("double") * sizes["height"] * sizes["width"]
             encoded = (F.length(data) != count) | _begins_as_image_file(data)
         if found := self.find("encoded"):
-            encoded = F.coalesce(found.values.try_cast("boolean"), encoded)
+            encoded = F.coalesce(found.try_cast("boolean"), encoded)
         return _image_struct(data, sizes, encoded)
 
     def _image_data(self, source: Field) -> tuple[Column, bool]:

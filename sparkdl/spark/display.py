@@ -8,6 +8,7 @@ from pyspark.sql import DataFrame, Row
 from sparkdl.errors import SparkdlError, format_count
 from sparkdl.report.pages import Markup, Picture, escape, shortened, table
 from sparkdl.report.thumbnails import thumbnail
+from sparkdl.spark.compat import refuse_old_connect
 
 _MAX_CHARACTERS = 120
 _MAX_VALUES = 4
@@ -15,6 +16,7 @@ _MAX_VALUES = 4
 
 def show_df(df: DataFrame, nrows: int = 10) -> Picture:
     """Shows the first rows, with thumbnails in the place of images."""
+    refuse_old_connect(df)
     if not isinstance(df, DataFrame):
         raise SparkdlError(f"show_df takes a Spark DataFrame, not a {type(df)}.")
     if df.isStreaming:

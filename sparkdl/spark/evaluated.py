@@ -14,6 +14,7 @@ from sparkdl.data.arrow_types import RowRestorer
 from sparkdl.data.shards import Shard
 from sparkdl.data.tables import check_split
 from sparkdl.errors import SparkdlError
+from sparkdl.spark.compat import to_arrow
 from sparkdl.spark.failures import explained
 from sparkdl.spark.fields import require_column
 from sparkdl.spark.hash_order import HashOrder, hash_orders, with_hash
@@ -88,7 +89,7 @@ class EvaluatedFrame:
         """The first training rows in the fit's order, as a collate sees them."""
         first = self._orders[TRAIN].first(_side(self._rows(), TRAIN), count)
         with explained("read the DataFrame"):
-            table = first.select(*self._columns).toArrow()
+            table = to_arrow(first.select(*self._columns))
         rows = Shard(self.schema, map(self._restore, table.to_batches()))
         return rows.take(np.arange(len(rows)))
 

@@ -12,7 +12,11 @@ from sparkdl.errors import SparkdlError, suggest_or_list
 
 def column(name: str) -> Column:
     """Returns the column of exactly this name. A dot in it does not select a field."""
-    return F.col("`" + name.replace("`", "``") + "`")
+    return F.col(_quoted(name))
+
+
+def _quoted(name: str) -> str:
+    return "`" + name.replace("`", "``") + "`"
 
 
 @dataclass(frozen=True)
@@ -33,6 +37,10 @@ class Field:
         for name in self.path[1:]:
             values = values[name]
         return values
+
+    def try_cast(self, kind: str) -> Column:
+        """Null where a value does not fit. Spark 3.5 has this only in SQL."""
+        return F.expr(f"try_cast({'.'.join(map(_quoted, self.path))} AS {kind})")
 
 
 def look_up(schema: T.StructType, name: str) -> Field | None:

@@ -13,6 +13,7 @@ from pyspark.sql.types import StructType
 from sparkdl.arrays import Array
 from sparkdl.data.records import Dataset, Records
 from sparkdl.data.sources.columns import dataset_of
+from sparkdl.spark.arrow_batches import limit_session_batches
 from sparkdl.spark.frames import store_of
 from sparkdl.spark.session import prepare_workers
 
@@ -56,6 +57,7 @@ def scan(
     """
     prepare_workers(session.sparkContext)
     if isinstance(source, DataFrame):
+        limit_session_batches(source)
         return source.mapInArrow(partial(_over_rows, work, multiple), schema)
     task_numbers = session.range(len(source), numPartitions=len(source))
     return task_numbers.mapInArrow(partial(_over_ranges, work, source), schema)

@@ -15,6 +15,7 @@ from pyspark.sql import functions as F
 
 from sparkdl.data.shards import shard_path, write_batches
 from sparkdl.errors import SparkdlError
+from sparkdl.spark.arrow_batches import in_small_batches
 
 #: The `set` of the row that opens each partition, and that says which files its task writes.
 _HEADER = -1
@@ -75,7 +76,8 @@ def distribute(sets: Sequence[ShardSet], tasks: int, devices: int) -> DataFrame:
         for index, each in enumerate(sets)
     ]
     rows = reduce(lambda a, b: a.unionByName(b, allowMissingColumns=True), parts, headers)
-    return in_partitions(rows, tasks, F.col("task")).sortWithinPartitions("set", "shard", "key")
+    placed = in_partitions(rows, tasks, F.col("task")).sortWithinPartitions("set", "shard", "key")
+    return in_small_batches(placed, parts)
 
 
 def in_partitions(frame: DataFrame, count: int, partition: Column) -> DataFrame:

@@ -6,6 +6,8 @@ from typing import Any
 import pyarrow as pa
 from pyspark.sql import DataFrame, SparkSession
 
+from sparkdl.spark.compat import from_arrow
+
 _ARROW_TYPES = {bool: pa.bool_(), int: pa.int64(), float: pa.float64()}
 
 
@@ -17,7 +19,7 @@ def table_frame(
     columns = [_arrow_column([row[index] for row in rows]) for index in indices]
     # The header may have dots and repeats, so it is put on after the conversion from Arrow.
     table = pa.table(columns, [f"c{index}" for index in indices])
-    return session.createDataFrame(table).toDF(*header)
+    return from_arrow(session, table).toDF(*header)
 
 
 def _arrow_column(values: Sequence[Any]) -> Any:

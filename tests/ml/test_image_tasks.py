@@ -13,6 +13,7 @@ from pyspark.sql import functions as F
 from torch import nn
 
 from sparkdl.ml import ImageClassifier, ImageClassifierModel, ImageFeaturizer
+from sparkdl.spark.compat import array_position
 from tests.models.vision.hubs import (
     library_scores,
     transformers_pixels,
@@ -95,7 +96,7 @@ def test_a_pair_of_transforms_trains_validates_and_is_saved(rows):
 def test_a_regression_follows_its_weights_and_its_loss(rows):
     # Every other row has a label that is far off, and no weight.
     is_noise = F.col("id") % 2 == 1
-    amount = F.array_position(F.lit(NAMES), F.col("label"))
+    amount = array_position(F.lit(NAMES), F.col("label"))
     frame = rows.withColumns(
         {"amount": F.when(is_noise, 50).otherwise(amount), "weight": (~is_noise).cast("int")}
     )

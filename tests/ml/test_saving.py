@@ -89,7 +89,7 @@ def test_a_model_is_saved_under_public_names_with_its_history(spark):
 
 
 def test_an_untrained_model_loads_inside_a_validators_model(name):
-    schema = StructType.fromDDL("y float")
+    schema = StructType().add("y", "float")
     model = TaskModel(task=Linear(), inputCols=["x"], seed=5, outputSchema=schema)
     validated = CrossValidatorModel(PipelineModel([model]))
     stage = estimator().setCallbacks([lambda row: row["loss"] < 1])

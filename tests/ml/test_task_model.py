@@ -55,7 +55,7 @@ print(json.dumps([[row.y for row in found], untrained.count()]))
 
 @pytest.fixture(params=["arrow_udf", "pandas_udf"])
 def either_udf(request, monkeypatch):
-    """Spark 4.0 has only pandas_udf."""
+    """Spark 3.5 and 4.0 have only pandas_udf."""
     if request.param == "pandas_udf":
         monkeypatch.delattr(F, "arrow_udf", raising=False)
     elif not hasattr(F, "arrow_udf"):

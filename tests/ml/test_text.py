@@ -20,6 +20,7 @@ from sparkdl.ml import (
     TextGenerator,
     TextGeneratorModel,
 )
+from sparkdl.spark.compat import array_position
 from tests.models.text.test_generation import PROMPTS, by_transformers
 from tests.models.text.tiny import CHAT_TEMPLATE, GOOD, reviews, write_bert, write_gpt
 from tests.support import FIXTURES, refusal
@@ -123,7 +124,7 @@ def test_several_labels_and_a_regression_over_pairs(spark):
     assert model.labels == ["bad", "film", "good"]
     scored = model.transform(frame)
     assert scored.where(F.array_sort("tags") == F.col("predictedLabel")).count() > 270
-    numbers = F.transform("tags", lambda tag: F.array_position(F.lit(model.labels), tag) - 1.0)
+    numbers = F.transform("tags", lambda tag: array_position(F.lit(model.labels), tag) - 1.0)
     evaluator = MultilabelClassificationEvaluator(metricName="microF1Measure")
     assert evaluator.evaluate(scored.withColumn("label", numbers)) > 0.9
     strict = model.transform(frame, {model.threshold: 1 - 1e-9})

@@ -9,6 +9,7 @@ from torch import nn
 
 from sparkdl import CaffeOnSpark, Config, DataSource, show_df
 from sparkdl.ml import ImageClassifier, ImageFeaturizer
+from sparkdl.spark.compat import to_arrow
 from tests.models.caffe.inputs.test_sources import IMAGES, LABELS
 from tests.support import make_solver, memory_layer, png, refusal, write_project
 
@@ -80,7 +81,7 @@ def test_a_job_reads_such_parquet_with_a_label_column(spark, frame, capsys):
 def test_files_for_training_and_for_testing_in_one_folder_are_announced(spark, frame, capsys):
     Path("rows").mkdir()
     for part in ("train", "test"):
-        pq.write_table(frame.toArrow(), f"rows/{part}-00000-of-00001.parquet")
+        pq.write_table(to_arrow(frame), f"rows/{part}-00000-of-00001.parquet")
     write_project(memory_layer("rows", reader="com.yahoo.ml.caffe.ImageDataFrame"))
     DataSource(spark).getSource(Config(spark, protoFile="solver.prototxt"), True)
     assert "rows has both train and test" in capsys.readouterr().err

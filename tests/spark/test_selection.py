@@ -7,13 +7,14 @@ from pyspark.sql import Row
 from pyspark.sql import functions as F
 
 from sparkdl.data.collate import default_collate
+from sparkdl.spark.compat import IS_SPARK_3, to_arrow
 from sparkdl.spark.selection import select_columns
 from tests.support import refusal
 
 
 def selected(frame, columns):
     selection = select_columns(frame, columns)
-    (batch,) = frame.select(*selection.expressions).toArrow().combine_chunks().to_batches()
+    (batch,) = to_arrow(frame.select(*selection.expressions)).combine_chunks().to_batches()
     return pickle.loads(pickle.dumps(selection.restore))(batch)
 
 
@@ -72,7 +73,11 @@ def test_types_survive(spark):
         ("select 1 y", 'no column "x"'),
         ("select 1 x, 2 x", 'several columns called "x"'),
         ("select named_struct('a', 1, 'a', 2) x", 'several fields called "a"'),
-        ("select array(parse_json('1')) x", '"x" has the type variant'),
+        pytest.param(
+            "select array(parse_json('1')) x",
+            '"x" has the type variant',
+            marks=pytest.mark.skipif(IS_SPARK_3, reason="variants came with Spark 4.0"),
+        ),
         ("select interval 1 year x", '"x" has the type interval year'),
     ],
 )
