@@ -18,14 +18,14 @@ as_root() {
   fi
 }
 
-# use_java: exports JAVA_HOME if it finds Java 17 or newer.
+# use_java [NEWEST]: exports JAVA_HOME if it finds Java 17 or newer, up to NEWEST.
 use_java() {
   local java settings major
   for java in "${JAVA_HOME:-/none}/bin/java" java /usr/lib/jvm/*/bin/java \
     {/opt/homebrew,/usr/local}/opt/openjdk{@17,@21,}/bin/java; do
     settings=$("$java" -XshowSettings:properties -version 2>&1) || continue
     major=$(sed -n 's/^ *java.specification.version = \([0-9]*\).*/\1/p' <<<"$settings")
-    if [ "${major:-0}" -ge 17 ]; then
+    if [ "${major:-0}" -ge 17 ] && [ "$major" -le "${1:-$major}" ]; then
       JAVA_HOME=$(sed -n 's/^ *java.home = //p' <<<"$settings")
       export JAVA_HOME
       return

@@ -2,9 +2,6 @@
 
 import logging
 import os
-import re
-import shutil
-import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -16,12 +13,9 @@ from pyspark import SparkConf, SparkContext
 from pyspark.sql import SparkSession
 
 from sparkdl.errors import SparkdlError
+from sparkdl.spark.compat import SPARK_VERSION
 from sparkdl.spark.failures import explain
-
-_INSTALL_JAVA = (
-    "Install it with `sudo apt-get install default-jre-headless`, `brew install openjdk@17` or "
-    "`conda install -c conda-forge openjdk`, and set JAVA_HOME if it is not on the PATH."
-)
+from sparkdl.spark.java import require_java
 
 
 def under_spark_submit() -> bool:
@@ -34,7 +28,7 @@ def command_session(master: str | None, slots: int, verbose: bool) -> Iterator[S
     if under_spark_submit() and master:
         raise SparkdlError("under spark-submit, give --master before the script, not after it.")
     if not under_spark_submit():
-        _require_java()
+        require_java(SPARK_VERSION)
     with _java_output_hidden(hide=not verbose and not under_spark_submit()):
         SparkContext._ensure_initialized()
         conf = SparkConf().setIfMissing("spark.ui.showConsoleProgress", "false")
@@ -62,19 +56,6 @@ def _silence_start(jvm: Any) -> None:
         # Spark sets up its logging on first use, which would undo an earlier setLogLevel.
         utils.initializeLogIfNecessary(False, True)
         utils.setLogLevel(jvm.org.apache.logging.log4j.Level.OFF)
-
-
-def _require_java() -> None:
-    home = os.environ.get("JAVA_HOME")
-    java = shutil.which(os.path.join(home, "bin", "java") if home else "java")
-    if java is None:
-        where = f"in JAVA_HOME ({home})" if home else "on the PATH"
-        raise SparkdlError(
-            f"Spark needs Java 17 or newer, and there is none {where}. {_INSTALL_JAVA}"
-        )
-    banner = subprocess.run([java, "-version"], capture_output=True, text=True, check=False).stderr
-    if (version := re.search(r'version "((\d+)[^"]*)"', banner)) and int(version[2]) < 17:
-        raise SparkdlError(f"Spark needs Java 17 or newer, not {version[1]}. {_INSTALL_JAVA}")
 
 
 @contextmanager
