@@ -185,6 +185,14 @@ def refusal(action, *args, **options):
     return str(caught.value)
 
 
+def python_path_without_checkout(*first):
+    """For a process that must not import sparkdl from here, but must get the same pyspark."""
+    checkout = Path(__file__).resolve().parents[1]
+    entries = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
+    kept = [each for each in entries if Path(each).resolve() != checkout]
+    return os.pathsep.join([*map(str, first), *kept])
+
+
 def running(program, processes):
     """Those of the processes that are alive and run that module or class, with their words."""
     for process in processes:

@@ -11,7 +11,7 @@ from shutil import copy, copytree, ignore_patterns
 import pyarrow.parquet as pq
 import pytest
 
-from tests.support import write_project
+from tests.support import python_path_without_checkout, write_project
 
 pytestmark = pytest.mark.spark
 ROOT = Path(__file__).parents[2]
@@ -33,7 +33,7 @@ def test_the_demo_runs_from_a_wheel_and_its_last_line_repeats_it():
     built = run([sys.executable, "-m", "build", "--wheel", "--no-isolation", "source"])
     assert built.returncode == 0, built.stderr
     zipfile.ZipFile(next(Path("source/dist").iterdir())).extractall("site")
-    site = str(Path("site").resolve())
+    site = python_path_without_checkout(Path("site").resolve())
 
     demo = run([sys.executable, "-m", "sparkdl", "demo", "-output", "my demo"], PYTHONPATH=site)
     assert demo.returncode == 0, demo.stderr
@@ -66,4 +66,4 @@ def test_missing_java_is_explained():
         [sys.executable, "-m", "sparkdl", "-conf", "hdfs:///s", "-train"], JAVA_HOME="/nowhere"
     )
     assert failed.returncode == 1
-    assert "Spark needs Java 17 or newer" in failed.stderr
+    assert re.search(r"needs Java .*17.*, and there is none in JAVA_HOME", failed.stderr)

@@ -14,7 +14,7 @@ import psutil
 import pytest
 
 from tests.cluster import driver
-from tests.support import running
+from tests.support import python_path_without_checkout, running
 
 ROOT = Path(__file__).parents[2]
 EXECUTOR = "org.apache.spark.executor.CoarseGrainedExecutorBackend"
@@ -51,9 +51,8 @@ class Cluster:
 
     def _start(self, *words):
         (own := self.folder / f"node{len(list(self.folder.iterdir()))}").mkdir()
-        environment = {
-            name: value for name, value in os.environ.items() if name != "PYTHONPATH"
-        } | {
+        environment = os.environ | {
+            "PYTHONPATH": python_path_without_checkout(),
             "PATH": os.pathsep.join(
                 [str(self.folder), str(Path(sys.executable).parent), os.environ["PATH"]]
             ),
