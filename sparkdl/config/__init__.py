@@ -75,8 +75,9 @@ def _executor_instances(conf: "Config") -> int:
     spark = spark_of(conf)
     if spark is None:
         return 1
-    context = getattr(spark, "sparkContext", spark)
-    return max(1, int(context.getConf().get("spark.executor.instances", "1")))
+    # A session, whether classic or Connect, has `conf`. A SparkContext has `getConf`.
+    settings = spark.conf if hasattr(spark, "conf") else spark.getConf()
+    return max(1, int(settings.get("spark.executor.instances", "1")))
 
 
 class Config:

@@ -5,11 +5,11 @@ from sparkdl.storage.files import Storage
 
 
 def storage_of_config(conf: Config) -> Storage:
-    """Returns Hadoop's file systems if the Config was given Spark, and else the local disk."""
+    """Returns Spark's file systems if the Config was given Spark, and else the local disk."""
     spark = spark_of(conf)
     if spark is None:
         return Storage()
     # This imports pyspark, which a Config without Spark must not need.
-    from sparkdl.spark.storage import HadoopStorage
+    from sparkdl.spark.connect import storage_of
 
-    return HadoopStorage(spark)
+    return storage_of(spark)

@@ -9,9 +9,11 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from multiprocessing import AuthenticationError
 from multiprocessing.connection import Connection, answer_challenge, deliver_challenge
+from typing import Protocol
 
 from sparkdl.errors import SparkdlError
 from sparkdl.launch.addresses import Network
+from sparkdl.logs import warn_once
 
 _HANDSHAKE_TIMEOUT_S = 5
 
@@ -42,15 +44,37 @@ class Invitation:
         return connection, address
 
 
+class SlotListener(Protocol):
+    """Where the slots of one attempt arrive."""
+
+    @property
+    def invitation(self) -> Invitation: ...
+
+    def fileno(self) -> int:
+        """It is readable while a peer is waiting."""
+
+    def accept(self) -> Connection | None:
+        """The peer that is waiting, or None if it does not hold the secret."""
+
+    def stop_listening(self) -> None:
+        """Turns away the peers that are waiting, and all later ones."""
+
+    def close(self) -> None: ...
+
+
 class Listener:
+    """A SlotListener on a port of this host."""
+
     def __init__(self, bind_address: str, host: str, network: Network) -> None:
         self.socket = network.listen(bind_address)
         self.invitation = Invitation(
             host, self.socket.getsockname()[1], network.timeout_s, secrets.token_bytes(32)
         )
 
+    def fileno(self) -> int:
+        return self.socket.fileno()
+
     def accept(self) -> Connection | None:
-        """The peer that is waiting, or None if it does not hold the secret."""
         with (
             suppress(AuthenticationError, AssertionError, EOFError, OSError),
             self.socket.accept()[0] as stream,
@@ -61,8 +85,21 @@ class Listener:
             return _as_connection(stream, self.invitation.timeout_s)
         return None
 
+    def stop_listening(self) -> None:
+        self.socket.close()
+
     def close(self) -> None:
         self.socket.close()
+
+
+def listen_for_slots(network: Network, bind_address: str, host: str) -> Listener:
+    """Listens on the chosen interface. With none, it binds one address and gives out `host`."""
+    try:
+        if chosen := network.chosen_address():
+            return Listener(chosen, chosen, network)
+    except SparkdlError as error:
+        warn_once(f"{error} The driver is reached at {host} instead.")
+    return Listener(bind_address, host, network)
 
 
 def hang_up(connection: Connection) -> None:

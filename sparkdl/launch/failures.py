@@ -22,6 +22,18 @@ class NoSlots(RetryableError):
     """The cluster seemed to have the slots, but did not start them all."""
 
 
+class PartialGang(NoSlots):
+    """Some slots have started, and are held while the others do not come."""
+
+    def __init__(self, message: str, started: int = 0) -> None:
+        super().__init__(message)
+        self.started = started
+
+
+class StartPostponed(Exception):
+    """An attempt has given its slots back before any trainer ran. That costs no restart."""
+
+
 #: The types that reach the driver as they were raised. A subclass comes before its base.
 _KINDS: dict[str, type[SparkdlError]] = {
     kind.__name__: kind

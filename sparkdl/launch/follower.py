@@ -7,7 +7,7 @@ from multiprocessing.connection import Connection, wait
 from typing import TYPE_CHECKING, Any
 
 from sparkdl.errors import SparkdlError
-from sparkdl.launch.channel import Listener, hang_up
+from sparkdl.launch.channel import SlotListener, hang_up
 from sparkdl.launch.failures import PeerError, RetryableError, as_error
 from sparkdl.launch.protocol import (
     Answer,
@@ -16,6 +16,7 @@ from sparkdl.launch.protocol import (
     Done,
     Event,
     Failed,
+    Gathered,
     Heartbeat,
     Joined,
     Message,
@@ -34,14 +35,14 @@ if TYPE_CHECKING:
 #: How long a failure that only reports a loss waits for word of the real cause.
 CAUSE_WAIT_S = 5
 _POLL_S = 0.25
-#: While the driver deals with one message for longer than this, the others have to wait.
+#: While the driver deals with messages for longer than this, the trainers are not to blame.
 _BUSY_S = 1
 
 
 class Follower:
     def __init__(
         self,
-        listener: Listener,
+        listener: SlotListener,
         started: "StartedSlots",
         layout: "Layout",
         client: "Client",
@@ -55,26 +56,37 @@ class Follower:
         self._watchdog = Watchdog(layout.network.timeout_s, clock)
         #: The ranks of each slot that is connected.
         self._slots: dict[Connection, list[int]] = {}
-        self._admitted = 0
+        #: Connections that have yet to name their ranks, and second copies of slots.
+        self._newcomers: list[Connection] = []
+        self._copies: list[Connection] = []
+        #: The address of each slot that has joined, by its first rank.
+        self._addresses: dict[int, str] = {}
         #: The facts of the ranks that wait at the current meeting.
         self._arrived: dict[int, dict[str, Any]] = {}
         self._has_met = False
         #: What the program has returned on each rank.
         self._results: dict[int, bool] = {}
         self._stop_sent = False
+        #: Why the program has been stopped, if it is to go on elsewhere.
+        self._reason_to_move: str | None = None
         #: The iterations of the checkpoints that rank 0 has begun, and that have not yet arrived.
         self._saving: set[int] = set()
         #: A failure that is raised at the deadline, unless its cause is reported first.
         self._symptom: RetryableError | None = None
         self._symptom_deadline = 0.0
 
-    def follow(self) -> bool:
-        """Returns True when every rank has finished, and False if the program was stopped."""
+    def follow(self, may_restart: bool) -> bool:
+        """Returns True when every rank has finished, and False if the program was stopped.
+
+        With `may_restart`, it stops a program whose machine is about to go, and raises.
+        """
         while True:
             self._poll()
             if self._is_over():
-                return all(self._results.values())
-            if not self._stop_sent and self._client.wants_to_stop():
+                return self._outcome()
+            if may_restart and self._has_met and not self._stop_sent:
+                self._reason_to_move = self._started.reason_to_move()
+            if not self._stop_sent and (self._client.wants_to_stop() or self._reason_to_move):
                 if not self._has_met:
                     return False
                 self._stop_sent = True
@@ -83,10 +95,20 @@ class Follower:
 
     def close(self) -> None:
         """Hangs up, which is what ends the slots."""
-        self._listener.close()
-        for slot in self._slots:
+        self._listener.stop_listening()
+        for slot in (*self._slots, *self._newcomers, *self._copies):
             hang_up(slot)
             slot.close()
+
+    @property
+    def _is_gathered(self) -> bool:
+        return len(self._addresses) == self._layout.tasks
+
+    def _outcome(self) -> bool:
+        finished = all(self._results.values())
+        if self._reason_to_move and not (finished or self._client.wants_to_stop()):
+            raise RetryableError(self._reason_to_move)
+        return finished
 
     def _is_over(self) -> bool:
         if len(self._results) == self._layout.trainers or self._results.get(0) is False:
@@ -102,25 +124,48 @@ class Follower:
         return True
 
     def _poll(self) -> None:
-        listening = [self._listener.socket] if self._admitted < self._layout.tasks else []
-        ready = wait([*self._slots, *listening, self._started.ended], _POLL_S)
-        speaking = [slot for slot in self._slots if slot in ready]
-        for slot in speaking:
-            self._receive(slot)
-        if self._listener.socket in ready:
-            self._admit()
-        elif self._started.ended in ready and not speaking:
+        watched: list[Any] = [*self._slots, *self._newcomers, self._started.ended]
+        if self._started.may_be_copied or not self._is_gathered:
+            watched.append(self._listener)
+        ready: list[Any] = wait(watched, _POLL_S)
+        if ready == [self._started.ended]:
             raise self._started.failure()
+        began = time.monotonic()
+        if self._listener in ready and (newcomer := self._listener.accept()):
+            self._newcomers.append(newcomer)
+        for slot in [each for each in self._slots if each in ready]:
+            self._receive(slot)
+        for newcomer in [each for each in self._newcomers if each in ready]:
+            self._newcomers.remove(newcomer)
+            self._admit(newcomer)
+        if time.monotonic() - began > _BUSY_S:
+            self._watchdog.restart_timers()
 
-    def _admit(self) -> None:
-        if slot := self._listener.accept():
-            self._slots[slot] = []
-            self._admitted += 1
-            if self._admitted == self._layout.tasks:
-                self._listener.close()
+    def _admit(self, slot: Connection) -> None:
+        try:
+            joined = receive(slot, self._layout.message_limit)
+        except (EOFError, OSError):
+            slot.close()
+            return
+        assert isinstance(joined, Joined)
+        if joined.ranks[0] in self._addresses:
+            # Spark would end the first copy if this one ended, so it is kept waiting.
+            self._copies.append(slot)
+            return
+        self._slots[slot] = joined.ranks
+        self._addresses[joined.ranks[0]] = joined.address
+        self._watchdog.note(joined)
+        if self._is_gathered:
+            self._begin()
+
+    def _begin(self) -> None:
+        if not self._started.may_be_copied:
+            self._listener.stop_listening()
+        self._started.gathered()
+        self._watchdog.restart_timers()
+        self._send_to_all(Gathered(list(self._addresses.values())))
 
     def _receive(self, slot: Connection) -> None:
-        began = time.monotonic()
         try:
             message = receive(slot, self._layout.message_limit)
         except (EOFError, OSError):
@@ -130,14 +175,10 @@ class Follower:
                 RetryableError(f"the task of {who} was lost. See that executor's log.")
             )
             return
-        if isinstance(message, Joined):
-            self._slots[slot] = message.ranks
         self._handle(message)
-        if time.monotonic() - began > _BUSY_S:
-            self._watchdog.restart_timers()
 
     def _handle(self, message: Message) -> None:
-        if isinstance(message, Joined | Heartbeat):
+        if isinstance(message, Heartbeat):
             self._watchdog.note(message)
         elif isinstance(message, Arrived):
             self._arrived[message.rank] = message.facts
@@ -147,7 +188,7 @@ class Follower:
             self._watchdog.dismiss(message.rank)
         elif isinstance(message, Failed):
             self._handle_failure(message)
-        elif not isinstance(message, Begin | Answer | Stop):
+        elif not isinstance(message, Joined | Gathered | Begin | Answer | Stop):
             self._take(message)
 
     def _take(self, event: Event) -> None:
@@ -207,8 +248,8 @@ class Follower:
         if self._symptom:
             if self._clock() > self._symptom_deadline:
                 raise self._symptom
-        elif self._admitted < self._layout.tasks:
+        elif not self._is_gathered:
             ranks = [rank for ranks in self._slots.values() for rank in ranks]
-            self._started.check_start(self._admitted, self._watchdog.name(ranks))
+            self._started.check_start(len(self._addresses), self._watchdog.name(ranks))
         elif complaint := self._watchdog.complaint():
             raise RetryableError(complaint)

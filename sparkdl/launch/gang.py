@@ -12,9 +12,9 @@ from typing import Any, Protocol
 from sparkdl.config import CONNECTION_SOCKET, Config
 from sparkdl.errors import SettingError, SparkdlError, format_count
 from sparkdl.launch.addresses import Network
-from sparkdl.launch.channel import Invitation, Listener
+from sparkdl.launch.channel import Invitation, SlotListener
 from sparkdl.launch.cores import usable_cores
-from sparkdl.launch.failures import NoSlots, RetryableError
+from sparkdl.launch.failures import NoSlots, PartialGang, RetryableError, StartPostponed
 from sparkdl.launch.follower import Follower
 from sparkdl.launch.program import Program
 from sparkdl.launch.protocol import Event
@@ -84,17 +84,28 @@ class Layout:
         return self.tasks * self.devices
 
 
-class StartedSlots(Protocol):
+class StartedSlots(ABC):
     """The slots of one attempt, as whatever runs them sees them."""
 
     #: It becomes readable if they end before the driver has hung up.
     ended: socket.socket
+    #: A second copy of a slot may be started at any time, and must be kept idle.
+    may_be_copied = False
 
+    @abstractmethod
     def failure(self) -> Exception:
         """Why they have ended."""
 
+    @abstractmethod
     def check_start(self, joined: int, names: str) -> None:
-        """Raises NoSlots if the rest are overdue. `names` lists the ranks of the `joined` slots."""
+        """Raises if the rest are overdue. `names` lists the ranks of the `joined` slots."""
+
+    def gathered(self) -> None:  # noqa: B027
+        """Hears that all slots have joined."""
+
+    def reason_to_move(self) -> str | None:
+        """A sentence, if a slot's machine is about to be taken away."""
+        return None
 
 
 class Gang(ABC):
@@ -111,14 +122,18 @@ class Gang(ABC):
         while True:
             try:
                 return self._attempt(client, most_tasks, failures)
+            except StartPostponed:
+                continue
             except RetryableError as failure:
                 failures.append(failure)
-            # A cluster may go on counting a machine for minutes after it is out of reach.
-            shrinks = isinstance(failures[-1], NoSlots) and most_tasks > self.layout.least_tasks
-            if shrinks:
-                most_tasks -= 1
+            fewer_tasks = self._tasks_after(failures[-1], most_tasks)
+            shrinks = fewer_tasks < most_tasks
+            most_tasks = fewer_tasks
+            # Another job may hold the rest of the slots, and wait for ours.
+            yields = isinstance(failures[-1], PartialGang) and not shrinks
             never_started = all(isinstance(each, NoSlots) for each in failures)
-            if len(failures) > self.layout.max_restarts or (never_started and not shrinks):
+            is_hopeless = never_started and not (shrinks or yields)
+            if len(failures) > self.layout.max_restarts or is_hopeless:
                 raise _giving_up(failures)
             log.warning(
                 "%s\nRestarting from %s (restart %d of %d).",
@@ -127,18 +142,33 @@ class Gang(ABC):
                 len(failures),
                 self.layout.max_restarts,
             )
+            if yields:
+                self._yield_slots(client.wants_to_stop)
+
+    def _tasks_after(self, failure: RetryableError, tasks: int) -> int:
+        """The most slots to ask for after an attempt with `tasks` slots has failed."""
+        least = self.layout.least_tasks
+        if isinstance(failure, PartialGang):
+            return failure.started if failure.started >= least else tasks
+        if isinstance(failure, NoSlots):
+            # A cluster may go on counting a machine for minutes after it is out of reach.
+            return max(least, tasks - 1)
+        return tasks
+
+    def _yield_slots(self, give_up: Callable[[], bool]) -> None:  # noqa: B027
+        """Leaves the cluster to other jobs for a while."""
 
     @abstractmethod
     def _wait_for_slots(self, most: int, recovering: bool, give_up: Callable[[], bool]) -> int:
         """Returns how many slots to start, from `layout.least_tasks` to `most`."""
 
     @abstractmethod
-    def _listen(self) -> Listener:
+    def _listen(self) -> SlotListener:
         """Listens where the slots can reach the driver."""
 
     @abstractmethod
     def _start(
-        self, spec: SlotSpec, program: bytes, recovering: bool
+        self, listener: SlotListener, spec: SlotSpec, program: bytes, recovering: bool
     ) -> AbstractContextManager[StartedSlots]:
         """Runs a `Slot` for each of `spec.tasks`. Leaving the context waits for them to end."""
 
@@ -157,11 +187,12 @@ class Gang(ABC):
                 listener = stack.enter_context(closing(self._listen()))
                 spec = self._slot_spec(layout, listener.invitation)
                 program = pickle.dumps(client.program(), protocol=5)
-                started = stack.enter_context(self._start(spec, program, recovering))
+                started = stack.enter_context(self._start(listener, spec, program, recovering))
                 # It may be hundreds of megabytes, which need not be held while the job runs.
                 del program
+            may_restart = len(failures) < layout.max_restarts
             with closing(Follower(listener, started, layout, client, self._clock)) as follower:
-                return follower.follow()
+                return follower.follow(may_restart)
 
     def _slot_spec(self, layout: Layout, invitation: Invitation) -> SlotSpec:
         threads = str(max(1, self._cores_per_slot(layout.tasks) // layout.devices))

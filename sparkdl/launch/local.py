@@ -7,9 +7,9 @@ from collections.abc import Callable
 from contextlib import closing
 
 from sparkdl.errors import SparkdlError, format_count
-from sparkdl.launch.channel import Listener
+from sparkdl.launch.channel import Listener, SlotListener
 from sparkdl.launch.failures import RetryableError
-from sparkdl.launch.gang import Gang, Layout
+from sparkdl.launch.gang import Gang, Layout, StartedSlots
 from sparkdl.launch.slot import Slot, SlotSpec
 from sparkdl.logs import log
 
@@ -45,11 +45,13 @@ class LocalGang(Gang):
     def _listen(self) -> Listener:
         return Listener("127.0.0.1", "127.0.0.1", self.layout.network)
 
-    def _start(self, spec: SlotSpec, program: bytes, recovering: bool) -> "closing[_SlotThreads]":
+    def _start(
+        self, listener: SlotListener, spec: SlotSpec, program: bytes, recovering: bool
+    ) -> "closing[_SlotThreads]":
         return closing(_SlotThreads(spec, program, self._shards))
 
 
-class _SlotThreads:
+class _SlotThreads(StartedSlots):
     """Each slot is a thread of the driver's process."""
 
     def __init__(self, spec: SlotSpec, program: bytes, shards: str | None) -> None:
@@ -84,8 +86,9 @@ class _SlotThreads:
     def _run(self, spec: SlotSpec, index: int, program: bytes, shards: str | None) -> None:
         try:
             with closing(Slot(spec, index)) as slot:
-                slot.start(program, shards)
-                slot.relay()
+                if slot.wait_for_gang():
+                    slot.start(program, shards)
+                    slot.relay()
         except Exception as error:
             self._errors.append(error)
         finally:

@@ -33,10 +33,19 @@ class Heartbeat:
 
 @dataclass(frozen=True)
 class Joined:
-    """A slot has connected, and is starting its trainers."""
+    """A slot has connected, and waits for the others."""
 
     ranks: list[int]
     host: str
+    #: The address from which it has reached the driver.
+    address: str = ""
+
+
+@dataclass(frozen=True)
+class Gathered:
+    """From the driver: all slots have joined, from these addresses, and may start trainers."""
+
+    addresses: list[str]
 
 
 @dataclass(frozen=True)
@@ -125,7 +134,9 @@ class Failed:
 #: What a program may send to its client. An event is a dataclass of JSON values and of bytes.
 Event: TypeAlias = Progress | Validation | Note | Skipped | TrainerSummary | Saving | Saved | Rows
 Emit: TypeAlias = Callable[[Event], object]
-Message: TypeAlias = Event | Joined | Begin | Arrived | Answer | Heartbeat | Stop | Done | Failed
+Message: TypeAlias = (
+    Event | Joined | Gathered | Begin | Arrived | Answer | Heartbeat | Stop | Done | Failed
+)
 _KINDS = {kind.__name__: kind for kind in get_args(Message)}
 _MAX_PAYLOADS = max(len(fields(kind)) for kind in _KINDS.values())
 

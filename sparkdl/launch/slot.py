@@ -6,7 +6,7 @@ import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
@@ -19,7 +19,16 @@ from sparkdl.launch.allocator import huge_pages_environment
 from sparkdl.launch.channel import Invitation, hang_up
 from sparkdl.launch.failures import error_report, exit_report
 from sparkdl.launch.program import WorkerSpec
-from sparkdl.launch.protocol import Begin, Frames, Joined, encode, forward, receive_frames
+from sparkdl.launch.protocol import (
+    Begin,
+    Frames,
+    Gathered,
+    Joined,
+    encode,
+    forward,
+    receive,
+    receive_frames,
+)
 
 
 @dataclass(frozen=True)
@@ -50,26 +59,41 @@ class Slot:
         self._driver, self._address_towards_driver = spec.invitation.connect()
         self._cleanup = ExitStack()
         self._cleanup.enter_context(self._driver)
-        self._send_to_driver(encode(Joined(self._ranks, os.uname().nodename)))
+        self._peers: list[str] = []
+        joined = Joined(self._ranks, os.uname().nodename, self._address_towards_driver)
+        self._send_to_driver(encode(joined))
+
+    def wait_for_gang(self) -> bool:
+        """Returns True once all slots have joined, and False if the driver hangs up first.
+
+        A second copy of a slot only ever sees the driver hang up, at the end of the attempt.
+        """
+        wait([self._driver])
+        try:
+            gathered = receive(self._driver)
+        except (EOFError, OSError):
+            return False
+        assert isinstance(gathered, Gathered)
+        self._peers = gathered.addresses
+        return True
 
     def start(
         self,
         program: bytes,
         shards: str | None,
         staged: str = "",
-        peers: Iterable[str] = (),
         environment: Mapping[str, str] | None = None,
     ) -> None:
         """The trainers load the pickled `program`, but run it only once `relay` is called.
 
-        `peers` are the hosts of all slots, and `environment` has this slot's own variables.
+        Call `wait_for_gang` first. `environment` has this slot's own variables.
         """
         spec = self._spec
         address = spec.network.chosen_address()
         worker_spec = WorkerSpec(
             size=spec.tasks * spec.devices,
             virtual_world_size=spec.virtual_world_size,
-            address=address or reachable_address(self._address_towards_driver, peers),
+            address=address or reachable_address(self._address_towards_driver, self._peers),
             network=spec.network,
             shards=shards,
             staged=staged,

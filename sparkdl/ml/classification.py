@@ -39,8 +39,8 @@ from sparkdl.models.vision.saving import ImageModel
 from sparkdl.models.vision.tasks import VALUES, ImageClassification, ImageGuesses
 from sparkdl.report.run_report import Review
 from sparkdl.report.thumbnails import thumbnail
+from sparkdl.spark.connect import storage_of
 from sparkdl.spark.evaluated import EvaluatedFrame
-from sparkdl.spark.storage import HadoopStorage
 from sparkdl.storage.protection import ReadPaths
 from sparkdl.storage.stages import SavedStage
 
@@ -158,7 +158,7 @@ class ImageClassifier(HasImageModel, LearnsTargets, TakesLora, Estimator[ImageCl
             frozen=self._get("frozenLayers"),
             seed=self._get("seed"),
         )
-        loaded = load_backbone(spec, HadoopStorage(rows.frame.sparkSession))
+        loaded = load_backbone(spec, storage_of(rows.frame.sparkSession))
         backbone = loaded.with_targets(objective.targets)
         return ImageClassification(
             backbone=backbone,

@@ -6,8 +6,8 @@ from pyspark.sql import types as T
 from sparkdl.errors import SparkdlError
 from sparkdl.logs import log
 from sparkdl.spark.compat import refuse_old_connect
+from sparkdl.spark.connect import require_connect_fit
 from sparkdl.spark.fields import require_column
-from sparkdl.spark.session import context_of
 
 
 def require_frame(frame: object, verb: str) -> None:
@@ -18,7 +18,7 @@ def require_frame(frame: object, verb: str) -> None:
 
 def require_fittable(frame: DataFrame) -> None:
     require_frame(frame, "fit")
-    context_of(frame.sparkSession)
+    require_connect_fit(frame.sparkSession)
     if frame.isStreaming:
         raise SparkdlError("a streaming DataFrame has no end, so it cannot be fitted on.")
 

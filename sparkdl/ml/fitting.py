@@ -16,6 +16,7 @@ from sparkdl.ml.params import Training
 from sparkdl.report.run_report import Review
 from sparkdl.spark.cluster import Cluster
 from sparkdl.spark.evaluated import EvaluatedFrame, evaluate_once
+from sparkdl.spark.gang import GangJob
 
 __all__ = ["Fit", "fit_task", "training_rows"]
 
@@ -58,14 +59,22 @@ def fit_task(
     )
     fit = TaskFit(task, options, conf, facts)
     cluster = Cluster.of(session)
-    footprint = fit.rehearsal.footprint(cluster.will_use_gpus(fit.job.devices))
+    uses_gpus = cluster.will_use_gpus(fit.job.devices)
+    footprint = fit.rehearsal.footprint(uses_gpus)
     layout = layout_for(conf, footprint, stage._cores)
 
     def partitions(tasks: int) -> DataFrame:
         return rows.partitions(tasks, layout.devices, layout.virtual_world_size)
 
+    job = GangJob(
+        footprint=footprint,
+        rows=partitions,
+        release_rows=rows.release,
+        uses_gpus=uses_gpus,
+        has_callbacks=bool(options.callbacks),
+    )
     params = {each.name: value for each, value in stage.extractParamMap().items()}
     with fit.tracked(type(stage).__name__, params):
-        result = fit.run_on(cluster.gang(layout, footprint, partitions))
+        result = fit.run_on(cluster.gang(layout, job))
         fit.write_report(lambda: review(result.bundle) if review else None, classes)
     return result

@@ -115,7 +115,7 @@ class FitTrials:
         try:
             with (
                 hushed(),
-                jobs_cancelled_by(cancel, session.sparkContext),
+                jobs_cancelled_by(cancel, session),
                 child_run_named(f"{stage}-{trial.number}"),
             ):
                 model = estimator.fit(self._frame())

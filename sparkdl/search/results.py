@@ -59,9 +59,10 @@ class Leaderboard:
         self._leaders: list[TrialRow] = []
         self._notebook_output = LiveOutput() if in_notebook() else None
 
-    def begin(self, slots: int) -> None:
+    def begin(self, slots: int | None) -> None:
         progress = self._progress(self._study.rows())
-        log.info("Searching on %s: %s.", format_count(slots, "task slot"), progress)
+        where = "" if slots is None else f" on {format_count(slots, 'task slot')}"
+        log.info("Searching%s: %s.", where, progress)
 
     def update(self) -> None:
         rows = self._study.rows()

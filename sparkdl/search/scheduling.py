@@ -63,10 +63,10 @@ class Scheduler:
         trials: Trials,
         search: SearchTrialSpec,
         train: TrainTrialSpec,
-        slots: Callable[[], int],
+        slots: Callable[[], int | None],
         on_change: Callable[[], object],
     ) -> None:
-        """`slots` gives the task slots that the cluster has now, and raises if it has gone."""
+        """`slots` gives the task slots, or None for no limit. It raises if Spark has gone."""
         self._study = study
         self._trials = trials
         self._search = search
@@ -142,7 +142,10 @@ class Scheduler:
         One that is too wide for the cluster runs alone, and then waits or fails as any job does.
         """
         taken = sum(running.prepared.slots for running, _ in self._running.values())
-        return not taken or taken + job.prepared.slots <= self._slots()
+        if not taken:
+            return True
+        slots = self._slots()
+        return slots is None or taken + job.prepared.slots <= slots
 
     def _next_job(self, stage: str) -> _Job | None:
         """Returns the stage's next trial, prepared, or None if the stage may not start one now.

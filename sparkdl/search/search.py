@@ -23,8 +23,8 @@ from sparkdl.search.specs import SearchTrialSpec, TrainTrialSpec, checked, requi
 from sparkdl.search.study import Study, TrialRow
 from sparkdl.search.subject import SearchRequest, Subject
 from sparkdl.spark.capacity import wait_for_slots
-from sparkdl.spark.session import session_of
-from sparkdl.spark.storage import HadoopStorage
+from sparkdl.spark.connect import storage_of
+from sparkdl.spark.session import context_of, session_of
 from sparkdl.spark.tables import table_frame
 from sparkdl.storage.paths import display
 
@@ -73,7 +73,7 @@ class Search:
         seed = checked("seed", whole, seed)
         request = SearchRequest(
             session=session,
-            folder=SearchFolder(HadoopStorage(session), checked("output", text, output)),
+            folder=SearchFolder(storage_of(session), checked("output", text, output)),
             search=search,
             train=train or TrainTrialSpec(),
             space=Space({} if space is None else space),
@@ -203,10 +203,9 @@ class Search:
     def _wait_for_slots(self) -> None:
         """Fails now, and not after the search trials, if the train trials will lack slots."""
         conf = self._subject.conf
-        context = self._request.session.sparkContext
         most = max(self._request.cluster_sizes(conf))
         least = min(most, conf.minClusterSize or most)
-        wait_for_slots(context, least, least, conf.timeout, False, lambda: False)
+        wait_for_slots(self._request.cluster, least, least, conf.timeout, False, lambda: False)
 
     def _write_table(self) -> None:
         header, cells = as_table(self._study.rows(), self._metric)
@@ -243,6 +242,7 @@ def _subject_of(request: SearchRequest, conf: object, data: object) -> Subject:
         return EstimatorSubject(request, conf, data)
     if data is not None:
         raise SettingError("data is for an estimator. A solver reads its net's sources. Remove it.")
+    context_of(request.session, "a search over a solver")
     return SolverSubject(request, conf)
 
 

@@ -4,19 +4,20 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from sparkdl.config import Config
 from sparkdl.config.settings import positive
 from sparkdl.errors import SparkdlError
-from sparkdl.launch.cores import usable_cores
 from sparkdl.search.folder import SearchFolder
 from sparkdl.search.limits import Limits
 from sparkdl.search.scheduling import Trials
 from sparkdl.search.space import Space
 from sparkdl.search.specs import SearchTrialSpec, TrainTrialSpec, checked
+from sparkdl.spark.capacity import most_slots
+from sparkdl.spark.cluster import Cluster
 from sparkdl.spark.failures import explained
-from sparkdl.spark.session import task_slots
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,13 +52,18 @@ class SearchRequest:
         busy = searching * self.search.max_parallel_trial_count
         if self.train.frequency:
             busy += training * self.train.max_parallel_trial_count
-        return usable_cores() / max(1, min(busy, self.task_slots()))
+        return self.cluster.driver_cores() / max(1, min(busy, self.task_slots() or busy))
 
-    def task_slots(self) -> int:
-        context = self.session.sparkContext
+    @cached_property
+    def cluster(self) -> Cluster:
+        return Cluster.of(self.session)
+
+    def task_slots(self) -> int | None:
+        """Returns the slots that trials can count on, or None if nothing is known to limit them."""
         with suppress(SparkdlError, OSError), explained("count its task slots"):
-            if context._jsc is not None and not context._jsc.sc().isStopped():
-                return task_slots(context)
+            if self.cluster.is_running():
+                slots = self.cluster.task_slots()
+                return most_slots(self.cluster.settings) if slots is None else slots
         raise SparkdlError("Spark has stopped. Run the search again to go on.")
 
 

@@ -1,48 +1,137 @@
 """What a job needs of a Spark cluster, whichever kind of session leads to it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
+from weakref import WeakSet
 
+from pyspark.resource import ResourceProfile, TaskResourceRequests
 from pyspark.sql import DataFrame, SparkSession
 
 from sparkdl.engine.devices import DeviceRequest
-from sparkdl.launch.footprint import Footprint
+from sparkdl.launch.addresses import Network
+from sparkdl.launch.channel import SlotListener
 from sparkdl.launch.gang import Gang, Layout
-from sparkdl.spark.gang import SparkGang
-from sparkdl.spark.session import context_of
+from sparkdl.spark.gang import GangJob, SparkGang
+from sparkdl.spark.resources import TaskResources
+from sparkdl.spark.session import is_connect
+from sparkdl.spark.settings import SparkSettings
+from sparkdl.spark.task import SlotTask
+from sparkdl.spark.turns import Turns
+
+#: The sessions whose clusters have found no room for a resource profile.
+_without_profiles: WeakSet[SparkSession] = WeakSet()
 
 
 class Cluster(ABC):
+    def __init__(self, session: SparkSession) -> None:
+        self.session = session
+        self.settings = SparkSettings.of(session)
+        self.turns = Turns.of(session)
+
     @staticmethod
     def of(session: SparkSession) -> "Cluster":
-        return ClassicCluster(session)
+        # These modules subclass this one.
+        from sparkdl.spark.classic_cluster import ClassicCluster
+        from sparkdl.spark.connect_cluster import ConnectCluster
 
-    @abstractmethod
+        return ConnectCluster(session) if is_connect(session) else ClassicCluster(session)
+
+    def gang(self, layout: Layout, job: GangJob) -> Gang:
+        """A gang whose slots are Spark tasks."""
+        return SparkGang(self, layout, job)
+
     def will_use_gpus(self, request: DeviceRequest) -> bool:
         """As far as can be told before the trainers have started."""
-
-    @abstractmethod
-    def gang(
-        self, layout: Layout, footprint: Footprint, rows: Callable[[int], DataFrame] | None
-    ) -> Gang:
-        """A gang whose slots are Spark tasks.
-
-        `rows(tasks)` has one partition for each task, which `sharding.write_shards` writes there.
-        It is called for each attempt, since a later one may have fewer tasks.
-        """
-
-
-class ClassicCluster(Cluster):
-    """A cluster that is reached through a SparkContext."""
-
-    def __init__(self, session: SparkSession) -> None:
-        self._context = context_of(session)
-
-    def will_use_gpus(self, request: DeviceRequest) -> bool:
-        has_gpus = self._context.getConf().contains("spark.executor.resource.gpu.amount")
+        has_gpus = self.settings.executor_gpus > 0
         return request.accelerator == "cuda" or (request.wants_gpu and has_gpus)
 
-    def gang(
-        self, layout: Layout, footprint: Footprint, rows: Callable[[int], DataFrame] | None
-    ) -> Gang:
-        return SparkGang(self._context, layout, footprint, rows)
+    @property
+    def allows_profiles(self) -> bool:
+        """Whether a stage's tasks can ask for their own cores and GPUs."""
+        settings = self.settings
+        if self.session in _without_profiles:
+            return False
+        if settings.is_dynamic:
+            # With a lower ratio, Spark would not ask for an executor for each task.
+            return settings.allocation_ratio == 1
+        is_managed = settings.master.startswith(("yarn", "k8s://"))
+        return settings.is_standalone or (
+            is_managed and not self.session.version.startswith("3.5.0")
+        )
+
+    def forgo_profiles(self) -> None:
+        """Spares the session's later fits the same wait."""
+        _without_profiles.add(self.session)
+
+    @property
+    @abstractmethod
+    def allows_barrier(self) -> bool:
+        """Whether a gang's tasks can be started all at once."""
+
+    @abstractmethod
+    def is_running(self) -> bool: ...
+
+    @abstractmethod
+    def task_slots(self) -> int | None:
+        """How many tasks can run at once, now. None if only starting them would tell."""
+
+    @abstractmethod
+    def driver_cores(self) -> int:
+        """The cores of the host of Spark's driver, which in local mode runs the tasks too."""
+
+    def executors(self) -> list[int] | None:
+        """The cores of each executor that there is now. None if only starting tasks would tell."""
+        return None
+
+    def age_s(self) -> float:
+        """The time since the application started, where `executors` can be counted."""
+        return 0
+
+    def decommissioned(self, executor_ids: Iterable[str]) -> list[str]:
+        """Those of the executors that are known to be on their way out, but are still there."""
+        return []
+
+    @abstractmethod
+    def prepare_executors(self, timeout_s: float) -> None:
+        """Gives them sparkdl. Raises if they are known to lack a package."""
+
+    @abstractmethod
+    def listen(self, network: Network) -> SlotListener:
+        """Listens on the host of Spark's driver, which every executor can reach."""
+
+    @abstractmethod
+    def sending(
+        self, program: bytes, listener: SlotListener
+    ) -> AbstractContextManager[Callable[[], bytes]]:
+        """Gives what reads the program in a task, until the block ends."""
+
+    @abstractmethod
+    def run_tasks(
+        self, task: SlotTask, rows: DataFrame | None, resources: TaskResources | None
+    ) -> None:
+        """Runs `task.spec.tasks` tasks, each with its partition of `rows` if there are any."""
+
+    def _addresses(self) -> tuple[str, str]:
+        """The address to listen on, and the host by which executors reach it."""
+        if self.settings.is_local:
+            return "127.0.0.1", "127.0.0.1"
+        host = self.settings.get("spark.driver.host") or ""
+        return self.settings.get("spark.driver.bindAddress") or host, host
+
+    def _requests(self, resources: TaskResources) -> TaskResourceRequests:
+        """A profile replaces all of a task's default resources, so it repeats the others."""
+        requests = TaskResourceRequests().cpus(resources.cores)
+        for name, amount in (self.settings.task_resources | {"gpu": resources.gpus}).items():
+            if amount:
+                requests.resource(name, float(amount))
+        return requests
+
+    def _map_rows(
+        self, task: SlotTask, rows: DataFrame, profile: ResourceProfile | None
+    ) -> DataFrame:
+        # Spark 3.5 has no such argument.
+        options = {"profile": profile} if profile else {}
+        return rows.mapInArrow(
+            lambda batches: task(batches), "none int", barrier=self.allows_barrier, **options
+        )

@@ -1,6 +1,7 @@
 """Spark Connect, where there is no SparkContext."""
 
 import tempfile
+import threading
 import uuid
 from collections.abc import Callable
 from contextlib import suppress
@@ -9,6 +10,7 @@ from pathlib import Path
 from typing import Any
 from weakref import WeakSet
 
+import pyspark
 from pyspark import SparkFiles
 from pyspark.errors import AnalysisException
 from pyspark.sql import SparkSession
@@ -20,6 +22,7 @@ from sparkdl.storage.files import Storage
 from sparkdl.storage.paths import local_path
 
 _equipped: WeakSet[SparkSession] = WeakSet()
+_equipping = threading.Lock()
 
 
 class _ConnectStorage(Storage):
@@ -38,6 +41,14 @@ class _ConnectStorage(Storage):
             raise SparkdlError(f"cannot read {path}: Spark finds no such file.")
         return data
 
+    def _local(self, path: str) -> str:
+        if local_path(path) is None:
+            raise SparkdlError(
+                f"cannot list or write {path}, since Spark Connect lets a client only read files "
+                "there. Give a path on this machine, and copy the result."
+            )
+        return super()._local(path)
+
     def _fetch(self, path: str) -> bytes | None:
         with suppress(AnalysisException):
             for (content,) in (
@@ -47,16 +58,36 @@ class _ConnectStorage(Storage):
         return None
 
 
-def storage_of(session: SparkSession) -> Storage:
+def storage_of(session: Any) -> Storage:
+    """`session` may also be a SparkContext."""
     return _ConnectStorage(session) if is_connect(session) else HadoopStorage(session)
+
+
+def require_connect_fit(session: SparkSession) -> None:
+    """Spark 3.5's Connect can neither store a DataFrame's rows nor run Python on its server."""
+    if not is_connect(session):
+        return
+    for side, version in (("client", pyspark.__version__), ("server", session.version)):
+        if version.startswith("3."):
+            raise SparkdlError(
+                f"fitting over Spark Connect needs Spark 4.0 or newer, and the {side} has "
+                f"{version}. Fit in a classic session (spark-submit, or pyspark without --remote)."
+            )
+
+
+def send_package(session: Any) -> None:
+    """Lets the Python of the server and of its executors import this sparkdl."""
+    with _equipping:
+        if session not in _equipped:
+            with tempfile.TemporaryDirectory() as folder:
+                session.addArtifact(write_package(folder), pyfile=True)
+            _equipped.add(session)
 
 
 def send_artifact(session: Any, data: bytes) -> Callable[[], bytes]:
     """Returns what reads it in a task. A query itself may not be as large as a model."""
+    send_package(session)
     with tempfile.TemporaryDirectory() as folder:
-        if session not in _equipped:
-            session.addArtifact(write_package(folder), pyfile=True)
-            _equipped.add(session)
         (path := Path(folder, f"sparkdl-{uuid.uuid4().hex}")).write_bytes(data)
         session.addArtifact(str(path), file=True)
     return partial(_read_artifact, path.name)

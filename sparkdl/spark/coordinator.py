@@ -23,6 +23,7 @@ from sparkdl.models.caffe.training.store import as_resume
 from sparkdl.report.events import Validation
 from sparkdl.spark.cluster import Cluster
 from sparkdl.spark.frames import Frames
+from sparkdl.spark.gang import GangJob
 from sparkdl.spark.inference import Inference
 from sparkdl.spark.records import ShardPlan
 from sparkdl.spark.staging import pack_staged
@@ -44,10 +45,17 @@ class SolverCoordinator(Coordinator):
             log.info("%s", text)
         self._shard_plans = _shard_plans(job, state, frames)
         cluster = Cluster.of(frames.session)
-        footprint = estimate(job, state, cluster.will_use_gpus(job.devices))
+        uses_gpus = cluster.will_use_gpus(job.devices)
+        footprint = estimate(job, state, uses_gpus)
+        gang_job = GangJob(
+            footprint=footprint,
+            rows=self._rows if self._shard_plans else None,
+            release_rows=frames.release,
+            uses_gpus=uses_gpus,
+        )
         layout = layout_for(conf, footprint, cores)
         super().__init__(
-            gang=cluster.gang(layout, footprint, self._rows if self._shard_plans else None),
+            gang=cluster.gang(layout, gang_job),
             devices=job.devices,
             plan=describe(job, state),
             notes=starting_notes(job, state),

@@ -16,7 +16,7 @@ from sparkdl.report.skips import SkipLog
 from sparkdl.spark.coordinator import SolverCoordinator
 from sparkdl.spark.frames import Frames
 from sparkdl.spark.inference import Inference, float_columns
-from sparkdl.spark.session import prepare_workers, session_of
+from sparkdl.spark.session import context_of, prepare_workers, session_of
 from sparkdl.spark.sources import Source
 
 
@@ -28,7 +28,7 @@ class CaffeOnSpark:
 
     def __init__(self, sc: object) -> None:
         self._session = session_of(sc)
-        self._context = self._session.sparkContext
+        self._context = context_of(self._session, "CaffeOnSpark")
         #: The latest training run, as far as it got.
         self.history = History()
         self._skips = SkipLog()

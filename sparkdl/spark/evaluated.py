@@ -106,6 +106,9 @@ class EvaluatedFrame:
             sets.append(ShardSet(side, placed, self._columns, spans, self._restore))
         return distribute(sets, tasks, devices)
 
+    def release(self) -> None:
+        self._stored.release()
+
     def close(self) -> None:
         self._stored.close()
 

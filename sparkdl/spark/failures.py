@@ -23,6 +23,7 @@ _PYTHON_TRACEBACK = "Traceback (most recent call last)"
 #: Spark wraps what another thread or a writing task has raised, in an error that says only that.
 _WRAPPER = re.compile(r"awaitResult|TASK_WRITE_FAILED")
 
+_CANCELLED_CONDITIONS = ("OPERATION_CANCELED", "SPARK_JOB_CANCELLED")
 _LOST_CLASSES = {
     "java.io.EOFException",
     "java.net.SocketException",
@@ -84,10 +85,17 @@ def explain_gang_failure(error: BaseException | None) -> SparkdlError:
     if error is None:
         return RetryableError("Spark's tasks lost their connections to the driver.")
     explanation = explain(error, "train")
-    causes = _java_causes(error)
-    if isinstance(explanation, DiskFull) or not causes or any(map(is_cancellation, causes)):
+    if isinstance(explanation, DiskFull) or not _is_failed_job(error):
         return explanation
     return RetryableError(str(explanation))
+
+
+def _is_failed_job(error: BaseException) -> bool:
+    if type(error).__module__ == "pyspark.errors.exceptions.connect":
+        remote: Any = error
+        return remote.getCondition() not in _CANCELLED_CONDITIONS
+    causes = _java_causes(error)
+    return bool(causes) and not any(map(is_cancellation, causes))
 
 
 def _java_causes(error: BaseException) -> list[Any]:

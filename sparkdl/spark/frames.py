@@ -31,7 +31,7 @@ from sparkdl.models.caffe.inputs.opening import (
 )
 from sparkdl.models.caffe.inputs.options import ReadOptions
 from sparkdl.spark.columns import ColumnNames, describe_columns, select_records
-from sparkdl.spark.executors import unseen_files
+from sparkdl.spark.executors import missing_files
 from sparkdl.spark.failures import explained
 from sparkdl.spark.fields import column
 from sparkdl.spark.records import Frame, LazyFrame, ShardPlan, StoredFrame, shard_set
@@ -81,11 +81,18 @@ class Frames:
         sets = [shard_set(plan, virtual_world_size, paired) for plan in plans]
         return distribute(sets, tasks, devices)
 
+    def release(self) -> None:
+        """Free the stored rows until they are needed again."""
+        for frame in self._stored_frames():
+            frame.release()
+
     def close(self) -> None:
         """Free the stored rows."""
-        for frame in self._frames.values():
-            if isinstance(frame, StoredFrame):
-                frame.close()
+        for frame in self._stored_frames():
+            frame.close()
+
+    def _stored_frames(self) -> list[StoredFrame]:
+        return [each for each in self._frames.values() if isinstance(each, StoredFrame)]
 
     def opener(
         self,
@@ -150,7 +157,7 @@ class Frames:
     def _check_shared(self, path: str, options: ReadOptions) -> None:
         storage = options.storage
         files = [f"{path}/{name}" for name in storage.names(path) if name[0] not in "._"] or [path]
-        if unseen_files(self.session.sparkContext, list(filter(os.path.isfile, files))[:1]):
+        if missing_files(self.session.sparkContext, list(filter(os.path.isfile, files))[:1]):
             raise SparkdlError(
                 f"Spark's executors read {display(path)}, and cannot see it. Put it on HDFS or "
                 "another file system that all hosts share, or use an LMDB, which is sent to them."

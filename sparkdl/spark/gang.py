@@ -1,144 +1,157 @@
-"""A gang whose slots are the tasks of a barrier stage."""
+"""A gang whose slots are the tasks of a Spark stage.
 
-from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager, suppress
+It is a barrier stage where Spark allows one. Elsewhere its tasks start one by one, and wait for
+each other at the driver.
+"""
 
-from pyspark import Broadcast, SparkContext
+import random
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING
+
 from pyspark.sql import DataFrame
 
-from sparkdl.errors import SparkdlError, format_count
-from sparkdl.launch.channel import Listener
-from sparkdl.launch.failures import NoSlots
-from sparkdl.launch.follower import CAUSE_WAIT_S
+from sparkdl.launch.channel import SlotListener
+from sparkdl.launch.failures import RetryableError
 from sparkdl.launch.footprint import Footprint
-from sparkdl.launch.gang import Gang, Layout, StartedSlots
+from sparkdl.launch.gang import Client, Gang, Layout, StartedSlots
 from sparkdl.launch.slot import SlotSpec
-from sparkdl.logs import log, warn_once
-from sparkdl.spark.capacity import check_resources, wait_for_slots
-from sparkdl.spark.executors import check_executors
-from sparkdl.spark.failures import explain_gang_failure, explained
-from sparkdl.spark.session import is_local, prepare_workers, task_cpus
-from sparkdl.spark.stages import FETCH_PERIODS, Stage
+from sparkdl.logs import log
+from sparkdl.spark.capacity import wait_for_slots
+from sparkdl.spark.failures import explained
+from sparkdl.spark.gang_resources import GangResources
+from sparkdl.spark.gang_tasks import GangTasks, ProfileUnmet, SlotsTaken, StartLimits
+from sparkdl.spark.stages import Stage
 from sparkdl.spark.task import SlotTask
+from sparkdl.spark.waits import announced
 
-#: While tasks are missing: how often Spark is asked about them, and how often the user is told.
-_ASK_EVERY_S = 1
-_TELL_EVERY_S = 15
+if TYPE_CHECKING:
+    from sparkdl.spark.cluster import Cluster
+
+#: A decommissioned executor ends when its tasks have, and its stored rows have moved.
+_LEAVING_S = 60
+_POLL_S = 0.2
+
+
+@dataclass(frozen=True)
+class GangJob:
+    """What a gang on Spark needs to know of its job."""
+
+    footprint: Footprint
+    #: `rows(tasks)` has a partition for each task, which `sharding.write_shards` writes there.
+    #: It is called for each attempt, since a later one may have fewer tasks.
+    rows: Callable[[int], DataFrame] | None = None
+    #: Frees the stored rows behind `rows`, which are then evaluated again when they are needed.
+    release_rows: Callable[[], None] = lambda: None
+    uses_gpus: bool = False
+    #: The driver runs the user's code during the training, and that may start Spark jobs.
+    has_callbacks: bool = False
 
 
 class SparkGang(Gang):
-    def __init__(
-        self,
-        context: SparkContext,
-        layout: Layout,
-        footprint: Footprint,
-        rows: Callable[[int], DataFrame] | None,
-    ) -> None:
+    def __init__(self, cluster: "Cluster", layout: Layout, job: GangJob) -> None:
         super().__init__(layout)
-        self._context = context
-        self._footprint = footprint
-        self._rows = rows
+        self._cluster = cluster
+        self._job = job
+        self._resources = GangResources(cluster, layout, job)
+        #: The present attempt's place among the session's fits: gathering, and then busy.
+        self._turn = ExitStack()
+        self._leaving: list[str] = []
+
+    def _attempt(self, client: Client, most_tasks: int, failures: Sequence[RetryableError]) -> bool:
+        turns = self._cluster.turns
+        try:
+            with self._turn:
+                if not self._cluster.allows_barrier:
+                    self._turn.enter_context(turns.gathering(client.wants_to_stop))
+                return super()._attempt(client, most_tasks, failures)
+        except SlotsTaken:
+            turns.wait_until_one_ends(client.wants_to_stop)
+            raise
+        except ProfileUnmet:
+            self._resources.give_up_profile()
+            raise
 
     def _wait_for_slots(self, most: int, recovering: bool, give_up: Callable[[], bool]) -> int:
-        return wait_for_slots(
-            self._context,
+        # Stored rows on an executor that is about to end would cost a second restart.
+        _wait_until(lambda: not self._cluster.decommissioned(self._leaving), _LEAVING_S, give_up)
+        tasks = wait_for_slots(
+            self._cluster,
             needed=most,
             least=self.layout.least_tasks,
             timeout_s=self.layout.network.timeout_s,
             recovering=recovering,
             give_up=give_up,
         )
+        self._resources.choose(tasks, recovering, give_up)
+        return tasks
 
-    def _listen(self) -> Listener:
-        network = self.layout.network
-        if is_local(self._context):
-            address = network.chosen_address() or "127.0.0.1"
-            return Listener(address, address, network)
-        conf = self._context.getConf()
-        host = conf.get("spark.driver.host", "")
-        try:
-            if chosen := network.chosen_address():
-                return Listener(chosen, chosen, network)
-        except SparkdlError as error:
-            warn_once(f"{error} The driver is reached at {host} instead.")
-        return Listener(conf.get("spark.driver.bindAddress", host), host, network)
+    def _yield_slots(self, give_up: Callable[[], bool]) -> None:
+        """Jobs that wait for each other come back at different times, so one gets all it needs."""
+        settings = self._cluster.settings
+        pause_s = random.SystemRandom().uniform(0, self.layout.network.timeout_s)
+        if settings.is_dynamic:
+            # Spark gives back only executors that are idle and have no stored rows.
+            self._job.release_rows()
+            pause_s += settings.idle_timeout_s
+        log.info("Leaving the task slots to other jobs for %.0f s.", pause_s)
+        _wait_until(lambda: False, pause_s, give_up)
+
+    def _listen(self) -> SlotListener:
+        return self._cluster.listen(self.layout.network)
 
     def _cores_per_slot(self, tasks: int) -> int:
         # Spark grants a task one core by default, even when the whole machine is the job's.
-        if is_local(self._context):
-            return super()._cores_per_slot(tasks)
-        return task_cpus(self._context)
+        if self._cluster.settings.is_local:
+            return int(self.layout.cores or self._cluster.driver_cores()) // tasks
+        return self._resources.threads
 
     @contextmanager
-    def _start(self, spec: SlotSpec, program: bytes, recovering: bool) -> Iterator[StartedSlots]:
-        context = self._context
-        prepare_workers(context)
-        check_executors(context, spec.network.timeout_s)
-        check_resources(context, self._footprint, spec.tasks, spec.devices)
-        with explained("share out the records"):
-            rows = self._rows(spec.tasks) if self._rows else None
-        with explained("send the job to the executors"):
-            broadcast = context.broadcast(program)
-        # The broadcast keeps its copy on disk.
-        del program
-        try:
-            task = SlotTask(spec, broadcast, spans_hosts=not is_local(context))
-            with closing(Stage(context, "training", lambda: _run(context, task, rows))) as stage:
-                yield _BarrierTasks(stage, spec, recovering, self._clock)
-        finally:
-            _destroy(broadcast)
-
-
-def _run(context: SparkContext, task: SlotTask, rows: DataFrame | None) -> object:
-    if rows is None:
-        partitions = context.parallelize(range(task.spec.tasks), task.spec.tasks)
-        return partitions.barrier().mapPartitions(lambda _: task(None)).collect()
-    return rows.mapInArrow(lambda batches: task(batches), "none int", barrier=True).collect()
-
-
-def _destroy(broadcast: "Broadcast[bytes]") -> None:
-    # If the JVM has gone, an earlier error matters more.
-    with suppress(Exception):
-        broadcast.destroy()
-
-
-class _BarrierTasks:
-    def __init__(
-        self, stage: Stage[object], spec: SlotSpec, recovering: bool, clock: Callable[[], float]
-    ) -> None:
-        self.ended = stage.ended
-        self._stage = stage
-        self._spec = spec
-        self._recovering = recovering
-        self._clock = clock
-        self._waiting_since = self._last_asked = self._last_told = clock()
-
-    def failure(self) -> Exception:
-        return explain_gang_failure(self._stage.error)
-
-    def check_start(self, joined: int, names: str) -> None:
-        now = self._clock()
-        if now - self._last_asked < _ASK_EVERY_S:
-            return
-        self._last_asked = now
-        # Spark may take as long as it needs to prepare the rows.
-        if not joined and self._stage.has_running_tasks():
-            self._waiting_since = now
-        limit_s = self._spec.network.timeout_s
-        if self._may_be_fetching_files():
-            limit_s *= FETCH_PERIODS
-        missing = format_count(self._spec.tasks - joined, "task")
-        if now - self._waiting_since > limit_s + CAUSE_WAIT_S:
-            raise NoSlots(
-                f"{missing} of {self._spec.tasks} did not start within {limit_s:g} s (started: "
-                f"{names}). Training needs all its task slots free at once."
+    def _start(
+        self, listener: SlotListener, spec: SlotSpec, program: bytes, recovering: bool
+    ) -> Iterator[StartedSlots]:
+        cluster = self._cluster
+        cluster.prepare_executors(spec.network.timeout_s)
+        rows = None
+        if self._job.rows:
+            doing = "share out the records"
+            with explained(doing), announced(cluster.session, doing):
+                rows = self._job.rows(spec.tasks)
+        with ExitStack() as stack:
+            with explained("send the job to the executors"):
+                read_program = stack.enter_context(cluster.sending(program, listener))
+            # It has been copied to disk.
+            del program
+            task = SlotTask(spec, read_program)
+            run = partial(cluster.run_tasks, task, rows, self._resources.profile)
+            stage = Stage(cluster.session, "training", run)
+            limits = StartLimits(
+                tasks=spec.tasks,
+                timeout_s=spec.network.timeout_s,
+                profile_s=self._resources.patience_s if self._resources.profile else None,
+                recovering=recovering,
             )
-        if now - max(self._waiting_since, self._last_told) > _TELL_EVERY_S:
-            self._last_told = now
-            log.info("Waiting for Spark to start %s.", missing)
+            tasks = GangTasks(cluster, stage, limits, self._on_gathered, self._clock)
+            with closing(stage):
+                try:
+                    yield tasks
+                finally:
+                    self._leaving = tasks.leaving
+                    if not tasks.has_gathered:
+                        # Tasks that still wait would take the slots of those that end.
+                        stage.jobs.cancel()
 
-    def _may_be_fetching_files(self) -> bool:
-        # After a failure, an executor that gets no task is more likely lost than still starting.
-        if self._recovering:
-            return self._stage.has_running_tasks()
-        return not self._stage.is_crowded_out()
+    def _on_gathered(self) -> None:
+        self._resources.keep_threads()
+        # The next fit in line must find this one busy.
+        with self._turn.pop_all():
+            self._turn.enter_context(self._cluster.turns.busy())
+
+
+def _wait_until(condition: Callable[[], bool], most_s: float, give_up: Callable[[], bool]) -> None:
+    deadline = time.monotonic() + most_s
+    while not (condition() or give_up()) and time.monotonic() < deadline:
+        time.sleep(_POLL_S)

@@ -76,6 +76,9 @@ class StoredFrame:
     def counts(self) -> dict[int, int]:
         return self._stored.summary.counts
 
+    def release(self) -> None:
+        self._stored.release()
+
     def close(self) -> None:
         self._stored.close()
 

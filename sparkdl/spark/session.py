@@ -6,8 +6,9 @@ import sys
 import sysconfig
 import threading
 import zipfile
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from pyspark import SparkContext
 from pyspark.sql import SparkSession
@@ -23,12 +24,12 @@ def is_connect(session: object) -> bool:
     return type(session).__module__.startswith("pyspark.sql.connect")
 
 
-def context_of(sc: object) -> SparkContext:
+def context_of(sc: object, needed_by: str = "this") -> SparkContext:
     if is_connect(sc):
         raise SparkdlError(
-            "this needs a SparkContext, which a Spark Connect session does not have. Train in a "
-            "classic session (spark-submit, or pyspark without --remote) and save the model: "
-            "loading it and its transform work over Connect."
+            f"{needed_by} needs a SparkContext, which a Spark Connect session does not have. Use a "
+            "classic session (spark-submit, or pyspark without --remote), or the stages of "
+            "sparkdl.ml, which work over Connect."
         )
     context = sc.sparkContext if isinstance(sc, SparkSession) else sc
     if not isinstance(context, SparkContext):
@@ -37,13 +38,17 @@ def context_of(sc: object) -> SparkContext:
 
 
 def session_of(sc: object) -> SparkSession:
-    if isinstance(sc, SparkSession):
-        return sc
+    if is_connect(sc) or isinstance(sc, SparkSession):
+        return cast(SparkSession, sc)
     return SparkSession.getActiveSession() or SparkSession(context_of(sc))
 
 
 def is_local(context: SparkContext) -> bool:
-    return re.fullmatch(r"local(\[.*\])?", str(context.master)) is not None
+    return is_local_master(str(context.master))
+
+
+def is_local_master(master: str) -> bool:
+    return re.fullmatch(r"local(\[.*\])?", master) is not None
 
 
 def task_cpus(context: SparkContext) -> int:
@@ -52,8 +57,19 @@ def task_cpus(context: SparkContext) -> int:
 
 def task_slots(context: SparkContext) -> int:
     """How many tasks can run at once, now."""
-    scala: Any = _java(context).sc()
+    scala = scala_context(context)
     return int(scala.maxNumConcurrentTasks(scala.resourceProfileManager().defaultResourceProfile()))
+
+
+def scala_context(context: SparkContext) -> Any:
+    return _java(context).sc()
+
+
+def close_gateway_connection(session: Any) -> None:
+    """Each Python thread has its own socket to the JVM, and a thread there, until it is closed."""
+    # A Connect session has no gateway, and a thread that has made no call has no socket.
+    with suppress(Exception):
+        session.sparkContext._gateway._gateway_client.get_thread_connection().close()
 
 
 def scratch_folder(context: Any) -> str:

@@ -19,7 +19,7 @@ from sparkdl.models.caffe.jobs import NetWithInputs
 from sparkdl.spark.columns import ColumnNames
 from sparkdl.spark.frames import RECORD_SCHEMA, Frames, UserFrame
 from sparkdl.spark.scans import Chunk, scan
-from sparkdl.spark.session import session_of
+from sparkdl.spark.session import context_of, session_of
 from sparkdl.spark.staging import BroadcastPayload, ship
 
 _ARROW_SCHEMA = pa.schema(
@@ -102,8 +102,8 @@ class Source:
 
         Raw pixels are interleaved: height x width x channels, as uint8 or little-endian float32.
         """
+        context = context_of(sc, "makeRDD")
         frames = Frames(session_of(sc), counted=False)
-        context = frames.session.sparkContext
         bound = self._net_with_inputs(frames)
         if not bound.inputs:
             raise SparkdlError("the net has no data layer in this phase, so it has no records.")

@@ -1,20 +1,28 @@
 """A Spark job in a thread of its own, which the driver can watch and cancel."""
 
 import socket
-import uuid
+import threading
+import time
 from collections.abc import Callable
-from contextlib import closing, suppress
+from contextlib import closing
 from multiprocessing.connection import wait
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
-from pyspark import InheritableThread, SparkContext
+from pyspark import InheritableThread
+from pyspark.sql import SparkSession
 
 from sparkdl.errors import SparkdlError
+from sparkdl.report.waiting import Reminder
 from sparkdl.spark.failures import explain
+from sparkdl.spark.jobs import TaggedJobs
+from sparkdl.spark.session import close_gateway_connection, is_connect
+from sparkdl.spark.turns import Turns
+from sparkdl.spark.waits import describe_wait
 
 T = TypeVar("T")
 #: An executor may take this many timeouts to fetch and unpack its files.
 FETCH_PERIODS = 10
+_POLL_S = 1
 
 
 class Stage(Generic[T]):
@@ -22,76 +30,71 @@ class Stage(Generic[T]):
 
     result: T
 
-    def __init__(self, context: SparkContext, description: str, action: Callable[[], T]) -> None:
-        self._context = context
-        self._tag = f"sparkdl-{uuid.uuid4()}"
+    def __init__(self, session: SparkSession, description: str, action: Callable[[], T]) -> None:
+        self._session = session
+        self.jobs = TaggedJobs.of(session)
         self.error: Exception | None = None
         self.ended, self._running = socket.socketpair()
-        self._thread = InheritableThread(self._run, args=(description, action), daemon=True)
+        # The job keeps the tags and the group of this thread, so that the user can cancel it.
+        self._users_tags = set(session.getTags()) if is_connect(session) else set()
+        thread = threading.Thread if is_connect(session) else InheritableThread
+        self._thread = thread(target=self._run, args=(description, action), daemon=True)
         self._thread.start()
-
-    def has_running_tasks(self) -> bool:
-        tracker = self._context.statusTracker()
-        job_ids = self._java().sc().statusTracker().getJobIdsForTag(self._tag)
-        jobs = filter(None, map(tracker.getJobInfo, job_ids))
-        stages = (tracker.getStageInfo(stage) for job in jobs for stage in job.stageIds)
-        return any(stage and stage.numActiveTasks for stage in stages)
 
     def is_crowded_out(self) -> bool:
         """Whether other jobs' tasks run while none of this one's does.
 
         A count of the slots cannot tell: it includes executors that still unpack their archives.
         """
-        executors = self._java().sc().statusTracker().getExecutorInfos()
-        return not self.has_running_tasks() and any(each.numRunningTasks() for each in executors)
+        return not self.jobs.counts().running and self.jobs.others_are_running()
 
     def close(self, patience_s: float = 2) -> None:
         # Tasks that have been hung up on end in a moment. Any that wait for a slot are cancelled.
         self._thread.join(patience_s)
         for _ in range(10):
             if self._thread.is_alive():
-                with suppress(Exception):  # If the JVM has gone, an earlier error matters more.
-                    self._context.cancelJobsWithTag(self._tag)
+                self.jobs.cancel()
                 self._thread.join(3)
         self.ended.close()
 
-    def _java(self) -> Any:
-        return self._context._jsc
-
     def _run(self, description: str, action: Callable[[], T]) -> None:
+        session = self._session
         with self._running:
             try:
-                self._context.addJobTag(self._tag)
-                self._context.setJobDescription(f"sparkdl: {description}")
-                self.result = action()
+                for tag in self._users_tags:
+                    session.addTag(tag)
+                if not is_connect(session):
+                    session.sparkContext.setJobDescription(f"sparkdl: {description}")
+                with self.jobs.tagging():
+                    self.result = action()
             except Exception as error:
                 self.error = error
             finally:
-                _close_gateway_connection(self._context)
+                close_gateway_connection(session)
 
 
-def run_within(context: SparkContext, timeout_s: float, doing: str, action: Callable[[], T]) -> T:
+def run_within(session: SparkSession, timeout_s: float, doing: str, action: Callable[[], T]) -> T:
     """Runs a Spark job, and gives up if it gets no slot. `doing` is as for `explain`."""
-    with closing(Stage(context, doing, action)) as stage:
-        for periods in range(1, FETCH_PERIODS + 1):
-            if wait([stage.ended], timeout_s):
-                break
-            if periods == FETCH_PERIODS or stage.is_crowded_out():
-                cause = (
-                    "no task slot was free"
-                    if periods < FETCH_PERIODS
-                    else "an executor is not ready"
-                )
-                raise SparkdlError(
-                    f"Spark could not {doing} within {periods * timeout_s:g} s: {cause}. See what "
-                    "else the application is running, or raise timeout."
-                )
+    turns = Turns.of(session)
+    reminder = Reminder()
+    began = time.monotonic()
+    with closing(Stage(session, doing, action)) as stage:
+        while not wait([stage.ended], min(_POLL_S, timeout_s)):
+            reminder.tell(lambda: describe_wait(doing, stage.jobs, bool(turns.busy_others())))
+            if turns.busy_others():
+                began = time.monotonic()
+            waited_s = time.monotonic() - began
+            if waited_s > timeout_s and stage.is_crowded_out():
+                raise _overdue(doing, timeout_s, "no task slot was free")
+            if waited_s > timeout_s * FETCH_PERIODS:
+                raise _overdue(doing, timeout_s * FETCH_PERIODS, "an executor is not ready")
     if stage.error:
         raise explain(stage.error, doing)
     return stage.result
 
 
-def _close_gateway_connection(context: Any) -> None:
-    """Each Python thread has its own socket to the JVM, and a thread there, until it is closed."""
-    with suppress(Exception):
-        context._gateway._gateway_client.get_thread_connection().close()
+def _overdue(doing: str, limit_s: float, cause: str) -> SparkdlError:
+    return SparkdlError(
+        f"Spark could not {doing} within {limit_s:g} s: {cause}. See what else the application is "
+        "running, or raise timeout."
+    )

@@ -1,18 +1,17 @@
 """Keeps one evaluation of a DataFrame on the executors' disks."""
 
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
-from typing import Any, Generic, TypeVar
+from contextlib import ExitStack
+from typing import Generic, TypeVar
 
-from py4j.protocol import Py4JError
-from pyspark import StorageLevel
 from pyspark.sql import DataFrame
 
 from sparkdl.errors import SparkdlError
 from sparkdl.logs import log
-from sparkdl.spark.compat import local_checkpoint
+from sparkdl.spark.checkpointed import Checkpointed
 from sparkdl.spark.failures import explained
-from sparkdl.spark.session import context_of, is_local
+from sparkdl.spark.turns import Turns
+from sparkdl.spark.waits import announced
 
 Summary = TypeVar("Summary")
 
@@ -30,61 +29,54 @@ class StoredRows(Generic[Summary]):
         self._source = source
         self._name = name
         self._summarize = summarize
-        self._context: Any = context_of(source.sparkSession)
+        self._rows: Checkpointed | None = None
         self._closed = False
         self.summary = self._store()
 
     def frame(self, is_same: Callable[[Summary, Summary], bool]) -> DataFrame:
-        """The rows, which are evaluated again if some have been lost with their executors.
+        """The rows, which are evaluated again if they have been released, or some have been lost.
 
         `is_same` then says from the old and the new summary whether the new rows will do.
         """
         assert not self._closed, "the stored rows have been freed"
-        if self._is_whole():
-            return self._frame
-        log.warning("Stored rows of %s were lost with an executor. Reading it again.", self._name)
-        self._free()
+        with explained(f"find the stored rows of {self._name}"):
+            if self._rows and self._rows.is_whole():
+                return self._rows.frame
+        fate = "were lost with an executor" if self._rows else "went back with the executors"
+        log.warning("Stored rows of %s %s. Reading it again.", self._name, fate)
+        self.release()
         summary = self._store()
         if not is_same(self.summary, summary):
-            self._free()
+            self.release()
             raise SparkdlError(
-                f"stored rows of {self._name} were lost with an executor, and reading it again "
-                "gave other rows or another order. Write it to parquet, and train on that."
+                f"stored rows of {self._name} {fate}, and reading it again gave other rows or "
+                "another order. Write it to parquet, and train on that."
             )
         self.summary = summary
-        return self._frame
+        assert self._rows
+        return self._rows.frame
+
+    def release(self) -> None:
+        """Frees the disk until the rows are needed again."""
+        if self._rows:
+            self._rows.free()
+        self._rows = None
 
     def close(self) -> None:
         self._closed = True
-        self._free()
+        self.release()
 
     def _store(self) -> Summary:
-        level = StorageLevel.DISK_ONLY if is_local(self._context) else StorageLevel.DISK_ONLY_2
-        with explained(f"read {self._name}"), ExitStack() as on_failure:
-            self._frame = local_checkpoint(self._source, level)
-            self._rdd: Any = self._frame._jdf.queryExecution().logical().rdd()
-            on_failure.callback(self._free)
-            summary = self._summarize(self._frame)
+        session = self._source.sparkSession
+        doing = f"read {self._name}"
+        with (
+            explained(doing),
+            Turns.of(session).busy(),
+            announced(session, doing),
+            ExitStack() as on_failure,
+        ):
+            self._rows = Checkpointed.of(self._source)
+            on_failure.callback(self.release)
+            summary = self._summarize(self._rows.frame)
             on_failure.pop_all()
         return summary
-
-    def _is_whole(self) -> bool:
-        """A stored partition's preferred places are the executors that have it.
-
-        The scheduler looks them up anew after an executor's loss, and for each job. The first job
-        to find them all is the summary's.
-        """
-        if self._rdd is None:
-            return False
-        scala = self._context._jsc.sc()
-        partitions = range(self._rdd.getNumPartitions())
-        return all(scala.getPreferredLocs(self._rdd, each).nonEmpty() for each in partitions)
-
-    def _free(self) -> None:
-        # A context that has stopped has freed everything.
-        if self._rdd is not None and self._context._jsc is not None:
-            # RDD.unpersist would log a warning that a checkpoint cannot be computed again.
-            blocking = False
-            with suppress(Py4JError):
-                self._context._jsc.sc().unpersistRDD(self._rdd.id(), blocking)
-        self._rdd = None

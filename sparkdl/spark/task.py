@@ -1,13 +1,13 @@
-"""One barrier task, which is a slot of a gang. It runs in Spark's worker, and loads no torch."""
+"""One Spark task, which is a slot of a gang. It runs in Spark's worker, and loads no torch."""
 
 import errno
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from typing import Any
 
-from pyspark import BarrierTaskContext, Broadcast, SparkFiles
+from pyspark import SparkFiles, TaskContext
 
 from sparkdl.engine.devices import granted_gpus
 from sparkdl.errors import DiskFull, SparkdlError
@@ -21,24 +21,24 @@ class SlotTask:
     """It ends, and ends its trainers, when the driver hangs up."""
 
     spec: SlotSpec
-    #: The pickled program, which the task only passes on.
-    program: "Broadcast[bytes]"
-    #: False in local mode, where nothing may listen beyond the loopback.
-    spans_hosts: bool
+    #: Gives the pickled program, which the task only passes on.
+    read_program: Callable[[], bytes]
 
     def __call__(self, batches: Iterable[Any] | None) -> Iterator[Any]:
         """`batches` is this task's partition of the job's rows, if the job has any."""
-        context = BarrierTaskContext.get()
+        context = TaskContext.get()
+        assert context
         with closing(Slot(self.spec, context.partitionId())) as slot, ExitStack() as shards:
+            if not slot.wait_for_gang():
+                return iter(())
             folder = None
             if batches is not None:
                 folder = shards.enter_context(temporary_folder(_scratch_space()))
             try:
                 slot.start(
-                    program=self.program.value,
+                    program=self.read_program(),
                     shards=folder,
                     staged=SparkFiles.getRootDirectory(),
-                    peers=_hosts(context) if self.spans_hosts else (),
                     environment=_gpu_environment(context),
                 )
                 if batches is not None and folder:
@@ -55,11 +55,7 @@ def _scratch_space() -> str | None:
     return os.environ.get("SPARK_LOCAL_DIRS", "").split(",")[0] or None
 
 
-def _hosts(context: BarrierTaskContext) -> list[str]:
-    return [info.address.rpartition(":")[0].strip("[]") for info in context.getTaskInfos()]
-
-
-def _gpu_environment(context: BarrierTaskContext) -> dict[str, str]:
+def _gpu_environment(context: TaskContext) -> dict[str, str]:
     if "gpu" not in context.resources():
         return {}
     granted = granted_gpus(

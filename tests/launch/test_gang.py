@@ -406,10 +406,10 @@ class Miscounting(LocalGang):
     """It counts every slot, but can start only one."""
 
     @contextmanager
-    def _start(self, spec, program, recovering):
+    def _start(self, listener, spec, program, recovering):
         if spec.tasks > 1:
             raise NoSlots(f"{spec.tasks} slots did not start.")
-        with super()._start(spec, program, recovering) as started:
+        with super()._start(listener, spec, program, recovering) as started:
             yield started
 
 

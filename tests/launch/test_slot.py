@@ -31,6 +31,7 @@ from tests.launch.programs import wait_until
 spec, program = pickle.load(sys.stdin.buffer)
 with closing(Slot(spec, 0)) as slot, ExitStack() as shards:
     folder = shards.enter_context(temporary_folder("scratch"))
+    slot.wait_for_gang()
     slot.start(program, folder)
     Path(folder, "shard").write_text("half")
     wait_until(Path("go on writing").exists)
@@ -47,7 +48,7 @@ class ProcessGang(LocalGang):
         Path("scratch").mkdir()
 
     @contextmanager
-    def _start(self, spec, program, recovering):
+    def _start(self, listener, spec, program, recovering):
         environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
         with ExitStack() as stack:
             self.slot = stack.enter_context(
@@ -61,7 +62,9 @@ class ProcessGang(LocalGang):
             with closing(self.slot.stdin):
                 pickle.dump((spec, program), self.slot.stdin)
             # With no slot threads, this only gives the follower something that never ends.
-            yield stack.enter_context(super()._start(replace(spec, tasks=0), b"", recovering))
+            yield stack.enter_context(
+                super()._start(listener, replace(spec, tasks=0), b"", recovering)
+            )
 
 
 def shards():

@@ -19,6 +19,7 @@ from sparkdl.report.events import Note
 from sparkdl.spark.cluster import Cluster
 from sparkdl.spark.evaluated import evaluate_once
 from sparkdl.spark.failures import explain, explain_gang_failure
+from sparkdl.spark.gang import GangJob
 from sparkdl.spark.session import scratch_folder
 from tests.launch.programs import Recorder, hang, wait_until
 from tests.support import refusal, trainer_processes
@@ -26,7 +27,7 @@ from tests.support import refusal, trainer_processes
 
 def make_gang(spark, rows=None):
     layout = Layout.of(Config(clusterSize=2), 1 << 20)
-    return Cluster.of(spark).gang(layout, Footprint(1, 1, 1), rows)
+    return Cluster.of(spark).gang(layout, GangJob(Footprint(1, 1, 1), rows))
 
 
 def test_a_killed_task_is_tried_again_and_leaves_no_shard_and_no_broadcast(spark, capsys):
