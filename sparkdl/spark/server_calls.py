@@ -5,6 +5,7 @@ But the server runs the `analyze` method of a Python table function on its own h
 asked for the function's schema. The result travels back in that schema's metadata.
 """
 
+import json
 import pickle
 from collections.abc import Callable
 from typing import Any
@@ -23,7 +24,7 @@ class _Call:
         from pyspark.sql.udtf import AnalyzeResult
 
         function, arguments = pickle.loads(call.value)
-        result = {"values": [function(*arguments)]}
+        result = {"json": json.dumps(function(*arguments))}
         return AnalyzeResult(T.StructType().add("result", T.StringType(), metadata=result))
 
     def eval(self, call: bytes) -> None:
@@ -41,5 +42,4 @@ def call_on_server(session: SparkSession, function: Callable[..., Any], *argumen
     plan = table_function._build_common_inline_user_defined_table_function(call)
     server: Any = session
     with explained("run Python on the Connect server"):
-        (result,) = DataFrame(plan, server).schema[0].metadata["values"]
-    return result
+        return json.loads(DataFrame(plan, server).schema[0].metadata["json"])

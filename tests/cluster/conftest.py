@@ -30,11 +30,28 @@ def end_all(processes):
         process.wait()
 
 
+class Driver:
+    """A process that has a session of its own, which `start(*arguments)` makes."""
+
+    def __init__(self, start, *arguments):
+        self._pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), start, arguments)
+
+    def submit(self, function, *args, **options):
+        """Calls `function(session, ...)` there, in this working directory."""
+        return self._pool.submit(driver.call, os.getcwd(), function, args, options)
+
+    def close(self):
+        end_all([psutil.Process(pid) for pid in self._pool._processes if psutil.pid_exists(pid)])
+        self._pool.shutdown()
+
+
 class Cluster:
     def __init__(self, folder):
         with socket.create_server(("127.0.0.1", 0)) as probe:
             port = probe.getsockname()[1]
-        self.url, self.folder, self._driver = f"spark://127.0.0.1:{port}", folder, None
+        self.url = f"spark://127.0.0.1:{port}"
+        self.folder = folder
+        self._driver = None
         # Without `site`, the executors' Python has the packages but not this checkout.
         self.python = folder / "python"
         packages = sysconfig.get_path("purelib")
@@ -67,13 +84,14 @@ class Cluster:
             return subprocess.Popen(command, cwd=own, env=environment, stdout=log, stderr=log)
 
     def submit(self, function, *args, **options):
-        """Calls `function(session, ...)` in a driver process, in this working directory."""
+        """As `Driver.submit`, to a driver that the tests share."""
         if self._driver is None:
-            arguments = (self.url, str(self.python), str(self.folder))
-            self._driver = ProcessPoolExecutor(
-                1, multiprocessing.get_context("spawn"), driver.start, arguments
-            )
-        return self._driver.submit(driver.call, os.getcwd(), function, args, options)
+            self._driver = self.new_driver()
+        return self._driver.submit(function, *args, **options)
+
+    def new_driver(self, settings=None):
+        """Another application, which is the caller's to close. `settings` add to the usual."""
+        return Driver(driver.start, self.url, str(self.python), str(self.folder), settings or {})
 
     def executors(self):
         # Not every child is one: spark-class at times leaves its subshell behind as a zombie.
@@ -82,14 +100,11 @@ class Cluster:
 
     def end_driver(self):
         if self._driver:
-            end_all(
-                [psutil.Process(pid) for pid in self._driver._processes if psutil.pid_exists(pid)]
-            )
-            self._driver.shutdown()
+            self._driver.close()
         self._driver = None
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="module")
 def cluster(tmp_path_factory):
     made = Cluster(tmp_path_factory.mktemp("cluster"))
     yield made

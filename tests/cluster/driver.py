@@ -5,6 +5,7 @@ import os
 import signal
 from contextlib import redirect_stderr
 
+from pyspark.errors import PySparkException
 from pyspark.sql import SparkSession
 
 from sparkdl import CaffeOnSpark, Config, DataSource
@@ -12,10 +13,8 @@ from sparkdl.cli.job import run_job
 from sparkdl.config.storage import storage_of_config
 
 
-def start(url, python, folder):
-    os.environ.update(PYSPARK_PYTHON=python, SPARK_LOCAL_IP="127.0.0.1", SPARK_LOCAL_DIRS=folder)
-    os.chdir(folder)
-    settings = {
+def usual_settings(folder):
+    return {
         "spark.ui.enabled": "false",
         "spark.ui.showConsoleProgress": "false",
         "spark.log.level": "OFF",
@@ -26,14 +25,35 @@ def start(url, python, folder):
         "spark.sql.shuffle.partitions": "2",
         "spark.hadoop.fs.viewfs.mounttable.test.link./d": f"file://{folder}",
     }
+
+
+def start(url, python, folder, settings):
+    """A setting of None takes the usual one away."""
+    os.environ.update(PYSPARK_PYTHON=python, SPARK_LOCAL_IP="127.0.0.1", SPARK_LOCAL_DIRS=folder)
+    os.chdir(folder)
+    settings = {name: each for name, each in (usual_settings(folder) | settings).items() if each}
     SparkSession.builder.master(url).config(map=settings).getOrCreate()
+
+
+def connect(url):
+    SparkSession.builder.remote(url).getOrCreate()
 
 
 def call(folder, function, args, options):
     os.chdir(folder)
-    with redirect_stderr(shown := io.StringIO()):
-        result = function(SparkSession.builder.getOrCreate(), *args, **options)
+    try:
+        with redirect_stderr(shown := io.StringIO()):
+            result = function(SparkSession.active(), *args, **options)
+    except PySparkException as error:
+        # These cannot be unpickled, which would end this process.
+        raise AssertionError(str(error)) from error
     return shown.getvalue() if result is None else result
+
+
+def with_output(session, function, *args, **options):
+    """Returns both what the function returns and what it shows."""
+    with redirect_stderr(shown := io.StringIO()):
+        return function(session, *args, **options), shown.getvalue()
 
 
 def train(session, **settings):

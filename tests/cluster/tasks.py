@@ -2,6 +2,9 @@
 
 import os
 import signal
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import torch
 from pyspark.sql import functions as F
@@ -40,6 +43,27 @@ def make_baskets(session):
     return baskets.agg(items, total).withColumn("held", F.col("basket") % 5 == 0)
 
 
+def make_estimator(**params):
+    usual = {
+        "task": Baskets(),
+        "inputCols": ["items", "total"],
+        "validationIndicatorCol": "held",
+        "clusterSize": 2,
+        "epochs": 8,
+        "batchSize": 8,
+        "learningRate": 0.03,
+    }
+    return TaskEstimator(**usual | params)
+
+
+def weights_of(model):
+    return {name: each.tolist() for name, each in model.module.state_dict().items()}
+
+
+def fit(session, **params):
+    return weights_of(make_estimator(**params).fit(make_baskets(session)))
+
+
 def fit_and_score(session, executor_to_kill=None):
     """Returns the weights, the epochs that ended, and the mean error of `transform`."""
     epochs = []
@@ -50,16 +74,36 @@ def fit_and_score(session, executor_to_kill=None):
             os.kill(executor_to_kill, signal.SIGKILL)
 
     frame = make_baskets(session)
-    model = TaskEstimator(
-        task=Baskets(),
-        inputCols=["items", "total"],
-        validationIndicatorCol="held",
-        clusterSize=2,
-        epochs=8,
-        batchSize=8,
-        learningRate=0.03,
-        callbacks=[end_epoch],
-    ).fit(frame)
-    weights = {name: each.tolist() for name, each in model.module.state_dict().items()}
+    model = make_estimator(callbacks=[end_epoch]).fit(frame)
     (error,) = model.transform(frame).selectExpr("avg(abs(estimate - total))").first()
-    return weights, epochs, error
+    return weights_of(model), epochs, error
+
+
+def fit_with_pause(session, **params):
+    """After its third epoch, it makes the file `paused`, and waits for the file `go on`."""
+
+    def end_epoch(row):
+        if row["epoch"] == 3:
+            Path("paused").touch()
+            wait_until(Path("go on").exists)
+
+    return fit(session, callbacks=[end_epoch], **params)
+
+
+def fit_twice_at_once(session, pause_s, **params):
+    """Returns the weights of two fits, each of which holds its slots for over `pause_s`."""
+
+    def end_epoch(row):
+        time.sleep(pause_s / 8)
+
+    with ThreadPoolExecutor(2) as pool:
+        fits = [pool.submit(fit, session, callbacks=[end_epoch], **params) for _ in range(2)]
+        return [each.result() for each in fits]
+
+
+def wait_until(condition, job=None):
+    deadline = time.monotonic() + 250
+    while not condition():
+        assert time.monotonic() < deadline
+        assert not (job and job.done()), job.result()
+        time.sleep(0.01)

@@ -1,6 +1,5 @@
 """Jobs on real executor JVMs, which lack sparkdl and see none of the driver's files."""
 
-import time
 from concurrent.futures.process import BrokenProcessPool
 from pathlib import Path
 
@@ -10,6 +9,7 @@ import pytest
 
 from sparkdl import Net
 from tests.cluster import driver, tasks
+from tests.cluster.tasks import wait_until
 from tests.models.caffe.inputs.test_sources import IMAGES, LABELS, write_folders
 from tests.support import (
     DROPOUT_BODY,
@@ -32,14 +32,6 @@ def write_job(**solver):
         DROPOUT_BODY,
         **({"max_iter": 400, "base_lr": 0.002} | solver),
     )
-
-
-def wait_until(condition, job=None):
-    deadline = time.monotonic() + 200
-    while not condition():
-        assert time.monotonic() < deadline
-        assert not (job and job.done()), job.result()
-        time.sleep(0.01)
 
 
 @pytest.fixture(scope="module")

@@ -292,7 +292,8 @@ def test_a_trainer_that_freezes_before_it_has_read_its_program_is_ended():
     class Freezing(Recorder):
         def wants_to_stop(self):
             if self.attempts == 1 and not clock.now:
-                wait_until(trainer_processes)
+                if not trainer_processes():
+                    return False
                 trainer_processes()[0].suspend()
             if self.attempts == 1:
                 clock.now += 100

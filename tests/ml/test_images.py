@@ -33,8 +33,6 @@ FRESH = """
 import json
 from pyspark.ml import PipelineModel
 from pyspark.sql import SparkSession
-from sparkdl import SparkdlError
-from sparkdl.ml import ImageClassifier
 builder = SparkSession.builder.remote("local[2]").config("spark.ui.enabled", "false")
 spark = builder.config("spark.connect.grpc.binding.address", "127.0.0.1").getOrCreate()
 rows = spark.read.parquet("rows")
@@ -43,11 +41,7 @@ found = model.transform(rows).orderBy("id").collect()
 stream = model.stages[0].transform(spark.readStream.schema(rows.schema).parquet("rows"))
 stream.writeStream.format("memory").queryName("all").start().processAllAvailable()
 assert spark.table("all").where("name = predictedLabel").count() == len(found)
-try:
-    ImageClassifier(model="x").fit(rows)
-except SparkdlError as error:
-    values = [[row.predictedLabel, *row.probability, *row.features] for row in found]
-    print(json.dumps([str(error), values]))
+print(json.dumps([[row.predictedLabel, *row.probability, *row.features] for row in found]))
 """
 
 
@@ -98,8 +92,7 @@ def test_a_pipeline_fits_and_gives_the_same_in_a_new_process_over_connect(rows):
         [sys.executable, "-c", FRESH], env=environment, capture_output=True, text=True
     )
     assert done.returncode == 0, done.stderr[-3000:]
-    refused, again = json.loads(done.stdout.splitlines()[-1])
-    assert "Train in a classic session" in refused
+    again = json.loads(done.stdout.splitlines()[-1])
     assert again == [[row.predictedLabel, *row.probability, *row.features] for row in found]
 
 

@@ -30,12 +30,12 @@ from sparkdl.ml import (
 from sparkdl.ml.persistence import _Writer
 from sparkdl.ml.targets import LearnsTargets
 from sparkdl.report.history import History
-from sparkdl.search import subject
 from sparkdl.search.estimator_params import EstimatorCandidate
 from sparkdl.search.results import as_table
 from sparkdl.search.scores import ask_for_metric, choose_goal, final_score
 from sparkdl.search.space import Space
 from sparkdl.search.study import Study, TrialRow
+from sparkdl.spark import classic_cluster
 from tests.support import FIXTURES, images_and_labels, png, refusal, trainer_processes
 
 RATES = {"learningRate": {"log": [0.01, 0.1]}}
@@ -331,7 +331,7 @@ def test_parallel_trials_share_the_cores(spark, points, monkeypatch):
         shares.append(gang.layout.cores)
         raise ValueError
 
-    monkeypatch.setattr(subject, "usable_cores", lambda: 12)
+    monkeypatch.setattr(classic_cluster, "usable_cores", lambda: 12)
     monkeypatch.setattr(TaskFit, "run_on", note_share)
     specs = {"search": SearchTrialSpec(3, 3, 3)}
     refusal(Search(spark, line(), "out", data=points, space=RATES, **specs).run)
