@@ -10,12 +10,12 @@ from pathlib import Path
 from typing import Any
 from weakref import WeakSet
 
-import pyspark
 from pyspark import SparkFiles
 from pyspark.errors import AnalysisException
 from pyspark.sql import SparkSession
 
 from sparkdl.errors import SparkdlError
+from sparkdl.spark.compat import refuse_old_connect
 from sparkdl.spark.session import is_connect, write_package
 from sparkdl.spark.storage import HadoopStorage
 from sparkdl.storage.files import Storage
@@ -65,14 +65,13 @@ def storage_of(session: Any) -> Storage:
 
 def require_connect_fit(session: SparkSession) -> None:
     """Spark 3.5's Connect can neither store a DataFrame's rows nor run Python on its server."""
-    if not is_connect(session):
-        return
-    for side, version in (("client", pyspark.__version__), ("server", session.version)):
-        if version.startswith("3."):
-            raise SparkdlError(
-                f"fitting over Spark Connect needs Spark 4.0 or newer, and the {side} has "
-                f"{version}. Fit in a classic session (spark-submit, or pyspark without --remote)."
-            )
+    refuse_old_connect(session)
+    if is_connect(session) and session.version.startswith("3."):
+        raise SparkdlError(
+            "fitting over Spark Connect needs Spark 4.0 or newer, and the server has "
+            f"{session.version}. Fit in a classic session (spark-submit, or pyspark without "
+            "--remote)."
+        )
 
 
 def send_package(session: Any) -> None:
