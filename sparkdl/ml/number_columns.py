@@ -22,6 +22,7 @@ from sparkdl.spark.evaluated import EvaluatedFrame
 from sparkdl.spark.failures import explained
 from sparkdl.spark.fields import require_column
 from sparkdl.spark.selection import find_column
+from sparkdl.spark.stored import repeated_if_rows_are_lost
 
 #: A loss may ignore a few labels. Among this many others, it would be odd if it refused none.
 _MOST_ODD_LABELS = 16
@@ -52,6 +53,7 @@ class FrameLabels:
     rows: EvaluatedFrame
     name: str
 
+    @repeated_if_rows_are_lost
     def outside(self, highest: int, whole: bool) -> Sequence[float]:
         frame = self.rows.frame
         values = frame.select(F.explode(_as_flat_array(self.rows, frame, self.name)).alias("label"))
@@ -66,6 +68,7 @@ class FrameLabels:
             return [row[0] for row in odd.take(_MOST_ODD_LABELS)]
 
 
+@repeated_if_rows_are_lost
 def _shape(rows: EvaluatedFrame, sample: pa.RecordBatch, name: str) -> Shape:
     shape = usual_shape(sample.column(name))
     if shape is None:
@@ -79,6 +82,7 @@ def _shape(rows: EvaluatedFrame, sample: pa.RecordBatch, name: str) -> Shape:
     return shape
 
 
+@repeated_if_rows_are_lost
 def _with_large_numbers(rows: EvaluatedFrame) -> set[str]:
     """The columns with a whole number that float32 would round."""
 

@@ -31,6 +31,7 @@ from sparkdl.spark.compat import array_position
 from sparkdl.spark.evaluated import EvaluatedFrame
 from sparkdl.spark.fields import require_column
 from sparkdl.spark.selection import find_column
+from sparkdl.spark.stored import repeated_if_rows_are_lost
 
 
 def _share(value: object) -> float:
@@ -150,6 +151,7 @@ class LearnsTargets(PredictsTargets, Supervised):
             columns[WEIGHT] = find_column(frame, name).cast("double")
         return columns
 
+    @repeated_if_rows_are_lost
     def _objective(self, rows: EvaluatedFrame) -> Objective:
         targets = find_targets(rows.frame, self._get("labelCol"), self._get("task"))
         class_weights: tuple[float, ...] = ()

@@ -20,7 +20,7 @@ from sparkdl.spark.fields import require_column
 from sparkdl.spark.hash_order import HashOrder, hash_orders, with_hash
 from sparkdl.spark.selection import find_column, select_columns
 from sparkdl.spark.sharding import ShardSet, Span, distribute
-from sparkdl.spark.stored import StoredRows
+from sparkdl.spark.stored import StoredRows, repeated_if_rows_are_lost
 
 TRAIN = "train"
 VALIDATION = "validation"
@@ -85,6 +85,7 @@ class EvaluatedFrame:
     def validation_frame(self) -> DataFrame:
         return self._by_key(_side(self._rows(), VALIDATION))
 
+    @repeated_if_rows_are_lost
     def sample(self, count: int) -> pa.RecordBatch:
         """The first training rows in the fit's order, as a collate sees them."""
         first = self._orders[TRAIN].first(_side(self._rows(), TRAIN), count)

@@ -34,6 +34,7 @@ _LOST_TEXT = re.compile(
     r"ExecutorLostFailure[^\n]*(\nReason: [^\n]*)?|Python worker exited unexpectedly|FetchFailed|"
     r"TaskResultLost|Connection reset|Broken pipe"
 )
+_ROWS_LOST_TEXT = re.compile(r"Checkpoint block \w+ not found")
 _NO_SPACE_CLASSES = {
     "org.apache.hadoop.hdfs.protocol.DSQuotaExceededException",
     "org.apache.hadoop.util.DiskChecker$DiskOutOfSpaceException",
@@ -42,6 +43,10 @@ _NO_SPACE_CLASSES = {
 _NO_SPACE_TEXT = re.compile(
     r"No space left on device|Disk quota exceeded|DiskOutOfSpaceException|DSQuotaExceededException"
 )
+
+
+class RowsLost(RetryableError):
+    """A query needed stored rows that have gone with their executors."""
 
 
 @contextmanager
@@ -62,6 +67,8 @@ def explain(error: BaseException, doing: str) -> SparkdlError:
             f"Spark could not {doing}: No space left on device. A disk is full. Free some space "
             "where the job writes, and in Spark's scratch folder (spark.local.dir)."
         )
+    if any(map(_ROWS_LOST_TEXT.search, texts)):
+        return RowsLost(f"Spark could not {doing}: stored rows were lost with an executor.")
     text = _text_of(error)
     if ours := _OUR_ERROR.search(text):
         return SparkdlError(ours[1])

@@ -38,6 +38,7 @@ from sparkdl.spark.records import Frame, LazyFrame, ShardPlan, StoredFrame, shar
 from sparkdl.spark.session import is_local, prepare_workers
 from sparkdl.spark.sharding import distribute
 from sparkdl.spark.storage import HadoopStorage, escape_pattern, is_pattern, spark_uri
+from sparkdl.spark.stored import repeated_if_rows_are_lost
 from sparkdl.storage.paths import display, local_path
 
 RECORD_SCHEMA = (
@@ -195,8 +196,8 @@ class Frames:
         frame: Frame = StoredFrame(records, name) if self._stores else LazyFrame(records)
         token = f"frame{next(_tokens)}"
         self._frames[token] = frame
-        with explained(f"read {name}"):
-            store = _sample(frame.records if start is None else select_records(start, layer, names))
+        sampled = frame if start is None else LazyFrame(select_records(start, layer, names))
+        store = _sample(sampled, name)
         count = sum(frame.counts.values()) if self._counted else 0
         if self._counted and not count:
             raise SparkdlError(f"{name} has no rows.")
@@ -204,7 +205,7 @@ class Frames:
         return FrameDataset(
             name=name,
             blocks=Blocks.sized_for(count, 1),
-            classes=options.classes or _classes(frame.records, name) if named else (),
+            classes=options.classes or _classes(frame, name) if named else (),
             labels_are_names=named,
             photos=True,
             column_summary=describe_columns(source.schema, layer, names),
@@ -236,10 +237,13 @@ def store_of(batch: Any) -> Store:
     return to_store({name: batch.column(name) for name in batch.schema.names if name[0] != "k"})
 
 
-def _sample(records: DataFrame) -> Store:
-    own = records.select(*(column(each) for each in records.columns if each[0] != "k"))
-    # take() stops at the first partition with enough rows. limit().toArrow() runs them all.
-    rows = [] if own.isStreaming else own.take(_SAMPLE_ROWS)
+@repeated_if_rows_are_lost
+def _sample(frame: Frame, name: str) -> Store:
+    records = frame.records
+    with explained(f"read {name}"):
+        own = records.select(*(column(each) for each in records.columns if each[0] != "k"))
+        # take() stops at the first partition with enough rows. limit().toArrow() runs them all.
+        rows = [] if own.isStreaming else own.take(_SAMPLE_ROWS)
     values = [row.asDict(recursive=True) for row in rows]
     return store_of(pa.RecordBatch.from_pylist(values, to_arrow_schema(own.schema)))
 
@@ -259,7 +263,9 @@ def _has_names(store: Store, classes: Classes) -> bool:
     return 2 * sum(as_number(label) is None for label in labels) > len(labels)
 
 
-def _classes(records: DataFrame, name: str) -> Classes:
+@repeated_if_rows_are_lost
+def _classes(frame: Frame, name: str) -> Classes:
+    records = frame.records
     with explained(f"read {name}"):
         rows = records.select(column("1")).dropna().distinct().limit(_MAX_CLASSES + 1).collect()
     if len(rows) > _MAX_CLASSES:

@@ -2,18 +2,42 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack
-from typing import Generic, TypeVar
+from functools import wraps
+from typing import Generic, ParamSpec, TypeVar
 
 from pyspark.sql import DataFrame
 
 from sparkdl.errors import SparkdlError
 from sparkdl.logs import log
 from sparkdl.spark.checkpointed import Checkpointed
-from sparkdl.spark.failures import explained
+from sparkdl.spark.failures import RowsLost, explained
 from sparkdl.spark.turns import Turns
 from sparkdl.spark.waits import announced
 
 Summary = TypeVar("Summary")
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+#: By default, Spark tries a task this often too.
+_ATTEMPTS = 4
+
+
+def repeated_if_rows_are_lost(query: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """Executors may be lost after `StoredRows.frame` has found the rows whole.
+
+    Spark then fails the query. So `query` must ask for that frame itself, each time it is called.
+    """
+
+    @wraps(query)
+    def repeated(*arguments: Arguments.args, **options: Arguments.kwargs) -> Result:
+        for _ in range(_ATTEMPTS - 1):
+            try:
+                return query(*arguments, **options)
+            except RowsLost as loss:
+                log.warning("%s Trying again.", loss)
+        return query(*arguments, **options)
+
+    return repeated
 
 
 class StoredRows(Generic[Summary]):
@@ -66,6 +90,7 @@ class StoredRows(Generic[Summary]):
         self._closed = True
         self.release()
 
+    @repeated_if_rows_are_lost
     def _store(self) -> Summary:
         session = self._source.sparkSession
         doing = f"read {self._name}"
