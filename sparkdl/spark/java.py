@@ -45,6 +45,6 @@ def _accepted_by(spark_version: tuple[int, ...]) -> _Accepted:
         # It starts on Java 21, but its Arrow library cannot allocate memory there.
         return _Accepted("8, 11 or 17", oldest=8, too_new=21)
     if spark_version < (4, 2):
-        # Its Hadoop calls Subject.getSubject, which Java 24 has switched off.
-        return _Accepted("17 or 21", oldest=17, too_new=24)
+        # Java 25 has switched off calls that its Hadoop and Arrow libraries make.
+        return _Accepted("17 or 21", oldest=17, too_new=25)
     return _Accepted("17 or newer", oldest=17)
