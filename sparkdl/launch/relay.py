@@ -15,6 +15,7 @@ import sys
 import tempfile
 import threading
 import time
+from collections.abc import Container
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from multiprocessing import AuthenticationError
@@ -23,7 +24,7 @@ from typing import Any, TypeVar
 
 from sparkdl.errors import SparkdlError
 from sparkdl.launch.addresses import Network
-from sparkdl.launch.channel import Invitation, Listener, hang_up, listen_for_slots
+from sparkdl.launch.channel import Invitation, Listener, listen_for_slots
 
 Kind = TypeVar("Kind", bound=Invitation)
 
@@ -76,6 +77,8 @@ class Exchange:
     number: int
     #: Each piece of bytes with the number of its connection.
     pieces: list[tuple[int, bytes]]
+    #: The connections from which the driver takes nothing for now.
+    paused: set[int]
 
 
 @dataclass(frozen=True)
@@ -132,7 +135,7 @@ class _Relay:
         self._for_slots = listen_for_slots(spec.network, spec.bind_address, spec.host)
         self._control = Listener("127.0.0.1", "127.0.0.1", Network(timeout_s=self._patience_s))
         self._program = tempfile.TemporaryFile()  # noqa: SIM115
-        self._slots: dict[int, Connection] = {}
+        self._slots: dict[int, socket.socket] = {}
         self._numbers = itertools.count()
         self._last_number = -1
         self._last_answer: list[tuple[int, str]] = []
@@ -164,21 +167,25 @@ class _Relay:
         if request.number > self._last_number:
             self._deliver(request.pieces)
             self._last_number = request.number
-            self._last_answer = self._collect()
+            self._last_answer = self._collect(request.paused)
         return self._last_answer
 
     def _deliver(self, pieces: list[tuple[int, bytes]]) -> None:
         for number, data in pieces:
-            if slot := self._slots.get(number):
-                pass_on(slot, data)
+            # A slot that has gone is noticed when it is next read.
+            with suppress(KeyError, OSError):
+                if data:
+                    self._slots[number].sendall(data)
+                else:
+                    self._slots.pop(number).close()
 
-    def _collect(self) -> list[tuple[int, str]]:
+    def _collect(self, paused: set[int]) -> list[tuple[int, str]]:
         """What is not collected stays in the sockets, and so holds up the slots that send it."""
         pieces = []
         size = 0
         deadline = time.monotonic() + 2 * _FIRST_WAIT_S
         wait_s = _FIRST_WAIT_S
-        while size < PIECE_BYTES and (found := take_pieces(self._slots, wait_s)):
+        while size < PIECE_BYTES and (found := take_pieces(self._slots, wait_s, paused)):
             pieces += [(number, base64.b64encode(data).decode()) for number, data in found]
             size += sum(len(data) for _, data in found)
             wait_s = _NEXT_WAIT_S
@@ -192,47 +199,34 @@ class _Relay:
                 threading.Thread(target=self._welcome, args=(peer,), daemon=True).start()
 
     def _welcome(self, peer: Connection) -> None:
-        with suppress(EOFError, OSError):
+        with suppress(EOFError, OSError), peer:
             if peer.recv_bytes(len(_FOR_PROGRAM)) == _AS_SLOT:
-                self._slots[next(self._numbers)] = peer
+                self._slots[next(self._numbers)] = socket.socket(fileno=os.dup(peer.fileno()))
                 return
             offset = 0
             while piece := os.pread(self._program.fileno(), PIECE_BYTES, offset):
                 peer.send_bytes(piece)
                 offset += len(piece)
             peer.send_bytes(b"")
-        peer.close()
 
 
-def take_pieces(connections: dict[int, Connection], wait_s: float) -> list[tuple[int, bytes]]:
+def take_pieces(
+    streams: dict[int, socket.socket], wait_s: float, paused: Container[int] = ()
+) -> list[tuple[int, bytes]]:
     """The bytes that have arrived on each. One that has ended gives none, and is removed."""
-    known = dict(connections)
-    ready = wait(list(known.values()), wait_s)
+    # Another thread may add to the streams, so they are copied in one step.
+    numbers = {stream: number for number, stream in streams.copy().items() if number not in paused}
     pieces = []
-    for number, connection in known.items():
-        if connection not in ready:
-            continue
+    for stream in wait(list(numbers), wait_s):
+        assert isinstance(stream, socket.socket)
         try:
-            data = os.read(connection.fileno(), PIECE_BYTES // 4)
+            data = stream.recv(PIECE_BYTES // 4)
         except OSError:
             data = b""
         if not data:
-            connections.pop(number).close()
-        pieces.append((number, data))
+            streams.pop(numbers[stream]).close()
+        pieces.append((numbers[stream], data))
     return pieces
-
-
-def pass_on(connection: Connection, data: bytes) -> None:
-    """Writes a piece that `take_pieces` has read at the other end."""
-    try:
-        with socket.socket(fileno=os.dup(connection.fileno())) as stream:
-            stream.setblocking(True)
-            stream.sendall(data)
-            if not data:
-                # What the reader has already sent can still be taken.
-                stream.shutdown(socket.SHUT_WR)
-    except OSError:
-        hang_up(connection)
 
 
 def main() -> None:

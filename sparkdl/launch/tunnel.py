@@ -6,12 +6,10 @@ import socket
 import threading
 from collections.abc import Callable
 from contextlib import suppress
-from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from typing import Any
 
 from sparkdl.errors import SparkdlError
-from sparkdl.launch.channel import hang_up
 from sparkdl.launch.failures import RetryableError
 from sparkdl.launch.relay import (
     PIECE_BYTES,
@@ -23,7 +21,6 @@ from sparkdl.launch.relay import (
     Upload,
     call_relay,
     invitation_from_json,
-    pass_on,
     start_relay,
     take_pieces,
 )
@@ -49,8 +46,11 @@ class Tunnel:
         self._call = call
         self._control = started["control"]
         #: Our end of each slot's pipe. The follower gets the other, once it accepts the slot.
-        self._pipes: dict[int, Connection] = {}
-        self._seen: set[int] = set()
+        self._pipes: dict[int, socket.socket] = {}
+        #: For every slot so far, what it has sent and the follower has yet to read.
+        self._unread: dict[int, bytearray] = {}
+        #: The slots that have hung up, until the follower has been told.
+        self._hung_up: set[int] = set()
         self._waiting: list[Connection] = []
         #: There is one byte to read for each slot that is waiting.
         self._arrivals, self._announcer = socket.socketpair()
@@ -100,7 +100,7 @@ class Tunnel:
                 log.warning("the connection to the trainers is lost: %s", error)
         finally:
             for pipe in self._pipes.values():
-                hang_up(pipe)
+                _hang_up(pipe)
                 pipe.close()
             # If this fails too, the relay ends by itself.
             with suppress(Exception):
@@ -111,18 +111,44 @@ class Tunnel:
             outgoing = take_pieces(self._pipes, _ANSWER_WAIT_S)
             if self._closing.is_set():
                 return
-            for slot, text in self._request(Exchange(number, outgoing)):
-                if slot not in self._seen:
+            paused = {slot for slot, unread in self._unread.items() if len(unread) > PIECE_BYTES}
+            for slot, text in self._request(Exchange(number, outgoing, paused)):
+                if slot not in self._unread:
                     self._announce(slot)
-                if slot in self._pipes:
-                    pass_on(self._pipes[slot], base64.b64decode(text))
+                self._unread[slot] += base64.b64decode(text)
+                if not text:
+                    self._hung_up.add(slot)
+            for slot in self._pipes:
+                self._pass_on(slot)
+
+    def _pass_on(self, slot: int) -> None:
+        """It never waits long, since the follower may be in the midst of another slot's message."""
+        pipe = self._pipes[slot]
+        unread = self._unread[slot]
+        # If the follower has hung up, that is noticed when the pipe is next read.
+        with suppress(OSError):
+            while unread:
+                del unread[: pipe.send(unread)]
+        if slot in self._hung_up and not unread:
+            self._hung_up.remove(slot)
+            _hang_up(pipe)
 
     def _announce(self, slot: int) -> None:
-        self._seen.add(slot)
-        self._pipes[slot], theirs = Pipe()
+        ours, other_end = socket.socketpair()
+        ours.settimeout(_ANSWER_WAIT_S)
+        other_end.setblocking(True)
+        theirs = Connection(other_end.detach())
+        self._pipes[slot] = ours
+        self._unread[slot] = bytearray()
         with self._lock:
             if self._is_listening:
                 self._waiting.append(theirs)
                 self._announcer.send(b"\0")
             else:
                 theirs.close()
+
+
+def _hang_up(pipe: socket.socket) -> None:
+    """Closing it would not do, since a forked child of the driver may hold it too."""
+    with suppress(OSError):
+        pipe.shutdown(socket.SHUT_WR)

@@ -17,6 +17,7 @@ from sparkdl.report.run_report import Review
 from sparkdl.spark.cluster import Cluster
 from sparkdl.spark.evaluated import EvaluatedFrame, evaluate_once
 from sparkdl.spark.gang import GangJob
+from sparkdl.spark.turns import Turns
 
 __all__ = ["Fit", "fit_task", "training_rows"]
 
@@ -35,7 +36,7 @@ def training_rows(
     require_fittable(frame)
     options = stage._training_options()
     rows = evaluate_once(frame, columns, options.validationIndicatorCol, options.seed, incidental)
-    with closing(rows):
+    with closing(rows), Turns.of(frame.sparkSession).busy():
         yield rows
 
 

@@ -57,9 +57,20 @@ class SparkGang(Gang):
         self._cluster = cluster
         self._job = job
         self._resources = GangResources(cluster, layout, job)
-        #: The present attempt's place among the session's fits: gathering, and then busy.
+        #: It holds the present attempt's turn to gather its tasks, until they have gathered.
         self._turn = ExitStack()
+        #: The tasks of the present attempt, once they have been asked for.
+        self._tasks: GangTasks | None = None
+        #: The decommissioned executors that the last attempt has left.
         self._leaving: list[str] = []
+
+    def run(self, client: Client) -> bool:
+        with self._cluster.turns.busy(when=self._uses_slots):
+            return super().run(client)
+
+    def _uses_slots(self) -> bool:
+        tasks = self._tasks
+        return tasks is not None and tasks.use_slots
 
     def _attempt(self, client: Client, most_tasks: int, failures: Sequence[RetryableError]) -> bool:
         turns = self._cluster.turns
@@ -134,11 +145,12 @@ class SparkGang(Gang):
                 profile_s=self._resources.patience_s if self._resources.profile else None,
                 recovering=recovering,
             )
-            tasks = GangTasks(cluster, stage, limits, self._on_gathered, self._clock)
+            tasks = self._tasks = GangTasks(cluster, stage, limits, self._on_gathered, self._clock)
             with closing(stage):
                 try:
                     yield tasks
                 finally:
+                    self._tasks = None
                     self._leaving = tasks.leaving
                     if not tasks.has_gathered:
                         # Tasks that still wait would take the slots of those that end.
@@ -146,9 +158,7 @@ class SparkGang(Gang):
 
     def _on_gathered(self) -> None:
         self._resources.keep_threads()
-        # The next fit in line must find this one busy.
-        with self._turn.pop_all():
-            self._turn.enter_context(self._cluster.turns.busy())
+        self._turn.close()
 
 
 def _wait_until(condition: Callable[[], bool], most_s: float, give_up: Callable[[], bool]) -> None:

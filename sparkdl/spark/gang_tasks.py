@@ -49,6 +49,8 @@ class GangTasks(StartedSlots):
         self.ended = stage.ended
         self.may_be_copied = not cluster.allows_barrier
         self.has_gathered = False
+        #: Some of them, or of those that prepare their rows, are running.
+        self.use_slots = False
         #: The executors of these tasks that the cluster is taking away.
         self.leaving: list[str] = []
         self._cluster = cluster
@@ -66,6 +68,7 @@ class GangTasks(StartedSlots):
 
     def gathered(self) -> None:
         self.has_gathered = True
+        self.use_slots = True
         self._on_gathered()
 
     def reason_to_move(self) -> str | None:
@@ -79,6 +82,7 @@ class GangTasks(StartedSlots):
             return
         now = self._clock()
         running = self._stage.jobs.counts().running
+        self.use_slots = bool(running or joined)
         another_is_busy = bool(self._cluster.turns.busy_others())
         has_changed = (joined, another_is_busy) != self._last_seen
         self._last_seen = (joined, another_is_busy)

@@ -46,7 +46,7 @@ class Driver:
 
 
 class Cluster:
-    def __init__(self, folder):
+    def __init__(self, folder, cores=1):
         with socket.create_server(("127.0.0.1", 0)) as probe:
             port = probe.getsockname()[1]
         self.url = f"spark://127.0.0.1:{port}"
@@ -62,8 +62,10 @@ class Cluster:
         (folder / "nvidia-smi").write_text("#!/bin/sh\nseq 0 1\n")
         (folder / "nvidia-smi").chmod(0o755)
         self.nodes = [self._start("master", "127.0.0.1", "--port", port)]
+        # Spark takes each address for a host, and starts a speculative task only on another one.
         self.nodes += [
-            self._start("worker", self.url, "--cores", 1, "--memory", "1g") for _ in range(2)
+            self._start("worker", self.url, "--host", host, "--cores", cores, "--memory", "1g")
+            for host in ("127.0.0.1", "127.0.0.2")
         ]
 
     def _start(self, *words):
@@ -105,8 +107,10 @@ class Cluster:
 
 
 @pytest.fixture(scope="module")
-def cluster(tmp_path_factory):
-    made = Cluster(tmp_path_factory.mktemp("cluster"))
+def cluster(tmp_path_factory, request):
+    """A module may give its workers more cores than one, in WORKER_CORES."""
+    cores = getattr(request.module, "WORKER_CORES", 1)
+    made = Cluster(tmp_path_factory.mktemp("cluster"), cores)
     yield made
     made.end_driver()
     end_all(made.nodes)

@@ -101,6 +101,13 @@ def fit_twice_at_once(session, pause_s, **params):
         return [each.result() for each in fits]
 
 
+def count_started_tasks(session):
+    """Those of the running stage, with any speculative copies."""
+    context = session.sparkContext
+    (stage,) = context.statusTracker().getActiveStageIds()
+    return context._jsc.sc().statusStore().taskList(stage, 0, 100).size()
+
+
 def wait_until(condition, job=None):
     deadline = time.monotonic() + 250
     while not condition():

@@ -5,12 +5,12 @@ import time
 from contextlib import closing
 from pathlib import Path
 
+import psutil
 import pytest
 
 from tests.cluster import driver, tasks
 from tests.cluster.tasks import wait_until
-from tests.cluster.test_cluster import write_job
-from tests.support import assert_same_weights, refusal, trainer_processes
+from tests.support import assert_same_weights, refusal, running, trainer_processes, write_project
 
 pytestmark = [pytest.mark.spark, pytest.mark.slow, pytest.mark.timeout(900)]
 DYNAMIC = {
@@ -36,7 +36,8 @@ def test_from_no_executor_and_back_to_none(cluster, expected, spark):
         assert app.submit(tasks.fit).result() == expected
         wait_until(lambda: not cluster.executors())
 
-        write_job(max_iter=20)
+        # The executors do see this file, but those that Spark may start later might not.
+        write_project()
         assert "so it is sent to each host" in app.submit(driver.train).result()
         driver.train(spark, modelPath="local")
         assert_same_weights("m", "local")
@@ -82,3 +83,32 @@ def test_half_a_gang_is_given_back(cluster, expected):
     assert weights == expected
     assert "1 task of 2 did not start within 30 s" in shown
     assert "Leaving the task slots to other jobs" in shown
+
+
+def fit_until_speculated(session):
+    def end_epoch(row):
+        if row["epoch"] == 1:
+            wait_until(lambda: tasks.count_started_tasks(session) == 2)
+            # The copy has this long to start a trainer, or to end the first task.
+            time.sleep(15)
+            Path("paused").touch()
+            wait_until(Path("go on").exists)
+
+    return tasks.fit(session, clusterSize=1, callbacks=[end_epoch])
+
+
+def test_speculation_starts_no_second_trainer(cluster):
+    speculating = {
+        "spark.speculation": "true",
+        "spark.speculation.task.duration.threshold": "5s",
+        "spark.dynamicAllocation.minExecutors": "2",
+    }
+    with closing(cluster.new_driver(DYNAMIC | speculating)) as app:
+        job = app.submit(driver.with_output, fit_until_speculated)
+        wait_until(Path("paused").exists, job)
+        below = psutil.Process().children(recursive=True)
+        trainers = list(running("sparkdl.launch.worker", below))
+        Path("go on").touch()
+        shown = job.result()[1]
+    assert len(trainers) == 1
+    assert "Restarting" not in shown
