@@ -2,7 +2,7 @@
 
 import json
 import os
-from pathlib import PurePath
+from pathlib import Path, PurePath
 from typing import Any
 
 from pyspark.ml.util import (
@@ -16,8 +16,10 @@ from pyspark.ml.util import (
 
 from sparkdl import pickling
 from sparkdl.errors import SparkdlError
+from sparkdl.logs import log
 from sparkdl.ml.params import Stage
 from sparkdl.spark.connect import storage_of
+from sparkdl.spark.session import is_connect
 from sparkdl.spark.storage import HadoopStorage
 from sparkdl.storage.drafts import clear_drafts, drafting
 from sparkdl.storage.files import Storage
@@ -87,6 +89,8 @@ class _Writer(MLWriter):
             refuse_to_replace(storage, target, self._stage._paths_read(), "save")
         with drafting(storage, target) as draft:
             self._write(storage, draft)
+        if is_connect(self.sparkSession):
+            _warn_if_apart_from_pipeline(target)
 
     def _write(self, storage: Storage, folder: str) -> None:
         stage = self._stage
@@ -168,6 +172,24 @@ def _is_part_of_saved_model(storage: HadoopStorage, path: str) -> bool:
         if any(name.startswith("part-") for name in names):
             return True
     return False
+
+
+def _warn_if_apart_from_pipeline(path: str) -> None:
+    """Over Connect, Spark has written the rest of a pipeline or a validator on the server."""
+    stage = Path(path)
+    if stage.parent.name == "stages":
+        whole = stage.parent.parent
+    elif stage.name == "bestModel":
+        whole = stage.parent
+    else:
+        return
+    if not (whole / "metadata").exists():
+        log.warning(
+            "%s is saved on this machine, but Spark has saved the rest of %s on the Connect "
+            "server. Keep both parts, or save the stage by itself.",
+            display(path),
+            display(str(whole)),
+        )
 
 
 def _is_json(value: object) -> bool:

@@ -5,7 +5,7 @@ import signal
 from pathlib import Path
 
 import psutil
-from pyspark.ml import Pipeline
+from pyspark.ml import Pipeline, PipelineModel
 from pyspark.ml.evaluation import RegressionEvaluator
 from pyspark.ml.tuning import CrossValidator
 from torch import nn
@@ -133,6 +133,10 @@ def fit_until_cancelled(session):
         return refusal(tasks.fit, session, callbacks=[callback], epochs=1000)
     finally:
         session.clearTags()
+
+
+def save_pipeline(session, path):
+    PipelineModel([TaskModel(task=tasks.Baskets(), inputCols=["items"])]).save(path)
 
 
 def refusals(session):

@@ -134,6 +134,13 @@ def test_a_fit_that_is_cancelled_by_its_tag_is_not_tried_again(client):
     assert "Restarting" not in shown
 
 
+def test_a_pipeline_that_is_saved_on_two_disks_is_announced(client, tmp_path):
+    assert not client.submit(over_connect.save_pipeline, str(tmp_path / "shared")).result()
+    # A relative path is in another folder on the server.
+    shown = client.submit(over_connect.save_pipeline, "apart").result()
+    assert "Spark has saved the rest of apart on the Connect server" in shown
+
+
 def test_what_cannot_work_is_refused_in_our_words(client):
     write_project()
     rdd, caffe, checkpoints, slots = client.submit(over_connect.refusals).result()
