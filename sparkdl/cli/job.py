@@ -10,6 +10,7 @@ from sparkdl.logs import log
 from sparkdl.models.caffe.inputs.read_paths import add_model
 from sparkdl.models.caffe.planning import feature_blobs, plan_inference, validates
 from sparkdl.models.caffe.protection import add_starting_point, paths_read
+from sparkdl.spark.deployment import warn_of_repeated_training
 from sparkdl.spark.driver import CaffeOnSpark
 from sparkdl.spark.frames import Frames
 from sparkdl.spark.inference import Inference, feature_schema
@@ -31,6 +32,8 @@ def run_job(session: "SparkSession", conf: Config) -> None:
     blobs: Sequence[str] = ()
     if conf.isTest or conf.isFeature:
         blobs = _check_inference(session, testing, output)
+    if conf.isTraining and conf.snapshotStateFile != "latest":
+        warn_of_repeated_training(session.sparkContext)
     if conf.isTraining and validates(conf):
         driver.trainWithValidation(training, testing)
     elif conf.isTraining:

@@ -87,6 +87,7 @@ class _Writer(MLWriter):
             )
         if storage.exists(target):
             refuse_to_replace(storage, target, self._stage._paths_read(), "save")
+        storage.check_writable(target)
         with drafting(storage, target) as draft:
             self._write(storage, draft)
         if is_connect(self.sparkSession):

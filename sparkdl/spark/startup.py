@@ -14,6 +14,7 @@ from pyspark.sql import SparkSession
 
 from sparkdl.errors import SparkdlError
 from sparkdl.spark.compat import SPARK_VERSION
+from sparkdl.spark.deployment import IS_COMMAND
 from sparkdl.spark.failures import explain
 from sparkdl.spark.java import require_java
 
@@ -32,6 +33,7 @@ def command_session(master: str | None, slots: int, verbose: bool) -> Iterator[S
     with _java_output_hidden(hide=not verbose and not under_spark_submit()):
         SparkContext._ensure_initialized()
         conf = SparkConf().setIfMissing("spark.ui.showConsoleProgress", "false")
+        conf.set(IS_COMMAND, "true")
         if not verbose and not conf.contains("spark.log.level"):
             conf.set("spark.log.level", "OFF")
             _silence_start(SparkContext._jvm)

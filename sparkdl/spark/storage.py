@@ -10,9 +10,11 @@ from typing import Any
 
 from sparkdl.errors import SparkdlError
 from sparkdl.logs import log
+from sparkdl.spark.deployment import check_outlives_driver, submitted_files
 from sparkdl.spark.failures import explained
 from sparkdl.spark.session import context_of, scratch_folder
 from sparkdl.storage.files import Storage
+from sparkdl.storage.moving import refuse_incomplete
 from sparkdl.storage.paths import absolute, contains, local_path, temporary_sibling
 
 #: Py4J copies a byte array several times on its way, so large files go in pieces.
@@ -21,6 +23,11 @@ _CHUNK_BYTES = 8 << 20
 _WILDCARD = re.compile(r"[*?\[\]{}\\]")
 #: A comma outside braces. A source of SequenceFiles may list several patterns, separated by these.
 _SEPARATOR = re.compile(r",(?![^{]*})")
+#: These rename a folder in one step. Any other may copy its files one by one, as S3 does.
+_WHOLE_RENAMES = ("file", "hdfs", "webhdfs", "swebhdfs")
+#: Hadoop's names for what S3A can do: show a file only once it is closed, and tag its content.
+_ABORTABLE = "fs.capability.outputstream.abortable"
+_ETAGS = "fs.capability.etags.available"
 
 
 class HadoopStorage(Storage):
@@ -98,12 +105,13 @@ class HadoopStorage(Storage):
             system, target = self._open(path)
             with closing(system.open(target)) as stream:
                 chunks = []
-                while chunk := bytes(stream.readNBytes(_CHUNK_BYTES)):
+                while chunk := self._read_up_to(stream, _CHUNK_BYTES):
                     chunks.append(chunk)
                 return b"".join(chunks)
 
     def names(self, folder: str) -> list[str]:
-        if _is_local(folder):
+        # The folder that holds hdfs:/a is "hdfs:", which needs its slash to be a URI.
+        if _is_local(f"{folder}/"):
             return super().names(folder)
         with explained(f"list {folder}"):
             system, target = self._open(f"{folder}/")
@@ -128,7 +136,7 @@ class HadoopStorage(Storage):
         with explained(f"read {path}"):
             system, target = self._open(path)
             with closing(system.open(target)) as stream:
-                return bytes(stream.readNBytes(size))
+                return self._read_up_to(stream, size)
 
     def upload(self, local: str, target: str) -> None:
         """Copies a local file or folder to a path that is free."""
@@ -140,18 +148,14 @@ class HadoopStorage(Storage):
         """The copy lasts as long as the SparkContext, and is made again if the original changes."""
         if _is_local(path):
             return super().local_copy(path)
+        if self.is_folder(path):
+            refuse_incomplete(self, path)
         with explained(f"read {path}"):
             system, source = self._open(path)
-            summary = system.getContentSummary(source)
-            status = system.getFileStatus(source)
-            children = system.listStatus(source)[:100] if status.isDirectory() else []
-            times = [each.getModificationTime() for each in (status, *children)]
-            identity = repr((path, summary.getLength(), summary.getFileCount(), times))
-            name = hashlib.sha256(identity.encode()).hexdigest()[:20]
+            name, size = _fingerprint(system, source)
             local = os.path.join(scratch_folder(self._sc), name)
             if not os.path.exists(local):
-                megabytes = f"{summary.getLength() / 1e6:,.0f}"
-                log.info("Copying %s to the driver (%s MB).", path, megabytes)
+                log.info("Copying %s to the driver (%s MB).", path, f"{size / 1e6:,.0f}")
                 draft = temporary_sibling(local)
                 system.copyToLocalFile(False, source, self._hadoop_path(f"file:{draft}"), True)
                 os.replace(draft, local)
@@ -161,16 +165,37 @@ class HadoopStorage(Storage):
         if _is_local(path):
             super().publish(path, data)
             return
-        draft = temporary_sibling(path)
         with explained(f"write {path}"):
-            system, target = self._open(draft)
+            system, target = self._open(path)
+            if system.hasPathCapability(target, _ABORTABLE):
+                _put_object(system, target, data)
+                return
+            draft = temporary_sibling(path)
+            created = self._hadoop_path(draft)
             try:
-                with closing(system.create(target, False)) as stream:
-                    for start in range(0, len(data), _CHUNK_BYTES):
-                        stream.write(bytearray(data[start : start + _CHUNK_BYTES]))
-                self.replace(draft, path)
+                with closing(system.create(created, False)) as stream:
+                    _write_in_chunks(stream, data)
+                if system.getUri().getScheme() == "hdfs":
+                    self._rename_over(system, created, target)
+                else:
+                    self.replace(draft, path)
             finally:
-                system.delete(target, False)
+                system.delete(created, False)
+
+    def make_folder(self, path: str) -> None:
+        if _is_local(path):
+            super().make_folder(path)
+            return
+        with explained(f"write {path}"):
+            system, target = self._open(path)
+            system.mkdirs(target)
+
+    def renames_folders_whole(self, path: str) -> bool:
+        if _is_local(path):
+            return True
+        with explained(f"reach {path}"):
+            uri, _ = _behind_mount(*self._open(path))
+            return uri.getScheme().lower() in _WHOLE_RENAMES
 
     def rename(self, source: str, target: str) -> None:
         if _is_local(target):
@@ -191,6 +216,7 @@ class HadoopStorage(Storage):
 
     def check_writable(self, path: str) -> None:
         if _is_local(path):
+            check_outlives_driver(self._sc, path)
             super().check_writable(path)
             return
         with explained(f"write {path}"):
@@ -220,12 +246,9 @@ class HadoopStorage(Storage):
 
     def places(self, path: str, named_in: str | None) -> Iterator[str]:
         yield from super().places(path, named_in)
-        # `spark-submit --files` leaves copies in a folder of Spark's own.
         local = local_path(path)
         if local and "/" not in local and self._sc._jsc is not None:
-            shipped = str(self._sc._jvm.org.apache.spark.SparkFiles.get(local))
-            if super().exists(shipped):
-                yield shipped
+            yield from filter(self.exists, submitted_files(self._sc, local))
 
     def _standard_forms(self, path: str) -> list[str]:
         """Returns forms of `path` that can be compared as text, also with a mount resolved."""
@@ -235,16 +258,24 @@ class HadoopStorage(Storage):
         # A net may name a file system that this cluster lacks, in a layer that is not run.
         with suppress(SparkdlError), explained(f"reach {path}"):
             system, target = self._open(path)
-            target = system.makeQualified(target)
-            forms.append(_standard_form(target.toUri()))
-            if "View" in system.getClass().getSimpleName():
-                # Only a path that exists can be resolved.
-                missing = ""
-                while not system.exists(target):
-                    missing = f"/{target.getName()}{missing}"
-                    target = target.getParent()
-                forms.append(_standard_form(system.resolvePath(target).toUri()) + missing)
-        return forms
+            forms.append(_standard_form(system.makeQualified(target).toUri()))
+            uri, missing = _behind_mount(system, target)
+            forms.append(_standard_form(uri) + missing)
+        return list(dict.fromkeys(forms))
+
+    def _read_up_to(self, stream: Any, size: int) -> bytes:
+        """Returns fewer bytes only at the end of the stream. Java 8 has no readNBytes."""
+        jvm = self._sc._jvm
+        buffer = jvm.java.io.ByteArrayOutputStream()
+        jvm.org.apache.commons.io.IOUtils.copyLarge(stream, buffer, 0, size)
+        return bytes(buffer.toByteArray())
+
+    def _rename_over(self, system: Any, source: Any, target: Any) -> None:
+        """HDFS can replace a file in one step, so that there is no moment without one."""
+        rename = self._sc._jvm.org.apache.hadoop.fs.Options.Rename
+        options = self._sc._gateway.new_array(rename, 1)
+        options[0] = rename.OVERWRITE
+        system.rename(source, target, options)
 
     def _open(self, path: str) -> tuple[Any, Any]:
         """Returns Hadoop's FileSystem for `path`, and its Path."""
@@ -266,6 +297,54 @@ def is_pattern(path: str) -> bool:
 def escape_pattern(path: str) -> str:
     """Returns a pattern that matches `path` alone."""
     return _WILDCARD.sub(r"\\\g<0>", path)
+
+
+def _write_in_chunks(stream: Any, data: bytes) -> None:
+    for start in range(0, len(data), _CHUNK_BYTES):
+        stream.write(bytearray(data[start : start + _CHUNK_BYTES]))
+
+
+def _put_object(system: Any, target: Any, data: bytes) -> None:
+    """An object appears whole when its stream is closed, so it needs no draft and no copy."""
+    stream = system.create(target, True)
+    try:
+        _write_in_chunks(stream, data)
+    except BaseException:
+        stream.abort()
+        raise
+    stream.close()
+
+
+def _fingerprint(system: Any, source: Any) -> tuple[str, int]:
+    """Returns a name that changes with any file at or below `source`, and their size in bytes.
+
+    Folders do not count, since on S3 a folder's modification time is always now.
+    """
+    has_etags = system.hasPathCapability(source, _ETAGS)
+    digest = hashlib.sha256(system.makeQualified(source).toString().encode())
+    total = 0
+    files = system.listFiles(source, True)
+    while files.hasNext():
+        status = files.next()
+        size = status.getLen()
+        # S3 gives times in whole seconds, which would hide a quick change.
+        version = status.getEtag() if has_etags else status.getModificationTime()
+        digest.update(repr((status.getPath().toString(), size, version)).encode())
+        total += size
+    return digest.hexdigest()[:20], total
+
+
+def _behind_mount(system: Any, target: Any) -> tuple[Any, str]:
+    """Returns the true URI of `target` or of a folder above it, and the rest of the path."""
+    target = system.makeQualified(target)
+    if "View" not in system.getClass().getSimpleName():
+        return target.toUri(), ""
+    # Only a path that exists can be resolved.
+    missing = ""
+    while not system.exists(target):
+        missing = f"/{target.getName()}{missing}"
+        target = target.getParent()
+    return system.resolvePath(target).toUri(), missing
 
 
 def _standard_form(uri: Any) -> str:

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 
 from sparkdl.errors import DiskFull, SparkdlError
 from sparkdl.storage.files import Storage, disk_full, explained_errors
+from sparkdl.storage.moving import finish_move, is_moving, move_into_place
 from sparkdl.storage.paths import (
     PREVIOUS_ENDING,
     display,
@@ -20,16 +21,18 @@ _MARKER = "in-progress"
 
 @contextmanager
 def scratch_beside(storage: Storage, target: str) -> Iterator[str]:
-    """Gives a free path beside `target`, and afterwards deletes whatever is left there."""
+    """Gives a free path beside `target`, and afterwards deletes what `target` does not need."""
     hidden_folder = temporary_sibling(target)
+    draft = f"{hidden_folder}/draft"
     try:
         with explained_errors("write", target):
             storage.publish(f"{hidden_folder}/{_MARKER}", b"")
-            yield f"{hidden_folder}/draft"
+            yield draft
     except DiskFull:
         raise disk_full(target) from None
     finally:
-        storage.delete(hidden_folder)
+        if not is_moving(storage, draft, target):
+            storage.delete(hidden_folder)
 
 
 @contextmanager
@@ -44,14 +47,19 @@ def drafting(storage: Storage, target: str) -> Iterator[str]:
                 f"another run has begun to write {display(target)}, and has cleared this run's "
                 "draft. Give each run an output of its own."
             )
-        storage.replace(draft, target)
+        if storage.renames_folders_whole(target):
+            storage.replace(draft, target)
+        else:
+            move_into_place(storage, draft, target)
 
 
 def clear_drafts(storage: Storage, target: str) -> None:
     """Removes what a killed run left beside `target`.
 
     If that run had set the old `target` aside and not yet replaced it, the old one is put back.
+    If it had begun to move its draft's files into `target`, the rest of them are moved.
     """
+    finish_move(storage, target)
     folder = sibling(target, "").removesuffix("/")
     for name in storage.names(folder):
         if drafted_name(name) != draft_stem(target):

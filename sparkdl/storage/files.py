@@ -89,6 +89,14 @@ class Storage:
         with explained_errors("write", path):
             _write_atomically(self._local(path), data)
 
+    def make_folder(self, path: str) -> None:
+        with explained_errors("write", path):
+            os.makedirs(self._local(path), exist_ok=True)
+
+    def renames_folders_whole(self, path: str) -> bool:
+        """Returns whether a folder is renamed in one step there, and not file by file."""
+        return True
+
     def rename(self, source: str, target: str) -> None:
         with explained_errors("write", target):
             os.replace(self._local(source), self._local(target))

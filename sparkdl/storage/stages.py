@@ -8,6 +8,7 @@ from typing import Any
 
 from sparkdl.errors import SparkdlError
 from sparkdl.storage.files import Storage
+from sparkdl.storage.moving import refuse_incomplete
 from sparkdl.storage.paths import display
 
 STAGE_VERSION = 3
@@ -41,6 +42,7 @@ class SavedStage:
     @staticmethod
     def open(storage: Storage, folder: str) -> "SavedStage":
         if not storage.exists(f"{folder}/{MANIFEST}"):
+            refuse_incomplete(storage, folder)
             message = f"{display(folder)} is not a saved stage of sparkdl.ml: it has no {MANIFEST}."
             if storage.exists(f"{folder}/config.json"):
                 message += ' For a folder of savePretrained, make a stage with model="hf:FOLDER".'
