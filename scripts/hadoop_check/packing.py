@@ -1,0 +1,49 @@
+"""The Python of the nodes, which has only torch, and the archive that brings them the rest."""
+
+import hashlib
+import runpy
+import subprocess
+import sys
+import sysconfig
+import venv
+from importlib import metadata
+from pathlib import Path
+
+from hadoop_check.downloads import CACHE
+
+ROOT = Path(__file__).resolve().parents[2]
+_PACKER = ROOT / "scripts/pack-environment"
+
+
+def write_node_python(folder: Path) -> Path:
+    """Makes an environment with links to torch and to what torch needs, and returns its Python.
+
+    A CUDA build of torch has several gigabytes, which each node would otherwise have to unpack.
+    """
+    venv.create(folder, symlinks=True)
+    packages = Path(sysconfig.get_path("purelib", "venv", {"base": str(folder)}))
+    found: dict[tuple[str, ...], metadata.Distribution] = {}
+    runpy.run_path(str(_PACKER))["needed"]("torch", set(), found, set())
+    links = {
+        file.parts[0]: distribution.locate_file(file.parts[0])
+        for distribution in found.values()
+        for file in distribution.files or ()
+        if file.parts[0] not in ("..", "__pycache__")
+    }
+    for name, original in links.items():
+        (packages / name).symlink_to(str(original))
+    return folder / "bin/python"
+
+
+def packed_environment() -> Path:
+    """Returns the archive, which is packed again only if sparkdl or a package has changed."""
+    versions = sorted(f"{each.name} {each.version}" for each in metadata.distributions())
+    digest = hashlib.sha256(repr([sys.version, versions]).encode())
+    for source in [_PACKER, *sorted((ROOT / "sparkdl").rglob("*.py"))]:
+        digest.update(source.read_bytes())
+    archive = CACHE / f"environment-{digest.hexdigest()[:12]}.tar.gz"
+    if not archive.exists():
+        for old in CACHE.glob("environment-*.tar.gz"):
+            old.unlink()
+        subprocess.run([sys.executable, _PACKER, archive, "--without", "torch"], check=True)
+    return archive
