@@ -61,15 +61,15 @@ def _fetch_jars(name: str, artifacts: Sequence[str]) -> Path:
     return jars
 
 
-def seaweedfs() -> Path:
-    """Returns the program of SeaweedFS, which serves S3."""
-    prefix = CACHE / "seaweedfs"
-    program = prefix / "bin/weed"
+def minio() -> Path:
+    """Returns the program of MinIO, which serves S3."""
+    prefix = CACHE / "minio"
+    program = prefix / "bin/minio"
     if not program.exists():
         micromamba = _program("micromamba", "Install it, since the S3 server is conda-forge's.")
-        print(f"Fetching SeaweedFS into {CACHE}.", flush=True)
+        print(f"Fetching MinIO into {CACHE}.", flush=True)
         options = ["--quiet", "--yes", "--prefix", str(prefix), "--channel", "conda-forge"]
-        subprocess.run([micromamba, "create", *options, "seaweedfs"], check=True)
+        subprocess.run([micromamba, "create", *options, "minio-server"], check=True)
     return program
 
 

@@ -113,6 +113,8 @@ def _lenet(
         "-train -features accuracy,loss -label label -conf lenet_memory_solver.prototxt -devices 1 "
         f"-connection ethernet -model {folder}/lenet.model -output {folder}/features"
     )
+    # On a busy machine, a node takes minutes to unpack the environment.
+    line += " -timeout 900"
     script = ROOT / "sparkdl_main.py"
     return site.submit(mode, [*options, "--files", files, script, *line.split(), *flags])
 

@@ -6,7 +6,7 @@ import shutil
 import subprocess
 import time
 import urllib.request
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,7 @@ from typing import Any
 import psutil
 
 from hadoop_check import settings
-from hadoop_check.downloads import SPARK_JARS, seaweedfs, server_jars
+from hadoop_check.downloads import SPARK_JARS, minio, server_jars
 from hadoop_check.packing import write_node_python
 from hadoop_check.settings import LOOPBACK
 
@@ -24,6 +24,13 @@ _DATA_NODE = "org.apache.hadoop.hdfs.server.datanode.DataNode"
 _RESOURCE_MANAGER = "org.apache.hadoop.yarn.server.resourcemanager.ResourceManager"
 _NODE_MANAGER = "org.apache.hadoop.yarn.server.nodemanager.NodeManager"
 _START_LIMIT_S = 600
+_MINIO_SETTINGS = {
+    "MINIO_ROOT_USER": settings.ACCESS_KEY,
+    "MINIO_ROOT_PASSWORD": settings.SECRET_KEY,
+    "MINIO_BROWSER": "off",
+    "MINIO_UPDATE": "off",
+    "MINIO_CALLHOME_ENABLE": "off",
+}
 
 
 class Servers:
@@ -41,7 +48,7 @@ class Servers:
             request.add_header("Content-Type", "application/json")
         without_proxy = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         with without_proxy.open(request, timeout=60) as reply:
-            return json.load(reply)
+            return json.loads(reply.read() or "null")
 
     def metrics(self, service: str, name: str) -> Any:
         beans = self.ask(service, f"jmx?qry=Hadoop:service={name}")["beans"]
@@ -51,7 +58,7 @@ class Servers:
         with suppress(OSError):
             hdfs = self.metrics("hdfs_web", "NameNode,name=FSNamesystemState")
             yarn = self.metrics("yarn_web", "ResourceManager,name=ClusterMetrics")
-            self.ask("filer", "")
+            self.ask("s3", "minio/health/cluster")
             return bool(hdfs.get("NumLiveDataNodes") and yarn.get("NumActiveNMs") == len(NODES))
         return False
 
@@ -74,16 +81,15 @@ def running(folder: Path) -> Iterator[Servers]:
     """Starts the servers in an empty folder, and afterwards ends them and their containers."""
     ports = settings.free_ports()
     (folder / "ports.json").write_text(json.dumps(ports))
-    settings.write_settings(folder, ports)
+    settings.write_settings(folder, ports, write_node_python(folder / "node-python"))
     servers = Servers(folder)
-    node_python = write_node_python(folder / "node-python")
     environment = {
         **settings.environment(folder),
+        **_MINIO_SETTINGS,
         "JAVA_HOME": str(_java().parent.parent),
-        "PATH": f"{node_python.parent}:/usr/bin:/bin",
     }
     commands = {
-        "s3": _s3_command(folder, ports),
+        "s3": _s3_command(folder, ports["s3"]),
         "name-node": _hadoop_command(folder, _NAME_NODE),
         "data-node": _hadoop_command(folder, _DATA_NODE),
         "resource-manager": _hadoop_command(folder, _RESOURCE_MANAGER),
@@ -115,8 +121,6 @@ def running(folder: Path) -> Iterator[Servers]:
             return servers.are_ready()
 
         wait_for(have_started, "the servers", _START_LIMIT_S)
-        # To SeaweedFS, a bucket is a folder under /buckets.
-        servers.ask("filer", f"buckets/{settings.BUCKET}/", "POST")
         yield servers
 
 
@@ -170,27 +174,8 @@ def _hadoop_command(folder: Path, *arguments: str) -> list[str]:
     ]
 
 
-def _s3_command(folder: Path, ports: Mapping[str, int]) -> list[str]:
-    keys = {"accessKey": settings.ACCESS_KEY, "secretKey": settings.SECRET_KEY}
-    user = {"name": "check", "credentials": [keys], "actions": ["Admin", "Read", "Write", "List"]}
-    (folder / "s3.json").write_text(json.dumps({"identities": [user]}))
-    (folder / "objects").mkdir()
-    command = [
-        str(seaweedfs()),
-        f"-logdir={folder}",
-        "server",
-        f"-dir={folder}/objects",
-        f"-ip={LOOPBACK}",
-        f"-ip.bind={LOOPBACK}",
-        "-master.telemetry=false",
-        "-master.volumeSizeLimitMB=256",
-        "-volume.max=40",
-        f"-filer.localSocket={folder}/filer.sock",
-        "-s3",
-        f"-s3.config={folder}/s3.json",
-        f"-s3.localSocket={folder}/s3.sock",
-        "-s3.port.iceberg=0",
-    ]
-    for name in settings.S3_SERVICES:
-        command += [f"-{name}.port={ports[name]}", f"-{name}.port.grpc={ports[f'{name}_grpc']}"]
-    return command
+def _s3_command(folder: Path, port: int) -> list[str]:
+    # To MinIO, each folder at the top is a bucket.
+    (folder / "objects" / settings.BUCKET).mkdir(parents=True)
+    options = ["--address", f"{LOOPBACK}:{port}", "--certs-dir", f"{folder}/certificates"]
+    return [str(minio()), "server", *options, f"{folder}/objects"]

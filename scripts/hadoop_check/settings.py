@@ -17,8 +17,7 @@ SECRET_KEY = "not-a-secret"
 #: These JVMs run too briefly to gain from an optimizing compiler or a parallel collector.
 JAVA_OPTIONS = ["-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC", "-Djava.net.preferIPv4Stack=true"]
 
-_HADOOP_PORTS = ["hdfs", "hdfs_web", "yarn", "yarn_web", "scheduler", "tracker", "admin"]
-S3_SERVICES = ["master", "volume", "filer", "s3"]
+_SERVICES = ["s3", "hdfs", "hdfs_web", "yarn", "yarn_web", "scheduler", "tracker", "admin"]
 _ANY_PORT = f"{LOOPBACK}:0"
 _LOGGING = """rootLogger.level = {level}
 rootLogger.appenderRef.console.ref = console
@@ -32,15 +31,15 @@ appender.console.layout.pattern = %d{{HH:mm:ss}} %p %c{{1}}: %m%n
 
 def free_ports() -> dict[str, int]:
     """Returns a port for each service whose address must be known before it starts."""
-    names = [*_HADOOP_PORTS, *S3_SERVICES, *(f"{name}_grpc" for name in S3_SERVICES)]
     with ExitStack() as held:
-        sockets = {name: held.enter_context(socket.create_server((LOOPBACK, 0))) for name in names}
-        return {name: each.getsockname()[1] for name, each in sockets.items()}
+        sockets = [held.enter_context(socket.create_server((LOOPBACK, 0))) for _ in _SERVICES]
+        ports = [each.getsockname()[1] for each in sockets]
+    return dict(zip(_SERVICES, ports, strict=True))
 
 
 def environment(folder: Path) -> dict[str, str]:
     """Returns the variables that lead to this cluster, and to no cluster or cloud of the user's."""
-    foreign = ("AWS_", "HADOOP_", "YARN_", "SPARK_", "PYSPARK_")
+    foreign = ("AWS_", "MINIO_", "HADOOP_", "YARN_", "SPARK_", "PYSPARK_", "PYTHONPATH")
     kept = {name: value for name, value in os.environ.items() if not name.startswith(foreign)}
     return {
         **kept,
@@ -53,12 +52,12 @@ def environment(folder: Path) -> dict[str, str]:
     }
 
 
-def write_settings(folder: Path, ports: Mapping[str, int]) -> None:
+def write_settings(folder: Path, ports: Mapping[str, int], node_python: Path) -> None:
     conf = folder / "conf"
     conf.mkdir()
     _write_xml(conf / "core-site.xml", _core(folder, ports))
     _write_xml(conf / "hdfs-site.xml", _hdfs(folder, ports))
-    _write_xml(conf / "yarn-site.xml", _yarn(ports))
+    _write_xml(conf / "yarn-site.xml", _yarn(ports, node_python))
     _write_xml(conf / "capacity-scheduler.xml", _queues())
     (folder / "log4j2.properties").write_text(_LOGGING.format(level="info"))
     spark_conf = folder / "spark-conf"
@@ -96,8 +95,8 @@ def _hdfs(folder: Path, ports: Mapping[str, int]) -> dict[str, object]:
     }
 
 
-def _yarn(ports: Mapping[str, int]) -> dict[str, object]:
-    passed_on = "JAVA_HOME,PATH,LANG,HADOOP_CONF_DIR,SPARK_LOCAL_IP,AWS_EC2_METADATA_DISABLED"
+def _yarn(ports: Mapping[str, int], node_python: Path) -> dict[str, object]:
+    passed_on = "JAVA_HOME,LANG,HADOOP_CONF_DIR,SPARK_LOCAL_IP,AWS_EC2_METADATA_DISABLED"
     return {
         "yarn.resourcemanager.hostname": LOOPBACK,
         "yarn.resourcemanager.address": f"{LOOPBACK}:{ports['yarn']}",
@@ -116,6 +115,7 @@ def _yarn(ports: Mapping[str, int]) -> dict[str, object]:
         "yarn.nodemanager.vmem-check-enabled": "false",
         "yarn.nodemanager.disk-health-checker.enable": "false",
         "yarn.nodemanager.env-whitelist": f"{passed_on},_JAVA_OPTIONS",
+        "yarn.nodemanager.force.path": node_python.parent,
         # Each node manager is told its own folder, as a property of its JVM.
         "yarn.nodemanager.local-dirs": "${node.folder}/local",
         "yarn.nodemanager.log-dirs": "${node.folder}/logs",

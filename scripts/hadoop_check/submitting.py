@@ -97,7 +97,7 @@ def submitted(
     try:
         yield application
     except Exception:
-        print(application.output()[-6000:], flush=True)
+        print(application.output()[-4000:], flush=True)
         raise
     finally:
         kill_tree(submit)
