@@ -26,3 +26,13 @@ def test_a_script_loads(path):
 def test_every_suite_of_the_benchmark_loads():
     for suite in runpy.run_path(str(SCRIPTS / "benchmark"))["SUITES"]:
         assert callable(runpy.run_module(f"benchmarks.{suite}")["run"])
+
+
+def test_packing_leaves_out_a_package_and_what_only_it_needs():
+    found = {}
+    runpy.run_path(str(SCRIPTS / "pack-environment"))["needed"](
+        "torchmetrics", set(), found, left_out={"torch"}
+    )
+    names = {name for name, *_ in found}
+    assert {"torchmetrics", "numpy"} <= names
+    assert not {"torch", "sympy"} & names

@@ -115,7 +115,7 @@ def _yarn(ports: Mapping[str, int], node_python: Path) -> dict[str, object]:
         "yarn.nodemanager.vmem-check-enabled": "false",
         "yarn.nodemanager.disk-health-checker.enable": "false",
         "yarn.nodemanager.env-whitelist": f"{passed_on},_JAVA_OPTIONS",
-        "yarn.nodemanager.force.path": node_python.parent,
+        "yarn.nodemanager.force.path": f"{node_python.parent}:/usr/bin:/bin",
         # Each node manager is told its own folder, as a property of its JVM.
         "yarn.nodemanager.local-dirs": "${node.folder}/local",
         "yarn.nodemanager.log-dirs": "${node.folder}/logs",

@@ -175,7 +175,7 @@ class HadoopStorage(Storage):
             try:
                 with closing(system.create(created, False)) as stream:
                     _write_in_chunks(stream, data)
-                if system.getUri().getScheme() == "hdfs":
+                if system.getClass().getSimpleName().endswith("DistributedFileSystem"):
                     self._rename_over(system, created, target)
                 else:
                     self.replace(draft, path)
@@ -320,7 +320,8 @@ def _fingerprint(system: Any, source: Any) -> tuple[str, int]:
 
     Folders do not count, since on S3 a folder's modification time is always now.
     """
-    has_etags = system.hasPathCapability(source, _ETAGS)
+    # A mount claims the capabilities of what is behind it, but does not pass the tags on.
+    has_etags = not _is_mount(system) and system.hasPathCapability(source, _ETAGS)
     digest = hashlib.sha256(system.makeQualified(source).toString().encode())
     total = 0
     files = system.listFiles(source, True)
@@ -334,10 +335,14 @@ def _fingerprint(system: Any, source: Any) -> tuple[str, int]:
     return digest.hexdigest()[:20], total
 
 
+def _is_mount(system: Any) -> bool:
+    return "View" in system.getClass().getSimpleName()
+
+
 def _behind_mount(system: Any, target: Any) -> tuple[Any, str]:
     """Returns the true URI of `target` or of a folder above it, and the rest of the path."""
     target = system.makeQualified(target)
-    if "View" not in system.getClass().getSimpleName():
+    if not _is_mount(system):
         return target.toUri(), ""
     # Only a path that exists can be resolved.
     missing = ""

@@ -2,11 +2,12 @@
 
 import os
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
 from sparkdl.spark import storage as hadoop
-from sparkdl.spark.deployment import IS_COMMAND
+from sparkdl.spark.deployment import IS_COMMAND, warn_of_repeated_training
 from sparkdl.spark.storage import HadoopStorage
 from sparkdl.storage.moving import INCOMPLETE
 from tests.support import refusal
@@ -88,3 +89,15 @@ def test_in_cluster_mode_no_local_output_is_lost_in_silence(
     assert "model would be lost" in refusal(lambda: storage.check_writable("model"))
     storage.check_writable("../mounted/model")
     assert "Unless that folder is shared" in caplog.text
+
+
+def test_only_a_later_attempt_says_that_it_repeats_the_training(spark, caplog):
+    context = mock.Mock()
+    attempt_id = context._jsc.sc().applicationAttemptId
+    attempt_id.return_value = spark._jvm.scala.Some("1")
+    warn_of_repeated_training(context)
+    warn_of_repeated_training(spark.sparkContext)
+    assert not caplog.text
+    attempt_id.return_value = spark._jvm.scala.Some("2")
+    warn_of_repeated_training(context)
+    assert "attempt 2" in caplog.text
