@@ -38,6 +38,7 @@ layer {{ name: "loss" type: "SoftmaxWithLoss" bottom: "{top}" bottom: "label" to
 """
 _FIRST_SNAPSHOT = r"Saved the snapshot \S+_iter_100\.solverstate"
 _TWO_EXECUTORS = ("--num-executors", 2)
+_DYNAMIC = ("enabled=true", "minExecutors=0", "maxExecutors=2", "executorIdleTimeout=30s")
 #: On the servers, the checksum of the weights that the unbroken run has ended with.
 _REFERENCE = f"{HDFS}/unbroken.sha256"
 
@@ -91,6 +92,19 @@ def killed_driver(site: Site) -> None:
     _check_bits(site, folder)
 
 
+def dynamic_allocation(site: Site) -> None:
+    """Cluster mode, on HDFS. It starts with no executor, and gives all of them back."""
+    folder = site.new_folder(HDFS, "dynamic")
+    options = ["--conf", "spark.yarn.maxAppAttempts=1"]
+    for setting in _DYNAMIC:
+        options += ["--conf", f"spark.dynamicAllocation.{setting}"]
+    script = Path(__file__).with_name("dynamic_job.py")
+    with _lenet(site, "cluster", HDFS, folder, options, ["-clusterSize", 2], script) as job:
+        job.finish()
+        _check_outputs(site, folder)
+    _check_bits(site, folder)
+
+
 def local_output(site: Site) -> None:
     """Cluster mode, with outputs that would be deleted with the container. YARN must say FAILED."""
     options = ["--num-executors", 1, "--conf", "spark.yarn.maxAppAttempts=1"]
@@ -106,6 +120,7 @@ def _lenet(
     folder: str,
     options: Sequence[object] = _TWO_EXECUTORS,
     flags: Sequence[object] = (),
+    script: Path = ROOT / "sparkdl_main.py",
 ) -> AbstractContextManager[Application]:
     """Submits the job. Its sources lie under `root`, and its outputs go into `folder`."""
     files = ",".join(map(str, _write_inputs(site, root)))
@@ -115,7 +130,6 @@ def _lenet(
     )
     # On a busy machine, a node takes minutes to unpack the environment.
     line += " -timeout 900"
-    script = ROOT / "sparkdl_main.py"
     return site.submit(mode, [*options, "--files", files, script, *line.split(), *flags])
 
 
