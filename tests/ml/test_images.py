@@ -22,6 +22,7 @@ from sparkdl.ml import (
     ImageClassifierModel,
     ImageFeaturizer,
 )
+from sparkdl.spark.compat import IS_SPARK_3
 from tests.cli.test_tools import DEPLOY
 from tests.models.vision.images import PHOTOS
 from tests.support import FIXTURES, images_and_labels, make_solver, png, refusal, write_project
@@ -86,6 +87,8 @@ def test_a_pipeline_fits_and_gives_the_same_in_a_new_process_over_connect(rows):
 
     fitted.save(str(Path("pipeline").absolute()))
     rows.write.parquet(str(Path("rows").absolute()))
+    if IS_SPARK_3:
+        pytest.skip("pyspark.ml works over Connect from Spark 4.0 on")
     pytest.importorskip("grpc_status", reason="needs the packages of pyspark[connect]")
     environment = os.environ | {"SPARK_LOCAL_IP": "127.0.0.1"}
     done = subprocess.run(

@@ -22,6 +22,7 @@ from torch import nn
 from sparkdl.engine.bundle import TaskBundle
 from sparkdl.ml import TaskModel
 from sparkdl.ml.udf import apply_task
+from sparkdl.spark.compat import IS_SPARK_3
 from tests.ml.tasks import Calling, Echo, Linear, fitted_linear
 from tests.support import refusal
 
@@ -279,6 +280,8 @@ def test_an_executor_imports_neither_spark_ml_nor_caffe():
 
 @pytest.mark.slow
 def test_a_saved_pipeline_streams_over_connect_without_the_users_file(numbers):
+    if IS_SPARK_3:
+        pytest.skip("pyspark.ml works over Connect from Spark 4.0 on")
     pytest.importorskip("grpc_status", reason="needs the packages of pyspark[connect]")
     Path("mine.py").write_text(USERS_FILE)
     sys.path.insert(0, os.getcwd())
