@@ -1,17 +1,21 @@
 # From the repository's root:
 #   docker build -f docker/Dockerfile --target cpu -t sparkdl:cpu .
 #   docker build -f docker/Dockerfile --target gpu -t sparkdl:gpu .
-FROM python:3.11-slim-bookworm AS base
+ARG BASE=python:3.11-slim-bookworm
+FROM $BASE AS base
 # hadolint ignore=DL3008
 RUN apt-get update \
-    && apt-get install -y --no-install-recommends openjdk-17-jre-headless procps \
+    && apt-get install -y --no-install-recommends openjdk-17-jre-headless procps tini \
     && rm -rf /var/lib/apt/lists/* \
     && useradd --create-home --uid 1000 spark
 COPY docker/node docker/list-gpus /usr/local/bin/
+# Kubernetes runs this before it ends a pod, if spark.decommission.enabled is set.
+COPY docker/decommission /opt/decom.sh
 COPY requirements/run.txt /opt/requirements.txt
 WORKDIR /home/spark
 ENV PYSPARK_PYTHON=/usr/local/bin/python
-ENTRYPOINT ["node"]
+# tini passes signals on, and collects the processes that a killed Python worker leaves behind.
+ENTRYPOINT ["tini", "-s", "--", "node"]
 
 # The CUDA build of torch brings its own CUDA libraries, and needs only the host's driver.
 FROM base AS gpu

@@ -2,7 +2,6 @@
 #   docker compose -f docker/compose.yaml up --build --exit-code-from demo
 x-node: &node
   build: { context: .., dockerfile: docker/Dockerfile, target: cpu }
-  init: true
 
 services:
   master:
