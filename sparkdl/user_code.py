@@ -96,7 +96,9 @@ def running(what: str, failure: type[SparkdlError] = SparkdlError) -> Iterator[N
         where = "".join(traceback.format_list(own[-5:])).rstrip()
         cause = str(error).removesuffix(".")
         message = f"{what} raised {type(error).__name__}: {cause}.{_hint_for(error)}\n{where}"
-        raise failure(message.rstrip()) from error
+        # A package that this host lacks is no fault of a record, which could then be skipped.
+        kind = SparkdlError if isinstance(error, ImportError) else failure
+        raise kind(message.rstrip()) from error
 
 
 def _is_users_frame(filename: str) -> bool:

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from sparkdl import pickling, user_code
+from sparkdl import user_code
 from sparkdl.config import Config, given_settings
 from sparkdl.config.storage import storage_of_config
 from sparkdl.config.training import TrainingOptions
@@ -158,7 +158,7 @@ class _TaskCoordinator(Coordinator):
     def __init__(self, fit: TaskFit, gang: Gang) -> None:
         super().__init__(gang, fit.job.devices, fit.plan, fit.notes, fit.outputs)
         self._fit = fit
-        self._pickled_job = pickling.dumps(fit.job, "the task")
+        self._pickled_job = fit.rehearsal.pickled_job
         self.checkpoint = fit.store.resumed
 
     def program(self) -> TaskProgram:

@@ -2,12 +2,15 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
 
 import pyarrow as pa
 import torch
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from sparkdl import pickling
 from sparkdl.config import Config
 from sparkdl.config.training import OPTIONS, TrainingOptions
 from sparkdl.data.batching import BatchPlan
@@ -19,6 +22,8 @@ from sparkdl.engine.checkpoint.weights import check_extra_state
 from sparkdl.engine.devices import DeviceRequest
 from sparkdl.engine.early_stopping import score_mode
 from sparkdl.engine.fingerprint import fingerprint
+from sparkdl.engine.footprint import WeightSizes, estimate, measure_activations
+from sparkdl.engine.imports import Use, packages_of
 from sparkdl.engine.job import TaskJob
 from sparkdl.engine.metrics import create_metrics
 from sparkdl.engine.optimization import Optimization
@@ -27,14 +32,8 @@ from sparkdl.engine.strategies.sync import plan_sync
 from sparkdl.engine.task import BuiltInTask, Task, fixed_weights, overrides, require_method
 from sparkdl.errors import SettingError
 from sparkdl.launch.footprint import Footprint
+from sparkdl.launch.packages import Packages
 from sparkdl.report.events import Plan
-
-#: The most copies of the weights that a trainer holds: on its device, the weights with their
-#: gradients, DDP's buckets and Adam's state; on the host, a checkpoint on its way to the driver.
-_DEVICE_COPIES = 5
-_CHECKPOINT_COPIES = 9
-#: Fixed weights are in the job's pickle, in the task, and in the module.
-_FIXED_COPIES = 3
 
 
 @dataclass(frozen=True)
@@ -55,17 +54,38 @@ class Rehearsal:
     job: TaskJob
     plan: Plan
     notes: list[str]
-    #: The size of the weights that are checkpointed, and of the fixed ones that are not.
-    model_bytes: int
-    fixed_bytes: int
+    weights: WeightSizes
     #: Under a checkpointDir, a name that only the same code, weights, settings and rows share.
     fingerprint: str | None
+    has_metrics: bool
 
-    def footprint(self, on_gpu: bool) -> Footprint:
-        """It leaves out the model's activations, which only a run would show."""
-        copies = _CHECKPOINT_COPIES if on_gpu else _CHECKPOINT_COPIES + _DEVICE_COPIES
-        host_bytes = copies * self.model_bytes + _FIXED_COPIES * self.fixed_bytes
-        return Footprint.of(host_bytes, self.model_bytes, on_gpu, loading_cores=1)
+    def packages(self) -> Packages:
+        """What the trainers will import."""
+        task = self.job.task
+        uses: list[Use] = ["sparkdl.engine.program", task.model, task.optimizer]
+        uses += [task.collate, task.loss]
+        if self.job.validation and self.has_metrics:
+            uses += ["torchmetrics", task.metrics, task.evaluate]
+        return packages_of(self.job, "the task", uses)
+
+    @cached_property
+    def pickled_job(self) -> bytes:
+        return pickling.dumps(self.job, "the task")
+
+    def footprint(self, on_gpu: bool, rows: RowFacts | None = None) -> Footprint:
+        """With `rows`, it counts the activations of a built-in task, from a batch of them."""
+        job = self.job
+        activation_bytes = 0
+        if rows and isinstance(job.task, BuiltInTask) and not on_gpu:
+            activation_bytes = measure_activations(job, rows.sample(job.options.batchSize))
+        return estimate(
+            job,
+            weights=self.weights,
+            job_bytes=len(self.pickled_job),
+            activation_bytes=activation_bytes,
+            packages=self.packages(),
+            on_gpu=on_gpu,
+        )
 
 
 def rehearse(task: Task, options: TrainingOptions, conf: Config, rows: RowFacts) -> Rehearsal:
@@ -80,7 +100,8 @@ def rehearse(task: Task, options: TrainingOptions, conf: Config, rows: RowFacts)
     prepare_model(trial_job, model, CPU)
     check_extra_state(model)
     name = _fingerprint(job, model, options, rows) if options.checkpointDir else None
-    notes = _check_optimizer_and_scores(trial_job, model)
+    metrics = create_metrics(copied_task)
+    notes = _check_optimizer_and_scores(trial_job, model, metrics)
     if conf.cudaGraph:
         notes.append("The step runs eagerly: cudaGraph replays only a Caffe solver's step.")
     plan = Plan(
@@ -95,18 +116,14 @@ def rehearse(task: Task, options: TrainingOptions, conf: Config, rows: RowFacts)
         sync=str(job.sync),
         iterations_per_epoch=job.training.steps_per_epoch,
     )
-    sizes = _sizes_in_bytes(model)
-    fixed_bytes = sum(size for key, size in sizes.items() if key in fixed)
-    return Rehearsal(job, plan, notes, sum(sizes.values()) - fixed_bytes, fixed_bytes, name)
-
-
-def _sizes_in_bytes(model: nn.Module) -> dict[str, int]:
-    """A lazy layer that the loss never calls still has no size, and is left out."""
-    return {
-        name: tensor.numel() * tensor.element_size()
-        for name, tensor in (*model.named_parameters(), *model.named_buffers())
-        if not nn.parameter.is_lazy(tensor)
-    }
+    return Rehearsal(
+        job=job,
+        plan=plan,
+        notes=notes,
+        weights=WeightSizes.of(model, fixed),
+        fingerprint=name,
+        has_metrics=bool(metrics),
+    )
 
 
 def _make_job(
@@ -143,10 +160,11 @@ def _make_job(
     )
 
 
-def _check_optimizer_and_scores(job: TaskJob, model: nn.Module) -> list[str]:
+def _check_optimizer_and_scores(
+    job: TaskJob, model: nn.Module, metrics: dict[str, Any]
+) -> list[str]:
     """Returns notes for the user."""
     options = job.options
-    metrics = create_metrics(job.task)
     if metrics:
         require_method(job.task, "evaluate")
     mode = score_mode(options, metrics)

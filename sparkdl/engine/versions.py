@@ -5,12 +5,10 @@ from collections.abc import Mapping
 from importlib.metadata import version
 
 from sparkdl.errors import SparkdlError, format_names
+from sparkdl.launch.packages import INSTALL_ADVICE
 from sparkdl.logs import warn_once
 
 _OLDEST_TORCH = (2, 9)
-INSTALL_ADVICE = (
-    "Install the same there, or send an environment with --archives (see docs/clusters.md)."
-)
 
 
 def check_torch(versions: Mapping[str, str]) -> None:

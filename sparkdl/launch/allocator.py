@@ -9,6 +9,7 @@ from contextlib import contextmanager
 
 _M_TRIM_THRESHOLD = -1
 _M_MMAP_THRESHOLD = -3
+_M_ARENA_MAX = -8
 _HUGE_PAGES = "glibc.malloc.hugetlb=1"
 
 
@@ -29,6 +30,12 @@ def keep_freed_memory() -> None:
     # Older versions refuse a threshold above 32 MiB.
     if mallopt(_M_MMAP_THRESHOLD, 512 << 20) or mallopt(_M_MMAP_THRESHOLD, 32 << 20):
         mallopt(_M_TRIM_THRESHOLD, 1 << 30)
+
+
+def share_arenas() -> None:
+    """Saves address space. By default glibc reserves 64 MiB of it for each thread."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 2)
 
 
 @contextmanager

@@ -7,6 +7,7 @@ import sys
 import traceback
 
 from sparkdl.errors import BadRecord, DiskFull, SettingError, SparkdlError, first_line
+from sparkdl.launch.address_space import describe_limit
 from sparkdl.launch.protocol import Failed
 
 
@@ -70,6 +71,8 @@ def exit_report(status: int, rank: int) -> Failed:
             " That is most often a lack of memory: lower the batch size or, on a cluster, raise "
             "spark.executor.memoryOverhead."
         )
+    elif limit := describe_limit():
+        cause += f" {limit}"
     return Failed(rank, os.uname().nodename, cause, RetryableError.__name__)
 
 

@@ -13,7 +13,8 @@ import threading
 import time
 from multiprocessing.connection import Connection
 
-from sparkdl.launch.allocator import importing
+from sparkdl.launch.address_space import address_limit_mb, explaining_limit
+from sparkdl.launch.allocator import importing, share_arenas
 from sparkdl.launch.failures import error_report
 from sparkdl.launch.program import Link, Program, Worker, WorkerSpec
 from sparkdl.launch.protocol import Done
@@ -26,13 +27,16 @@ def main(descriptor: int, rank: int) -> None:
     if sys.platform == "linux":
         # Even a frozen trainer then ends with its slot.
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if address_limit_mb():
+        share_arenas()
     slot = Connection(descriptor)
     spec: WorkerSpec = pickle.loads(slot.recv_bytes())
     link = Link(slot, rank, spec)
     try:
-        program = _load_program(slot, link)
-        link.wait_for_shards()
-        finished = program.run(Worker(link, spec, began))
+        with explaining_limit():
+            program = _load_program(slot, link)
+            link.wait_for_shards()
+            finished = program.run(Worker(link, spec, began))
         link.send(Done(rank, finished))
     except BaseException as error:
         link.send(error_report(error, rank))

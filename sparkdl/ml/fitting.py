@@ -61,7 +61,8 @@ def fit_task(
     fit = TaskFit(task, options, conf, facts)
     cluster = Cluster.of(session)
     uses_gpus = cluster.will_use_gpus(fit.job.devices)
-    footprint = fit.rehearsal.footprint(uses_gpus)
+    # Local mode gives no advice on memory, so it is spared a trial of the model.
+    footprint = fit.rehearsal.footprint(uses_gpus, None if cluster.settings.is_local else facts)
     layout = layout_for(conf, footprint, stage._cores)
 
     def partitions(tasks: int) -> DataFrame:

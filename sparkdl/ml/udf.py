@@ -20,13 +20,22 @@ from sparkdl.ml.output_types import arrow_output_types, learn_output_types
 from sparkdl.ml.params import Stage
 from sparkdl.spark.arrow_udfs import with_batch_function
 from sparkdl.spark.broadcasts import broadcast_bytes
+from sparkdl.spark.checked import Checked
 from sparkdl.spark.compat import to_nullable
 from sparkdl.spark.connect import send_artifact
-from sparkdl.spark.executors import unseen_files
+from sparkdl.spark.executors import check_executors
+from sparkdl.spark.memory import check_address_space
 from sparkdl.spark.python_workers import task_threads
 from sparkdl.spark.selection import select_columns
 from sparkdl.spark.session import is_connect, prepare_workers
-from sparkdl.spark.task_function import ERROR_FIELD, SentBundle, TaskFunction, output_field
+from sparkdl.spark.settings import SparkSettings
+from sparkdl.spark.task_function import (
+    ERROR_FIELD,
+    SentBundle,
+    TaskFunction,
+    output_field,
+    packages_of_prediction,
+)
 
 #: For each bundle that is alive: how each session's executors get it.
 _sent_bundles: "WeakKeyDictionary[TaskBundle, dict[SparkSession, SentBundle]]" = WeakKeyDictionary()
@@ -94,9 +103,10 @@ def apply_task(
     if outputs is None:
         outputs = learn_output_types(frame, selection, bundle, batch_size, absent)
     on_bad_record = stage._get("onBadRecord")
+    sent = _send(session, bundle)
     function = TaskFunction(
         outputs=arrow_output_types(outputs),
-        bundle=_send(session, bundle),
+        bundle=sent,
         restore=selection.restore,
         absent=absent,
         batch_size=batch_size,
@@ -116,7 +126,7 @@ def apply_task(
     predicted = with_batch_function(
         frame,
         name,
-        function,
+        Checked(function, sent.packages),
         inputs=selection.expressions,
         result=_result_type(outputs),
         is_deterministic=is_deterministic,
@@ -140,14 +150,16 @@ def _send(session: SparkSession, bundle: TaskBundle) -> SentBundle:
         by_session = _sent_bundles.setdefault(bundle, {})
         if session not in by_session:
             data = pickling.dumps(bundle, "the task")
+            packages = packages_of_prediction(bundle)
             if is_connect(session):
                 read = send_artifact(session, data)
             else:
                 prepare_workers(session.sparkContext)
-                # This checks the executors' packages.
-                unseen_files(session.sparkContext, [])
+                check_executors(session.sparkContext, packages)
                 read = broadcast_bytes(session.sparkContext, data)
-            by_session[session] = SentBundle(uuid.uuid4().hex, read)
+            # A worker holds the pickle, the weights that it unpacks from that, and the module.
+            check_address_space(SparkSettings.of(session).get, needed_mb=3 * len(data) / 2**20)
+            by_session[session] = SentBundle(uuid.uuid4().hex, read, packages)
         return by_session[session]
 
 

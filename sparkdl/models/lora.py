@@ -82,6 +82,9 @@ class Adapter:
         log.info("LoRA trains %s weights, beside the model's %s.", f"{trained:,}", f"{total:,}")
         return adapter
 
+    def _late_imports(self) -> list[str]:
+        return ["peft"]
+
     def attach(self, base: nn.Module) -> nn.Module:
         """`base` itself, with the adapter's layers in it. Only those require gradients."""
         self._wrapped(base)

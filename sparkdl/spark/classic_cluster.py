@@ -12,6 +12,7 @@ from pyspark.sql import DataFrame, SparkSession
 from sparkdl.launch.addresses import Network
 from sparkdl.launch.channel import SlotListener, listen_for_slots
 from sparkdl.launch.cores import usable_cores
+from sparkdl.launch.packages import Packages
 from sparkdl.spark.cluster import Cluster
 from sparkdl.spark.compat import IS_SPARK_3
 from sparkdl.spark.executors import check_executors
@@ -59,11 +60,11 @@ class ClassicCluster(Cluster):
         state_of = scheduler.getExecutorDecommissionState
         return [each for each in sorted(executor_ids) if state_of(each).isDefined()]
 
-    def prepare_executors(self, timeout_s: float) -> None:
+    def prepare_executors(self, packages: Packages, timeout_s: float) -> None:
         prepare_workers(self._context)
         # Under dynamic allocation, the executors that will train have yet to start.
         if not self.settings.is_dynamic:
-            check_executors(self._context, timeout_s)
+            check_executors(self._context, packages, timeout_s)
 
     def listen(self, network: Network) -> SlotListener:
         return listen_for_slots(network, *self._addresses())

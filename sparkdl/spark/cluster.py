@@ -12,6 +12,7 @@ from sparkdl.engine.devices import DeviceRequest
 from sparkdl.launch.addresses import Network
 from sparkdl.launch.channel import SlotListener
 from sparkdl.launch.gang import Gang, Layout
+from sparkdl.launch.packages import Packages
 from sparkdl.spark.gang import GangJob, SparkGang
 from sparkdl.spark.resources import TaskResources
 from sparkdl.spark.session import is_connect
@@ -93,7 +94,7 @@ class Cluster(ABC):
         return []
 
     @abstractmethod
-    def prepare_executors(self, timeout_s: float) -> None:
+    def prepare_executors(self, packages: Packages, timeout_s: float) -> None:
         """Gives them sparkdl. Raises if they are known to lack a package."""
 
     @abstractmethod

@@ -12,6 +12,7 @@ from pyspark.sql import DataFrame, SparkSession
 from sparkdl.launch.addresses import Network
 from sparkdl.launch.channel import SlotListener
 from sparkdl.launch.cores import usable_cores
+from sparkdl.launch.packages import Packages
 from sparkdl.launch.relay import RelaySpec
 from sparkdl.launch.tunnel import Tunnel
 from sparkdl.spark.cluster import Cluster
@@ -50,7 +51,7 @@ class ConnectCluster(Cluster):
             self._driver_cores = call_on_server(self.session, usable_cores)
         return self._driver_cores
 
-    def prepare_executors(self, timeout_s: float) -> None:
+    def prepare_executors(self, packages: Packages, timeout_s: float) -> None:
         """They have been sent sparkdl already, since the relay needs it too."""
 
     def listen(self, network: Network) -> SlotListener:

@@ -4,14 +4,17 @@ import os
 import socket
 import threading
 import weakref
+from collections import defaultdict
 from collections.abc import Iterable
 from functools import partial
 from typing import NamedTuple
 
 from pyspark import SparkContext
 
-from sparkdl.engine.versions import INSTALL_ADVICE, check_torch
+from sparkdl.engine.versions import check_torch
 from sparkdl.errors import SparkdlError, format_names
+from sparkdl.launch.packages import INSTALL_ADVICE, NO_PACKAGES, Packages
+from sparkdl.logs import warn_once
 from sparkdl.spark import survey
 from sparkdl.spark.session import is_local, prepare_workers, scala_context, session_of, task_slots
 from sparkdl.spark.settings import SparkSettings
@@ -22,6 +25,7 @@ DEFAULT_TIMEOUT_S = 300
 
 class _Survey(NamedTuple):
     executors: str
+    packages: Packages
     #: The path and the size of each file that was asked about.
     files: tuple[tuple[str, int], ...]
 
@@ -33,22 +37,28 @@ _answers: "weakref.WeakKeyDictionary[SparkContext, dict[_Survey, list[survey.Rep
 _lock = threading.Lock()
 
 
-def check_executors(context: SparkContext, timeout_s: float = DEFAULT_TIMEOUT_S) -> None:
+def check_executors(
+    context: SparkContext, packages: Packages, timeout_s: float = DEFAULT_TIMEOUT_S
+) -> None:
     """Raises if an executor lacks a package. The same executors are asked only once."""
-    _survey(context, (), timeout_s)
+    _survey(context, packages, (), timeout_s)
 
 
 def missing_files(context: SparkContext, paths: Iterable[str]) -> set[str]:
     """Those of `paths` that some executor is known to lack."""
-    return {path for each in _survey(context, paths, DEFAULT_TIMEOUT_S) for path in each.unseen}
+    reports = _survey(context, NO_PACKAGES, paths, DEFAULT_TIMEOUT_S)
+    return {path for each in reports for path in each.unseen}
 
 
 def unseen_files(
-    context: SparkContext, paths: Iterable[str], timeout_s: float = DEFAULT_TIMEOUT_S
+    context: SparkContext,
+    paths: Iterable[str],
+    timeout_s: float = DEFAULT_TIMEOUT_S,
+    packages: Packages = NO_PACKAGES,
 ) -> set[str]:
-    """Those of `paths` that an executor may lack. Raises if an executor lacks a package."""
+    """Those of `paths` that an executor may lack. Raises if one lacks any of `packages`."""
     paths = set(paths)
-    reports = _survey(context, sorted(paths), timeout_s)
+    reports = _survey(context, packages, sorted(paths), timeout_s)
     only_here = all(each.host == socket.gethostname() for each in reports)
     if only_here and SparkSettings.of(session_of(context)).is_dynamic:
         # Executors on the driver's own host tell nothing of those that Spark may start later.
@@ -56,17 +66,23 @@ def unseen_files(
     return {path for each in reports for path in each.unseen}
 
 
-def _survey(context: SparkContext, paths: Iterable[str], timeout_s: float) -> list[survey.Report]:
+def _survey(
+    context: SparkContext, packages: Packages, paths: Iterable[str], timeout_s: float
+) -> list[survey.Report]:
     if is_local(context):
         return []
     prepare_workers(context)
     sizes = {path: os.path.getsize(path) for path in paths}
-    asked = _Survey(scala_context(context).getExecutorIds().toString(), tuple(sizes.items()))
+    asked = _Survey(
+        scala_context(context).getExecutorIds().toString(), packages, tuple(sizes.items())
+    )
     with _lock:
         known = _answers.setdefault(context, {})
         if asked not in known:
             count = max(1, task_slots(context))
-            job = context.parallelize(range(count), count).map(partial(survey.report, sizes))
+            job = context.parallelize(range(count), count).map(
+                partial(survey.report, packages, sizes)
+            )
             reports = run_within(session_of(context), timeout_s, "check the executors", job.collect)
             _check_packages(reports)
             known[asked] = reports
@@ -75,10 +91,17 @@ def _survey(context: SparkContext, paths: Iterable[str], timeout_s: float) -> li
 
 
 def _check_packages(reports: list[survey.Report]) -> None:
+    hosts_that_lack: dict[tuple[str, Packages], set[str]] = defaultdict(set)
     for each in reports:
-        if each.missing:
-            raise SparkdlError(
-                f"{each.python} on {each.host} lacks {format_names(each.missing)}, which the "
-                f"driver has. {INSTALL_ADVICE}"
-            )
+        if each.missing != NO_PACKAGES:
+            hosts_that_lack[each.python, each.missing].add(each.host)
+    sentences = [
+        missing.describe(f"{python} on {format_names(sorted(hosts))}")
+        for (python, missing), hosts in hosts_that_lack.items()
+    ]
+    message = " ".join([*sentences, INSTALL_ADVICE])
+    if any(each.missing.needed for each in reports):
+        raise SparkdlError(message)
+    if sentences:
+        warn_once(message)
     check_torch({f"{each.host} ({each.python})": each.torch for each in reports if each.torch})

@@ -125,7 +125,8 @@ class SparkGang(Gang):
         self, listener: SlotListener, spec: SlotSpec, program: bytes, recovering: bool
     ) -> Iterator[StartedSlots]:
         cluster = self._cluster
-        cluster.prepare_executors(spec.network.timeout_s)
+        packages = self._job.footprint.packages
+        cluster.prepare_executors(packages, spec.network.timeout_s)
         rows = None
         if self._job.rows:
             doing = "share out the records"
@@ -136,7 +137,7 @@ class SparkGang(Gang):
                 read_program = stack.enter_context(cluster.sending(program, listener))
             # It has been copied to disk.
             del program
-            task = SlotTask(spec, read_program)
+            task = SlotTask(spec, read_program, packages)
             run = partial(cluster.run_tasks, task, rows, self._resources.profile)
             stage = Stage(cluster.session, "training", run)
             limits = StartLimits(

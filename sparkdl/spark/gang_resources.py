@@ -113,6 +113,7 @@ class GangResources:
         footprint = self._job.footprint
         largest = max(executors, default=self._settings.executor_cores or chosen.cores)
         tasks_per_executor = max(1, min(tasks, chosen.slots(self._settings, [largest])))
-        check_memory(self._settings.get, footprint, devices * tasks_per_executor)
+        settings = {**self._settings.values, "spark.task.cpus": str(chosen.cores)}
+        check_memory(settings.get, footprint, devices * tasks_per_executor)
         if executors and self._layout.cores is None:
             warn_of_few_cores(chosen.cores, footprint.cores * devices, devices, executors, tasks)

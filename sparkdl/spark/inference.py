@@ -20,12 +20,14 @@ from sparkdl.engine.devices import local_devices, place
 from sparkdl.errors import SparkdlError
 from sparkdl.logs import warn_once
 from sparkdl.models.caffe.formats.row_files import RowFiles
+from sparkdl.models.caffe.imports import packages_of_payload
 from sparkdl.models.caffe.inference import Mean, Predictor, add_means
 from sparkdl.models.caffe.jobs import InferenceJob
 from sparkdl.models.caffe.summaries import summarize_sources
 from sparkdl.models.caffe.training.reviewing import review
 from sparkdl.report.run_report import Review
 from sparkdl.report.skips import SkipLog
+from sparkdl.spark.checked import Checked
 from sparkdl.spark.failures import explained
 from sparkdl.spark.frames import Frames
 from sparkdl.spark.python_workers import load_once, task_device, task_threads
@@ -146,7 +148,8 @@ class Inference:
         return total
 
     def _scan(self, work: Work, schema: StructType | str) -> DataFrame:
-        return scan(self._session, self._source, work, schema, multiple=self._batch_size)
+        checked = Checked(work, packages_of_payload(self.job))
+        return scan(self._session, self._source, checked, schema, multiple=self._batch_size)
 
     def _collect(self, work: Work) -> list[Any]:
         """Runs work that yields one pickled result in each task, and returns the results."""

@@ -22,7 +22,8 @@ class SparkSettings:
     def of(session: SparkSession) -> "SparkSettings":
         if is_connect(session):
             conf: Any = session.conf
-            return SparkSettings(conf.getAll)
+            # The server's own settings do not say that this process is only its client.
+            return SparkSettings({"spark.remote": "sc://", **conf.getAll})
         return SparkSettings(dict(context_of(session).getConf().getAll()))
 
     def get(self, name: str) -> str | None:

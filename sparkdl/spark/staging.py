@@ -15,6 +15,7 @@ from pyspark import Broadcast, SparkContext, SparkFiles
 
 from sparkdl.data.records import Dataset
 from sparkdl.logs import log
+from sparkdl.models.caffe.imports import packages_of_payload
 from sparkdl.models.caffe.shipping import Payload, datasets, pack, unpack, with_datasets
 from sparkdl.spark.executors import DEFAULT_TIMEOUT_S, unseen_files
 from sparkdl.spark.session import is_local, prepare_workers, scratch_folder
@@ -59,7 +60,7 @@ def pack_staged(context: SparkContext, payload: Payload, timeout_s: float) -> by
     prepare_workers(context)
     names: dict[str, Mapping[str, str]] = {}
     paths = [path for dataset in datasets(payload) for path in dataset.files()]
-    unseen = unseen_files(context, paths, timeout_s)
+    unseen = unseen_files(context, paths, timeout_s, packages_of_payload(payload))
 
     def stage_if_unseen(dataset: Dataset) -> Dataset:
         if not unseen.intersection(dataset.files()):

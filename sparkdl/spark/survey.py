@@ -11,34 +11,19 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
 
-_PACKAGES = (
-    "torch",
-    "numpy",
-    "google.protobuf",
-    "lmdb",
-    "cv2",
-    "PIL",
-    "pyarrow",
-    "pandas",
-    "psutil",
-    "tqdm",
-    "h5py",
-    "charset_normalizer",
-    "safetensors",
-    "cloudpickle",
-)
+from sparkdl.launch.packages import Packages
 
 
 class Report(NamedTuple):
     host: str
     python: str
-    missing: list[str]
+    missing: Packages
     torch: str | None
     #: Those of the driver's files that are not here, or are different.
     unseen: list[str]
 
 
-def report(sizes: Mapping[str, int], _: object) -> Report:
+def report(packages: Packages, sizes: Mapping[str, int], _: object) -> Report:
     # Long enough that Spark hands the other tasks to the other executors.
     time.sleep(0.2)
     unseen = [
@@ -46,14 +31,8 @@ def report(sizes: Mapping[str, int], _: object) -> Report:
         for path, size in sizes.items()
         if not os.path.isfile(path) or os.path.getsize(path) != size
     ]
-    missing = [name for name in _PACKAGES if not _has(name)]
+    missing = packages.missing()
     return Report(socket.gethostname(), sys.executable, missing, _torch_version(), unseen)
-
-
-def _has(name: str) -> bool:
-    with suppress(ImportError):
-        return find_spec(name) is not None
-    return False
 
 
 def _torch_version() -> str | None:

@@ -11,6 +11,7 @@ from pyspark import SparkFiles, TaskContext
 
 from sparkdl.engine.devices import granted_gpus
 from sparkdl.errors import DiskFull, SparkdlError
+from sparkdl.launch.packages import Packages
 from sparkdl.launch.scratch import temporary_folder
 from sparkdl.launch.slot import Slot, SlotSpec
 from sparkdl.spark.sharding import write_shards
@@ -23,6 +24,8 @@ class SlotTask:
     spec: SlotSpec
     #: Gives the pickled program, which the task only passes on.
     read_program: Callable[[], bytes]
+    #: What the trainers import. A survey may not have seen this executor.
+    packages: Packages
 
     def __call__(self, batches: Iterable[Any] | None) -> Iterator[Any]:
         """`batches` is this task's partition of the job's rows, if the job has any."""
@@ -35,6 +38,7 @@ class SlotTask:
             if batches is not None:
                 folder = shards.enter_context(temporary_folder(_scratch_space()))
             try:
+                self.packages.require()
                 slot.start(
                     program=self.read_program(),
                     shards=folder,

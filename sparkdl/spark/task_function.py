@@ -1,7 +1,7 @@
 """The function that runs a task's `predict` in Spark's Python workers."""
 
 import pickle
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
 
@@ -11,9 +11,12 @@ from pyspark import TaskContext
 from sparkdl import user_code
 from sparkdl.engine.accelerator import Accelerator
 from sparkdl.engine.batches import describe_row
+from sparkdl.engine.bundle import TaskBundle
 from sparkdl.engine.devices import DeviceRequest
+from sparkdl.engine.imports import Use, packages_of
 from sparkdl.engine.prediction import Predictions, TaskPredictor
-from sparkdl.errors import BadRecord, SparkdlError
+from sparkdl.errors import BadRecord
+from sparkdl.launch.packages import Packages
 from sparkdl.logs import log
 from sparkdl.report.skips import SkipLog, describe_truncation
 from sparkdl.spark.python_workers import load_once, task_device
@@ -36,6 +39,14 @@ class SentBundle:
     token: str
     #: In a task, this gives the bundle's pickle.
     read: Callable[[], bytes]
+    packages: Packages
+
+
+def packages_of_prediction(bundle: TaskBundle) -> Packages:
+    """What the Python workers import to run the task's `predict` as a column."""
+    task = bundle.task
+    uses: list[Use] = [__name__, "sparkdl.spark.arrow_udfs", task.model, task.collate, task.predict]
+    return packages_of(bundle, "the task", uses)
 
 
 @dataclass(frozen=True)
@@ -53,14 +64,7 @@ class TaskFunction:
     devices: DeviceRequest
     threads: int | None
 
-    def __call__(self, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-        try:
-            yield from self._results(iter(batches))
-        except SparkdlError as error:
-            # Spark shows the whole traceback. The message has the frames that matter to the user.
-            raise error.with_traceback(None) from None
-
-    def _results(self, batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+    def __call__(self, batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
         first = next(batches, None)
         if first is None:
             # An empty partition needs no model.

@@ -1,5 +1,7 @@
 """Jobs on real executor JVMs, which lack sparkdl and see none of the driver's files."""
 
+import socket
+import sys
 from concurrent.futures.process import BrokenProcessPool
 from pathlib import Path
 
@@ -11,6 +13,7 @@ from sparkdl import Net
 from tests.cluster import driver, tasks
 from tests.cluster.tasks import wait_until
 from tests.models.caffe.inputs.test_sources import IMAGES, LABELS, write_folders
+from tests.spark import lacking
 from tests.support import (
     DROPOUT_BODY,
     assert_same_weights,
@@ -46,7 +49,14 @@ def unbroken(cluster, tmp_path_factory):
 
 def test_the_lmdb_is_sent_and_resources_are_checked(unbroken):
     assert "so it is sent to each host" in unbroken[1]
-    assert "Add --conf spark.executor.memoryOverhead=512m" in unbroken[1]
+    assert "Add --conf spark.executor.memoryOverhead=1280m" in unbroken[1]
+
+
+@pytest.mark.parametrize("job", [lacking.fit, lacking.transform])
+def test_a_survey_names_all_the_packages_that_the_executors_lack(cluster, job):
+    message = refusal(cluster.submit(job).result)
+    # A slot's own check would begin with "training failed".
+    assert message.startswith(f"{sys.executable} on {socket.gethostname()} {lacking.LACKS}")
 
 
 def test_too_few_slots(cluster, unbroken):

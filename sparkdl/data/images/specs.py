@@ -28,6 +28,9 @@ class Decoding:
     #: "bilinear" or "bicubic", if resizing is antialiased.
     smooth: str | None = None
 
+    #: Raw pixels of the right size need no OpenCV.
+    _possible_imports = ("cv2",)
+
     def keeps(self, shape: Shape) -> bool:
         """Whether raw pixels of this shape stay as they are."""
         is_converted = self.converts_raw and self.channels not in (None, shape[0])

@@ -49,6 +49,9 @@ class FileDataset(Dataset):
         sample = [self._path(index) for index in self.sample_indices()]
         return [path for path in sample if os.path.isfile(path)]
 
+    def _late_imports(self) -> list[str]:
+        return ["cv2"]
+
     def gathered(self, path: str) -> "FileDataset":
         ends = np.zeros(len(self), np.int64)
         with open(path, "wb") as bundle:

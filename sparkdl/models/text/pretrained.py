@@ -47,6 +47,9 @@ class Pretrained:
     def __deepcopy__(self, memo: object) -> "Pretrained":
         return self
 
+    def _late_imports(self) -> list[str]:
+        return ["transformers"]
+
     @property
     def config(self) -> dict[str, Any]:
         return self.read_json("config.json")

@@ -1,7 +1,7 @@
 """A Caffe net as an image model."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
@@ -9,12 +9,14 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from sparkdl.engine.imports import Use
 from sparkdl.engine.seeds import own_torch_generator
 from sparkdl.errors import SparkdlError, format_names, suggest_or_list
 from sparkdl.models.caffe.formats import caffe_pb2 as pb
 from sparkdl.models.caffe.formats.definitions import NetDefinition
 from sparkdl.models.caffe.formats.models import Weights
 from sparkdl.models.caffe.formats.solver_files import StatedNet
+from sparkdl.models.caffe.imports import uses_of_layers
 from sparkdl.models.caffe.layers.modules import ModuleLayer
 from sparkdl.models.caffe.net import pycaffe
 from sparkdl.models.caffe.net.graph import Graph, Node
@@ -44,9 +46,14 @@ class CaffeBackbone(Backbone):
         return self.definition.proto.layer[0].top[0]
 
     def build(self, batch_size: int) -> Net:
-        stated = StatedNet(self.definition.frozen(), pb.NetState(phase=pb.TEST))
         shapes = {self.input: (batch_size, *self.preprocessing.shape)}
-        return Net(Blueprint(stated, shapes, [self.weights]))
+        return Net(Blueprint(self._stated_net(), shapes, [self.weights]))
+
+    def _stated_net(self) -> StatedNet:
+        return StatedNet(self.definition.frozen(), pb.NetState(phase=pb.TEST))
+
+    def _late_imports(self) -> Iterable[Use]:
+        return uses_of_layers(self._stated_net())
 
     def set_rank(self, rank: int, size: int) -> None:
         pycaffe.position = (rank, size)

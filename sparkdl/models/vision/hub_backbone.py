@@ -38,6 +38,9 @@ class HubBackbone(ModuleBackbone):
     #: As `serialize_weights` gives them.
     weights: bytes = field(repr=False)
 
+    def _late_imports(self) -> list[str]:
+        return [self.library]
+
     def build(self, batch_size: int) -> nn.Module:
         module = self.build_untrained()
         load_weights(module, self.weights)

@@ -46,6 +46,9 @@ class Hdf5Dataset(Dataset):
     def moved(self, places: Mapping[str, str]) -> "Hdf5Dataset":
         return replace(self, paths=[places[path] for path in self.paths])
 
+    def _late_imports(self) -> list[str]:
+        return ["h5py"]
+
     def _read(self, blocks: BlockCache[list[Array]], indices: Sequence[int]) -> Records:
         places = list(map(blocks.locate, indices))
         columns = [
