@@ -1,6 +1,7 @@
 """The Python of the nodes, which has a few packages, and the archive that brings the rest."""
 
 import hashlib
+import os
 import runpy
 import subprocess
 import sys
@@ -48,5 +49,7 @@ def packed_environment() -> Path:
         for old in CACHE.glob("environment-*.tar.gz"):
             old.unlink()
         left_out = [f"--without={name}" for name in _ON_NODES]
-        subprocess.run([sys.executable, _PACKER, archive, *left_out], check=True)
+        # The sparkdl that is installed may be that of another clone.
+        environment = {**os.environ, "PYTHONPATH": str(ROOT)}
+        subprocess.run([sys.executable, _PACKER, archive, *left_out], env=environment, check=True)
     return archive
