@@ -7,11 +7,8 @@ from pyspark.ml import Pipeline, PipelineModel
 from pyspark.ml.feature import VectorAssembler
 from pyspark.sql import SparkSession
 
+from sparkdl.errors import SparkdlError
 from sparkdl.ml import TorchEstimator, TorchModel
-
-
-class Abandoned(Exception):
-    pass
 
 
 def predictions(model, frame):
@@ -28,7 +25,7 @@ def check(spark, folder):
     def give_up_once(row):
         epochs_seen.append(row["epoch"])
         if len(epochs_seen) == 3:
-            raise Abandoned
+            raise RuntimeError("given up on purpose")
 
     torch.manual_seed(0)
     estimator = TorchEstimator(
@@ -44,9 +41,11 @@ def check(spark, folder):
     pipeline = Pipeline(stages=[assembler, estimator])
     try:
         pipeline.fit(frame)
-    except Abandoned:
-        fitted = pipeline.fit(frame)
-    assert epochs_seen.count(1) == 1, f"the second fit has started afresh: {epochs_seen}"
+    except SparkdlError as error:
+        if "given up on purpose" not in str(error):
+            raise
+    fitted = pipeline.fit(frame)
+    assert epochs_seen.count(epochs_seen[0]) == 1, f"it has started afresh: {epochs_seen}"
     expected = predictions(fitted, frame)
     labels = [row.label for row in frame.orderBy("id").collect()]
     error = torch.nn.functional.l1_loss(torch.tensor(expected), torch.tensor(labels))
