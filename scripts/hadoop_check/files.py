@@ -56,6 +56,7 @@ def _copy_folder(site: Site, folder: str) -> None:
 
 def _replace_table(site: Site, path: str) -> None:
     output = OutputFolder(site.session, path, overwrite=True)
+    site.storage.publish(path, b"a file")
     output.write(site.session.range(10), "parquet")
     with output.drafting() as draft:
         site.session.range(4).selectExpr("id", "id % 2 as odd").write.partitionBy("odd").save(draft)
