@@ -26,6 +26,8 @@ class Site:
         os.environ.clear()
         os.environ.update(environment)
         self.session = SparkSession.builder.master("local[1]").getOrCreate()
+        # A step has Spark fail on purpose, which would log pages of stack traces.
+        self.session.sparkContext.setLogLevel("OFF")
         self.storage = HadoopStorage(self.session)
         self._stamp = time.strftime("%H%M%S")
 
