@@ -5,8 +5,10 @@ Spark makes it a hard limit, so neither its workers nor the trainers that they s
 
 import re
 import resource
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 from sparkdl.errors import SparkdlError, first_line
 
@@ -16,6 +18,8 @@ _REFUSED = re.compile(
     r"can't start new thread|bad_alloc|Failed to allocate|Failed to launch worker thread",
     re.IGNORECASE,
 )
+#: What a trainer goes on to map once it has loaded torch, for its threads and for Arrow.
+_LEAST_ROOM_MB = 2048
 
 
 def address_limit_mb() -> int | None:
@@ -33,6 +37,20 @@ def describe_limit() -> str:
         "than it uses. Unset spark.executor.pyspark.memory, which sets such a limit, and add its "
         "amount to spark.executor.memoryOverhead. Outside Spark, see ulimit -v."
     )
+
+
+def require_room() -> None:
+    """Call it after importing torch. With less room, training hangs or aborts with no cause."""
+    limit_mb = address_limit_mb()
+    if limit_mb is None or sys.platform != "linux":
+        return
+    pages = int(Path("/proc/self/statm").read_text().split()[0])
+    mapped_mb = pages * resource.getpagesize() >> 20
+    if limit_mb - mapped_mb < _LEAST_ROOM_MB:
+        raise SparkdlError(
+            f"the process has mapped {mapped_mb:,} MB, and training needs at least "
+            f"{_LEAST_ROOM_MB:,} MB more. {describe_limit()}"
+        )
 
 
 @contextmanager

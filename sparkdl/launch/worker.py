@@ -13,7 +13,7 @@ import threading
 import time
 from multiprocessing.connection import Connection
 
-from sparkdl.launch.address_space import address_limit_mb, explaining_limit
+from sparkdl.launch.address_space import address_limit_mb, explaining_limit, require_room
 from sparkdl.launch.allocator import importing, share_arenas
 from sparkdl.launch.failures import error_report
 from sparkdl.launch.program import Link, Program, Worker, WorkerSpec
@@ -35,6 +35,7 @@ def main(descriptor: int, rank: int) -> None:
     try:
         with explaining_limit():
             program = _load_program(slot, link)
+            require_room()
             link.wait_for_shards()
             finished = program.run(Worker(link, spec, began))
         link.send(Done(rank, finished))

@@ -19,7 +19,7 @@ _SPARK_HEAP_MB = 400
 #: The daemon that starts Spark's Python workers, and those of them that are idle.
 _DAEMON_MB = 90
 #: What a trainer maps and never touches, with the build of torch for CUDA.
-_UNUSED_ADDRESSES_MB = 3500
+_UNUSED_ADDRESSES_MB = 4800
 _MOST_COLLATE_WORKERS = 8
 _UNITS = "bkmgtp"
 

@@ -29,9 +29,17 @@ def test_a_limit_that_torch_cannot_load_under_is_named_and_not_tried_again(monke
 
 
 @pytest.mark.slow
+def test_a_limit_that_leaves_torch_too_little_room_is_refused(monkeypatch):
+    script = "import psutil, torch; print(psutil.Process().memory_info().vms >> 20)"
+    limit_trainers(monkeypatch, int(subprocess.check_output([sys.executable, "-c", script])) + 1300)
+    message = refusal(Trainer(Regression(), devices=2).fit, make_table())
+    assert "training needs at least 2,048 MB more" in message
+
+
+@pytest.mark.slow
 def test_a_limit_with_room_changes_nothing(monkeypatch):
     expected = Trainer(Regression(), devices=2).fit(make_table())
-    limit_trainers(monkeypatch, 4608)
+    limit_trainers(monkeypatch, 5760)
     assert_same_state(Trainer(Regression(), devices=2).fit(make_table()), expected, 0)
 
 
