@@ -1,5 +1,6 @@
 """The jobs whose memory `check-memory` measures. Each runs in the working directory."""
 
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -45,6 +46,9 @@ class Layers(Task):
 
 class CollatedLayers(Layers):
     def collate(self, rows, training: bool) -> dict:
+        if not training:
+            # A validation has processes of its own, which must last long enough to be measured.
+            time.sleep(5)
         return default_collate(rows)
 
 
@@ -111,8 +115,15 @@ JOBS = {
         partial(_fit_task, Layers(12), devices=2, checkpointDir="saved"), _CHECKPOINT
     ),
     "task-48-server": Job(partial(_fit_task, Layers(12), updateType="ASP", checkpointDir="saved")),
-    "task-48-collate": Job(
-        partial(_fit_task, CollatedLayers(12), transform_thread_per_device=4, **_VALIDATED)
+    "task-48-collate-restart": Job(
+        partial(
+            _fit_task,
+            CollatedLayers(12),
+            transform_thread_per_device=2,
+            checkpointDir="saved",
+            **_VALIDATED,
+        ),
+        _CHECKPOINT,
     ),
     "embedding-150-restart": Job(_fit_embedding, _CHECKPOINT, heap_mb=1280),
     "resnet18": Job(_fit_images),

@@ -77,7 +77,7 @@ class Footprint:
         program = sizes.job + sizes.checkpoint
         # After a restart the slot holds the program. The trainer holds it too, and has unpacked it.
         held = 3 * program + sizes.reading + sizes.libraries
-        held += min(_KEPT_BYTES, sizes.computing)
+        held += min(_KEPT_BYTES, sizes.computing // 2)
         if not on_gpu:
             held += sizes.computing
         # Two checkpoints wait to be written, while a third arrives and is copied once.

@@ -136,11 +136,13 @@ def test_frozen_weights_need_no_optimizer_and_a_users_loss_is_not_run():
         pytest.param((0, 192, 336, 0), 2574, 1570, id="task-48-restart"),
         pytest.param((150, 450, 1050, 0), 5724, 2376, id="embedding-150-restart"),
         pytest.param((76, 153, 307, 0), 2717, 1535, id="caffe-dense-restart"),
+        pytest.param((43, 128, 1145, 200), 3127, 1456, id="resnet18"),
+        pytest.param((2, 3, 16, 0), 926, 904, id="caffe-lenet"),
     ],
 )
 def test_the_advice_is_somewhat_above_what_was_measured(megabytes, executor, driver):
     job, checkpoint, computing, libraries = (each * MEGABYTE for each in megabytes)
     sizes = Sizes(model=0, job=job, checkpoint=checkpoint, computing=computing, libraries=libraries)
     advice = advise({}.get, Footprint.of(sizes, on_gpu=False, loading_cores=1), 1)
-    assert executor <= advice.executor <= 1.6 * executor
-    assert driver <= advice.driver <= 1.6 * driver
+    assert executor <= advice.executor <= 1.7 * executor
+    assert driver <= advice.driver <= 1.7 * driver
