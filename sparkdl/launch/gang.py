@@ -124,13 +124,21 @@ class Gang(ABC):
                 return self._attempt(client, most_tasks, failures)
             except StartPostponed:
                 continue
+            except PartialGang as failure:
+                if failure.started >= self.layout.least_tasks:
+                    warn_of_fewer(failure.started, "executor", most_tasks)
+                    most_tasks = failure.started
+                    continue
+                failures.append(failure)
             except RetryableError as failure:
                 failures.append(failure)
-            fewer_tasks = self._tasks_after(failures[-1], most_tasks)
-            shrinks = fewer_tasks < most_tasks
-            most_tasks = fewer_tasks
             # Another job may hold the rest of the slots, and wait for ours.
-            yields = isinstance(failures[-1], PartialGang) and not shrinks
+            yields = isinstance(failures[-1], PartialGang)
+            # A cluster may go on counting a machine for minutes after it is out of reach.
+            is_miscounted = isinstance(failures[-1], NoSlots) and not yields
+            shrinks = is_miscounted and most_tasks > self.layout.least_tasks
+            if shrinks:
+                most_tasks -= 1
             never_started = all(isinstance(each, NoSlots) for each in failures)
             is_hopeless = never_started and not (shrinks or yields)
             if len(failures) > self.layout.max_restarts or is_hopeless:
@@ -144,16 +152,6 @@ class Gang(ABC):
             )
             if yields:
                 self._yield_slots(client.wants_to_stop)
-
-    def _tasks_after(self, failure: RetryableError, tasks: int) -> int:
-        """The most slots to ask for after an attempt with `tasks` slots has failed."""
-        least = self.layout.least_tasks
-        if isinstance(failure, PartialGang):
-            return failure.started if failure.started >= least else tasks
-        if isinstance(failure, NoSlots):
-            # A cluster may go on counting a machine for minutes after it is out of reach.
-            return max(least, tasks - 1)
-        return tasks
 
     def _yield_slots(self, give_up: Callable[[], bool]) -> None:  # noqa: B027
         """Leaves the cluster to other jobs for a while."""
@@ -208,6 +206,14 @@ class Gang(ABC):
             message_limit=layout.message_limit,
             environment=environment,
         )
+
+
+def warn_of_fewer(count: int, noun: str, wanted: int) -> None:
+    log.warning(
+        "going on with %s in place of %d, at the same global batch.",
+        format_count(count, noun),
+        wanted,
+    )
 
 
 @contextmanager

@@ -6,12 +6,11 @@ import time
 from collections.abc import Callable
 from contextlib import closing
 
-from sparkdl.errors import SparkdlError, format_count
+from sparkdl.errors import SparkdlError
 from sparkdl.launch.channel import Listener, SlotListener
 from sparkdl.launch.failures import RetryableError
-from sparkdl.launch.gang import Gang, Layout, StartedSlots
+from sparkdl.launch.gang import Gang, Layout, StartedSlots, warn_of_fewer
 from sparkdl.launch.slot import Slot, SlotSpec
-from sparkdl.logs import log
 
 
 class LocalGang(Gang):
@@ -35,11 +34,7 @@ class LocalGang(Gang):
                 "minClusterSize."
             )
         if self.slots < most:
-            log.warning(
-                "going on with %s in place of %d, at the same global batch.",
-                format_count(self.slots, "slot"),
-                most,
-            )
+            warn_of_fewer(self.slots, "slot", most)
         return min(most, self.slots)
 
     def _listen(self) -> Listener:

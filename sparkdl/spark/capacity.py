@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from sparkdl.errors import SparkdlError, format_count
+from sparkdl.launch.gang import warn_of_fewer
 from sparkdl.logs import log
 from sparkdl.spark.resources import TaskResources
 from sparkdl.spark.settings import SparkSettings
@@ -84,11 +85,7 @@ def _make_do(settings: SparkSettings, slots: int, needed: int, least: int, waite
             f"Lower clusterSize, set minClusterSize, or start Spark with "
             f"{settings.advice_for(needed)}."
         )
-    log.warning(
-        "going on with %s in place of %d, at the same global batch.",
-        format_count(slots, "executor"),
-        needed,
-    )
+    warn_of_fewer(slots, "executor", needed)
     return slots
 
 

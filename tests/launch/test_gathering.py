@@ -87,11 +87,12 @@ def report_size(worker, attempt):
     worker.meet({"size": worker.size})
 
 
-def test_half_a_gang_goes_on_if_it_may_and_otherwise_yields_its_slots():
+def test_half_a_gang_goes_on_if_it_may_and_otherwise_yields_its_slots(capsys):
     client = Recorder(report_size)
-    gang = Short([PartialGang("two are missing.", 2)], minClusterSize=2)
+    gang = Short([PartialGang("two are missing.", 2)], minClusterSize=2, maxRestarts=0)
     assert gang.run(client)
     assert (client.meetings[0], gang.yields) == ([{"size": 2}] * 2, 0)
+    assert "going on with 2 executors in place of 4" in capsys.readouterr().err
 
     gang = Short([PartialGang("three are missing.", 1)] * 3, minClusterSize=2, maxRestarts=2)
     assert "It gave up after 2 restarts" in refusal(gang.run, client)
