@@ -132,6 +132,8 @@ class Gang(ABC):
                 failures.append(failure)
             except RetryableError as failure:
                 failures.append(failure)
+            # Its frames would keep the attempt's plans, and so their shuffle files, alive.
+            failures[-1].__traceback__ = None
             # Another job may hold the rest of the slots, and wait for ours.
             yields = isinstance(failures[-1], PartialGang)
             # A cluster may go on counting a machine for minutes after it is out of reach.

@@ -28,7 +28,8 @@ class Checkpointed(ABC):
         self._settings = SparkSettings.of(self._session)
         is_local = self._settings.is_local
         level = StorageLevel.DISK_ONLY if is_local else StorageLevel.DISK_ONLY_2
-        self.frame = local_checkpoint(source, level)
+        # A DataFrame that has been run keeps its shuffle files for as long as it lives.
+        self.frame = local_checkpoint(source.select("*"), level)
 
     @staticmethod
     def of(source: DataFrame) -> "Checkpointed":
