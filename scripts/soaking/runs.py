@@ -123,7 +123,7 @@ class JobRun:
             self._damage_checkpoint()
             self._cluster.submit(self._job)
             earliest = phases.READING
-        if fault.phase == phases.END:
+        if self._doomed and fault.phase == phases.END:
             self._budget = 0
         self._draw(earliest)
 
