@@ -41,7 +41,8 @@ class Driver:
         return self._pool.submit(driver.call, os.getcwd(), function, args, options)
 
     def close(self):
-        end_all([psutil.Process(pid) for pid in self._pool._processes if psutil.pid_exists(pid)])
+        pids = self._pool._processes or ()
+        end_all([psutil.Process(pid) for pid in pids if psutil.pid_exists(pid)])
         self._pool.shutdown()
 
 
