@@ -101,6 +101,18 @@ def fit_twice_at_once(session, pause_s, **params):
         return [each.result() for each in fits]
 
 
+def fit_until_speculated(session):
+    def end_epoch(row):
+        if row["epoch"] == 1:
+            wait_until(lambda: count_started_tasks(session) == 2)
+            # The copy has this long to start a trainer, or to end the first task.
+            time.sleep(15)
+            Path("paused").touch()
+            wait_until(Path("go on").exists)
+
+    return fit(session, clusterSize=1, callbacks=[end_epoch])
+
+
 def count_started_tasks(session):
     """Those of the running stage, with any speculative copies."""
     context = session.sparkContext

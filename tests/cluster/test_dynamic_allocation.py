@@ -85,18 +85,6 @@ def test_half_a_gang_is_given_back(cluster, expected):
     assert "Leaving the task slots to other jobs" in shown
 
 
-def fit_until_speculated(session):
-    def end_epoch(row):
-        if row["epoch"] == 1:
-            wait_until(lambda: tasks.count_started_tasks(session) == 2)
-            # The copy has this long to start a trainer, or to end the first task.
-            time.sleep(15)
-            Path("paused").touch()
-            wait_until(Path("go on").exists)
-
-    return tasks.fit(session, clusterSize=1, callbacks=[end_epoch])
-
-
 def test_speculation_starts_no_second_trainer(cluster):
     speculating = {
         "spark.speculation": "true",
@@ -104,7 +92,7 @@ def test_speculation_starts_no_second_trainer(cluster):
         "spark.dynamicAllocation.minExecutors": "2",
     }
     with closing(cluster.new_driver(DYNAMIC | speculating)) as app:
-        job = app.submit(driver.with_output, fit_until_speculated)
+        job = app.submit(driver.with_output, tasks.fit_until_speculated)
         wait_until(Path("paused").exists, job)
         below = psutil.Process().children(recursive=True)
         trainers = list(running("sparkdl.launch.worker", below))
