@@ -110,13 +110,17 @@ def hang_up(connection: Connection) -> None:
         stream.shutdown(socket.SHUT_RDWR)
 
 
-def _as_connection(stream: socket.socket, timeout_s: float) -> Connection:
+def timed_connection(stream: socket.socket, timeout_s: float) -> Connection:
     """A Connection uses the descriptor itself, so Python's own timeouts would not reach it."""
     stream.setblocking(True)
-    stream.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     for option in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):
         stream.setsockopt(socket.SOL_SOCKET, option, struct.pack("ll", math.ceil(timeout_s), 0))
+    return Connection(stream.detach())
+
+
+def _as_connection(stream: socket.socket, timeout_s: float) -> Connection:
+    stream.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     if hasattr(socket, "TCP_USER_TIMEOUT"):
         # Since heartbeats keep flowing, a slot notices a driver whose host has vanished.
         stream.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, math.ceil(timeout_s * 1500))
-    return Connection(stream.detach())
+    return timed_connection(stream, timeout_s)

@@ -10,6 +10,7 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from sparkdl.errors import SparkdlError
+from sparkdl.launch.channel import timed_connection
 from sparkdl.launch.failures import RetryableError
 from sparkdl.launch.relay import (
     PIECE_BYTES,
@@ -136,8 +137,7 @@ class Tunnel:
     def _announce(self, slot: int) -> None:
         ours, other_end = socket.socketpair()
         ours.settimeout(_ANSWER_WAIT_S)
-        other_end.setblocking(True)
-        theirs = Connection(other_end.detach())
+        theirs = timed_connection(other_end, self.invitation.timeout_s)
         self._pipes[slot] = ours
         self._unread[slot] = bytearray()
         with self._lock:

@@ -13,6 +13,7 @@ from pyspark.errors import PySparkException
 from pyspark.sql import DataFrame, SparkSession
 
 from sparkdl.spark.compat import local_checkpoint
+from sparkdl.spark.failures import RowsLost, explain
 from sparkdl.spark.session import close_gateway_connection, context_of, is_connect
 from sparkdl.spark.settings import SparkSettings
 
@@ -72,6 +73,13 @@ class _InContext(Checkpointed):
 
 
 class _OverConnect(Checkpointed):
+    def __init__(self, source: DataFrame) -> None:
+        super().__init__(source)
+        self._relation: Any = self.frame._plan
+        # Without a session, pyspark's finalizer does nothing. Its call to the server expects a
+        # single response, and now and then waits for ever.
+        self._relation._spark_session = None
+
     def is_whole(self) -> bool:
         if self._settings.is_local:
             return True
@@ -79,14 +87,19 @@ class _OverConnect(Checkpointed):
             # Under a count, a limit reads one row of every partition.
             self.frame.limit(1).count()
         except PySparkException as error:
-            # Spark gives the failure of a task only as text.
-            if "CHECKPOINT_RDD_BLOCK_ID_NOT_FOUND" in str(error):
+            if isinstance(explain(error, "count the rows"), RowsLost):
                 return False
             raise
         return True
 
     def free(self) -> None:
-        """The server frees the rows some time after the client has dropped their DataFrame."""
+        """The server then frees the disk in one of its garbage collections."""
+        from pyspark.sql.connect.plan import RemoveRemoteCachedRelation
+
+        client: Any = self._session.client
+        # A session that has ended has freed everything.
+        with suppress(Exception):
+            client.execute_command(RemoveRemoteCachedRelation(self._relation).command(client))
 
 
 def _free_shuffles(session: SparkSession) -> None:

@@ -6,7 +6,6 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
-from pyspark.resource import ResourceProfileBuilder
 from pyspark.sql import DataFrame, SparkSession
 
 from sparkdl.launch.addresses import Network
@@ -83,9 +82,7 @@ class ClassicCluster(Cluster):
     def run_tasks(
         self, task: SlotTask, rows: DataFrame | None, resources: TaskResources | None
     ) -> None:
-        profile: Any = None
-        if resources:
-            profile = ResourceProfileBuilder().require(self._requests(resources)).build
+        profile: Any = self._profile(resources) if resources else None
         if rows is None:
             partitions = self._context.parallelize(range(task.spec.tasks), task.spec.tasks)
             stage = partitions.barrier() if self.allows_barrier else partitions

@@ -1,11 +1,12 @@
 """What a job needs of a Spark cluster, whichever kind of session leads to it."""
 
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
-from weakref import WeakSet
+from weakref import WeakKeyDictionary, WeakSet
 
-from pyspark.resource import ResourceProfile, TaskResourceRequests
+from pyspark.resource import ResourceProfile
 from pyspark.sql import DataFrame, SparkSession
 
 from sparkdl.engine.devices import DeviceRequest
@@ -14,7 +15,7 @@ from sparkdl.launch.channel import SlotListener
 from sparkdl.launch.gang import Gang, Layout
 from sparkdl.launch.packages import Packages
 from sparkdl.spark.gang import GangJob, SparkGang
-from sparkdl.spark.resources import TaskResources
+from sparkdl.spark.resources import TaskResources, build_profile
 from sparkdl.spark.session import is_connect
 from sparkdl.spark.settings import SparkSettings
 from sparkdl.spark.task import SlotTask
@@ -22,6 +23,10 @@ from sparkdl.spark.turns import Turns
 
 #: The sessions whose clusters have found no room for a resource profile.
 _without_profiles: WeakSet[SparkSession] = WeakSet()
+_profiles: WeakKeyDictionary[SparkSession, dict[TaskResources, ResourceProfile]] = (
+    WeakKeyDictionary()
+)
+_making_profile = threading.Lock()
 
 
 class Cluster(ABC):
@@ -56,10 +61,9 @@ class Cluster(ABC):
         if settings.is_dynamic:
             # With a lower ratio, Spark would not ask for an executor for each task.
             return settings.allocation_ratio == 1
-        is_managed = settings.master.startswith(("yarn", "k8s://"))
-        return settings.is_standalone or (
-            is_managed and not self.session.version.startswith("3.5.0")
-        )
+        if settings.is_yarn_or_kubernetes:
+            return not self.session.version.startswith("3.5.0")
+        return settings.is_standalone
 
     def forgo_profiles(self) -> None:
         """Spares the session's later fits the same wait."""
@@ -120,13 +124,13 @@ class Cluster(ABC):
         host = self.settings.get("spark.driver.host") or ""
         return self.settings.get("spark.driver.bindAddress") or host, host
 
-    def _requests(self, resources: TaskResources) -> TaskResourceRequests:
-        """A profile replaces all of a task's default resources, so it repeats the others."""
-        requests = TaskResourceRequests().cpus(resources.cores)
-        for name, amount in (self.settings.task_resources | {"gpu": resources.gpus}).items():
-            if amount:
-                requests.resource(name, float(amount))
-        return requests
+    def _profile(self, resources: TaskResources) -> ResourceProfile:
+        """Dynamic allocation keeps executors for each profile, so a session makes each only once."""
+        with _making_profile:
+            made = _profiles.setdefault(self.session, {})
+            if resources not in made:
+                made[resources] = build_profile(self.settings, resources)
+            return made[resources]
 
     def _map_rows(
         self, task: SlotTask, rows: DataFrame, profile: ResourceProfile | None

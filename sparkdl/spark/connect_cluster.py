@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
-from pyspark.resource import ResourceProfile, ResourceProfileBuilder
+from pyspark.resource import ResourceProfile
 from pyspark.sql import DataFrame, SparkSession
 
 from sparkdl.launch.addresses import Network
@@ -74,5 +74,5 @@ class ConnectCluster(Cluster):
             # pyspark makes a profile in the active session of the thread, which is the stage's own.
             session: Any = self.session
             session._active_session.session = session
-            profile = ResourceProfileBuilder().require(self._requests(resources)).build
+            profile = self._profile(resources)
         self._map_rows(task, rows, profile).collect()

@@ -3,6 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from pyspark.resource import (
+    ExecutorResourceRequests,
+    ResourceProfile,
+    ResourceProfileBuilder,
+    TaskResourceRequests,
+)
+
 from sparkdl.errors import format_count
 from sparkdl.logs import warn_once
 from sparkdl.spark.settings import SparkSettings
@@ -17,7 +24,7 @@ class TaskResources:
 
     @staticmethod
     def default(settings: SparkSettings) -> "TaskResources":
-        return TaskResources(settings.task_cpus, settings.task_resources.get("gpu", 0))
+        return TaskResources(settings.task_cpus, settings.amounts_for("task").get("gpu", 0))
 
     def slots(self, settings: SparkSettings, executors: Sequence[int]) -> int:
         """How many such tasks can run at once. `executors` has the cores of each."""
@@ -53,6 +60,25 @@ def best_resources(settings: SparkSettings, executors: Sequence[int], wish: Wish
     most_cores = wish.most_cores or max(executors, default=1)
     with_cores = (replace(best, cores=cores) for cores in range(most_cores, 1, -1))
     return next(filter(fits, with_cores), best)
+
+
+def build_profile(settings: SparkSettings, resources: TaskResources) -> ResourceProfile:
+    """A profile does not inherit GPUs or other custom resources, so it repeats their settings."""
+    for_tasks = TaskResourceRequests().cpus(resources.cores)
+    for name, amount in (settings.amounts_for("task") | {"gpu": resources.gpus}).items():
+        if amount:
+            for_tasks.resource(name, float(amount))
+    builder = ResourceProfileBuilder().require(for_tasks)
+    # Only dynamic allocation starts executors for a profile.
+    amounts = settings.amounts_for("executor") if settings.is_dynamic else {}
+    if amounts:
+        for_executors = ExecutorResourceRequests().cores(settings.executor_cores or resources.cores)
+        for name, amount in amounts.items():
+            script = settings.get(f"spark.executor.resource.{name}.discoveryScript") or ""
+            vendor = settings.get(f"spark.executor.resource.{name}.vendor") or ""
+            for_executors.resource(name, int(amount), script, vendor)
+        builder.require(for_executors)
+    return builder.build
 
 
 def leaving_a_core(

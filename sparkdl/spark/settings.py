@@ -48,6 +48,10 @@ class SparkSettings:
         return self.master.startswith(("spark://", "local"))
 
     @property
+    def is_yarn_or_kubernetes(self) -> bool:
+        return self.master.startswith(("yarn", "k8s://"))
+
+    @property
     def is_dynamic(self) -> bool:
         """Executors come and go with the tasks that are waiting."""
         return self.is_on(f"{_DYNAMIC}.enabled") and not self.is_local
@@ -69,10 +73,10 @@ class SparkSettings:
     def task_cpus(self) -> int:
         return max(1, int(self.number("spark.task.cpus", 1)))
 
-    @property
-    def task_resources(self) -> dict[str, float]:
-        """What each task gets beside its cores, such as {"gpu": 1}."""
-        names = (re.fullmatch(r"spark\.task\.resource\.(.+)\.amount", key) for key in self.values)
+    def amounts_for(self, holder: str) -> dict[str, float]:
+        """The custom resources of each "task" or each "executor", such as {"gpu": 1}."""
+        pattern = rf"spark\.{holder}\.resource\.(.+)\.amount"
+        names = (re.fullmatch(pattern, key) for key in self.values)
         return {name[1]: self.number(name[0]) for name in names if name}
 
     @property
@@ -81,12 +85,12 @@ class SparkSettings:
 
     @property
     def executor_cores(self) -> int | None:
-        """None if each executor takes all the cores of its standalone worker."""
+        """None if that is not known, as when each takes all the cores of a standalone worker."""
         if cores := int(self.number("spark.executor.cores")):
             return cores
         if workers := self._local_workers:
             return workers[1]
-        return None if self.is_standalone else 1
+        return 1 if self.is_yarn_or_kubernetes else None
 
     @property
     def most_executors(self) -> int | None:
@@ -95,7 +99,7 @@ class SparkSettings:
         limits = []
         if self.is_dynamic:
             limits.append(int(self.number(f"{_DYNAMIC}.maxExecutors")))
-        elif not self.is_standalone:
+        elif self.is_yarn_or_kubernetes:
             limits.append(int(self.number("spark.executor.instances", 2)))
         if self.is_standalone and cores:
             limits.append(int(self.number("spark.cores.max")) // cores)

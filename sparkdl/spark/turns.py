@@ -20,8 +20,8 @@ class Turns:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        #: What each `busy` block has been given, with its thread, in the order of their starts.
-        self._blocks: list[tuple[int, Callable[[], bool]]] = []
+        #: The thread and the condition of each `busy` block, in the order of their starts.
+        self._blocks: dict[object, tuple[int, Callable[[], bool]]] = {}
         #: The threads whose gangs want to gather their slots. The first one may.
         self._queue: list[int] = []
 
@@ -37,19 +37,19 @@ class Turns:
 
         A fit that waits for slots must not count as busy, or two could wait for each other.
         """
-        block = (threading.get_ident(), when)
+        block = object()
         with self._lock:
-            self._blocks.append(block)
+            self._blocks[block] = (threading.get_ident(), when)
         try:
             yield
         finally:
             with self._lock:
-                self._blocks.remove(block)
+                del self._blocks[block]
 
     def busy_others(self) -> set[int]:
         """A fit inside a callback must not wait for the fit that has called it."""
         with self._lock:
-            innermost = dict(self._blocks)
+            innermost = dict(self._blocks.values())
         innermost.pop(threading.get_ident(), None)
         return {thread for thread, is_busy in innermost.items() if is_busy()}
 

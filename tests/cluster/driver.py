@@ -87,5 +87,11 @@ def withhold_executor(session):
     return scala.killExecutor(scala.getExecutorIds().head())
 
 
+def executor_gpus_by_profile(session):
+    profiles = session.sparkContext._jsc.sc().statusStore().resourceProfileInfo()
+    resources = [profiles.apply(each).executorResources() for each in range(profiles.size())]
+    return [each.apply("gpu").amount() for each in resources]
+
+
 def upload(session, folder):
     storage_of_config(Config(session)).upload(os.getcwd(), folder)

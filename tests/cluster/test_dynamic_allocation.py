@@ -1,5 +1,6 @@
 """Jobs on real executors that Spark starts when tasks wait, and takes back when they are idle."""
 
+import os
 import signal
 import time
 from contextlib import closing
@@ -95,7 +96,8 @@ def test_speculation_starts_no_second_trainer(cluster):
         job = app.submit(driver.with_output, tasks.fit_until_speculated)
         wait_until(Path("paused").exists, job)
         below = psutil.Process().children(recursive=True)
-        trainers = list(running("sparkdl.launch.worker", below))
+        # A trainer's forks are in its process group.
+        trainers = {os.getpgid(each.pid) for each, _ in running("sparkdl.launch.worker", below)}
         Path("go on").touch()
         shown = job.result()[1]
     assert len(trainers) == 1

@@ -19,12 +19,12 @@ TWO_CORES = NO_GPUS | {"spark.executor.cores": "2"}
 def test_tasks_get_their_executors_cores_and_a_gpu_for_each_trainer(cluster):
     settings = {"spark.executor.resource.gpu.amount": "2", "spark.task.resource.gpu.amount": "0.5"}
     with closing(cluster.new_driver(settings)) as app:
-        job = app.submit(driver.with_output, tasks.fit_with_pause, clusterSize=1, devices=2)
+        job = app.submit(tasks.fit_with_pause, clusterSize=1, devices=2)
         wait_until(Path("paused").exists, job)
         visible = trainer_processes()[0].environ()["CUDA_VISIBLE_DEVICES"]
         Path("go on").touch()
         assert sorted(visible.split(",")) == ["4", "5"]
-        assert "spark.task.cpus" not in job.result()[1]
+        job.result()
 
         write_project(max_iter=2)
         shown = app.submit(driver.train).result()
@@ -33,9 +33,13 @@ def test_tasks_get_their_executors_cores_and_a_gpu_for_each_trainer(cluster):
 
 
 def test_under_dynamic_allocation_each_task_gets_an_executor_of_its_own(cluster):
-    with closing(cluster.new_driver(DYNAMIC | TWO_CORES)) as app:
+    gpus = {"spark.executor.resource.gpu.amount": "2", "spark.task.resource.gpu.amount": "1"}
+    with closing(cluster.new_driver(DYNAMIC | TWO_CORES | gpus)) as app:
         write_project(max_iter=2)
-        assert "2 CPU trainers, 2 threads each" in app.submit(driver.train).result()
+        for _ in range(2):
+            assert "2 CPU trainers, 2 threads each" in app.submit(driver.train).result()
+        # The second job has reused the profile, and so its executors.
+        assert app.submit(driver.executor_gpus_by_profile).result() == [2, 2]
 
 
 def test_a_profile_that_finds_no_room_is_given_up(cluster):

@@ -90,3 +90,11 @@ def test_a_relay_that_cannot_listen_says_why():
         port = taken.getsockname()[1]
         spec = RelaySpec(Network(ports=(port, port)), "127.0.0.1", "127.0.0.1")
         assert "Widen portRange" in refusal(Tunnel, call, spec)
+
+
+def test_a_slot_that_falls_silent_in_the_midst_of_a_message_is_given_up():
+    spec = RelaySpec(Network(timeout_s=2), "127.0.0.1", "127.0.0.1")
+    with closing(Tunnel(call, spec)) as tunnel, tunnel.invitation.connect()[0] as slot:
+        os.write(slot.fileno(), b"\0\0")
+        with tunnel.accept() as accepted, pytest.raises(BlockingIOError):
+            accepted.recv_bytes()

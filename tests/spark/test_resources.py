@@ -50,6 +50,7 @@ def chosen(cluster, tasks, devices=1, cores=None, **job):
         ("k8s://https://host", f"{DYNAMIC} dynamicAllocation.maxExecutors=5 executor.cores=2", 10),
         ("yarn", f"executor.cores=8 {GPUS} task.resource.gpu.amount=2", 4),
         ("spark://host", "", None),
+        ("", "executor.cores=4", None),
         ("spark://host", "cores.max=7", 7),
         ("spark://host", "cores.max=7 executor.cores=3", 6),
         ("local-cluster[2, 4, 1024]", "executor.cores=3", 6),

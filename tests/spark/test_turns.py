@@ -32,6 +32,9 @@ def another_fit(turns, when=lambda: True):
 
     def fit():
         with turns.busy(), turns.busy(when):
+            # So it is when a fit reads its rows again for a restart.
+            with turns.busy():
+                pass
             entered.set()
             leave.wait()
 
