@@ -23,6 +23,7 @@ from pathlib import Path
 from types import FunctionType, ModuleType
 from typing import Any, TypeAlias
 
+import cloudpickle
 import torch
 
 from sparkdl import user_code
@@ -78,12 +79,19 @@ class _Recorder(CodePickler):
             self.note(value._late_imports())
         self.possible.update(getattr(kind, "_possible_imports", ()))
         reduced = super().reducer_override(value)
-        if isinstance(value, ModuleType) and not user_code.is_users_module(value):
+        if isinstance(value, ModuleType) and not _is_sent_by_value(value):
             self.modules.add(value.__name__)
         elif isinstance(value, type | FunctionType) and reduced is NotImplemented:
             # It is pickled by its name.
             self.modules.add(value.__module__ or "builtins")
         return reduced
+
+
+def _is_sent_by_value(module: ModuleType) -> bool:
+    """The user's own modules are, and any package that the user has registered with cloudpickle."""
+    registered = cloudpickle.list_registry_pickle_by_value()
+    is_registered = any(f"{module.__name__}.".startswith(f"{each}.") for each in registered)
+    return is_registered or user_code.is_users_module(module)
 
 
 def _imported_with(modules: Iterable[str]) -> set[str]:

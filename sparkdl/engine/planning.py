@@ -75,13 +75,15 @@ class Rehearsal:
     def footprint(self, on_gpu: bool, rows: RowFacts | None = None) -> Footprint:
         """With `rows`, it counts the activations of a built-in task, from a batch of them."""
         job = self.job
+        # The job is pickled first, since the trial may change state that the user's loss keeps.
+        job_bytes = len(self.pickled_job)
         activation_bytes = 0
         if rows and isinstance(job.task, BuiltInTask) and not on_gpu:
             activation_bytes = measure_activations(job, rows.sample(job.options.batchSize))
         return estimate(
             job,
             weights=self.weights,
-            job_bytes=len(self.pickled_job),
+            job_bytes=job_bytes,
             activation_bytes=activation_bytes,
             packages=self.packages(),
             on_gpu=on_gpu,

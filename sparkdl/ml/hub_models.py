@@ -59,6 +59,7 @@ def write_pretrained(
     if storage.exists(target):
         _check_can_replace(storage, target, overwrite)
         refuse_to_replace(storage, target, stage._paths_read(), "savePretrained")
+    storage.check_writable(target)
     with drafting(storage, target) as draft:
         for name, data in files.items():
             storage.publish(f"{draft}/{name}", data)

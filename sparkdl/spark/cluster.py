@@ -125,7 +125,7 @@ class Cluster(ABC):
         return self.settings.get("spark.driver.bindAddress") or host, host
 
     def _profile(self, resources: TaskResources) -> ResourceProfile:
-        """Dynamic allocation keeps executors for each profile, so a session makes each only once."""
+        """Dynamic allocation keeps executors for each profile, so a session makes each once."""
         with _making_profile:
             made = _profiles.setdefault(self.session, {})
             if resources not in made:

@@ -9,7 +9,7 @@ import json
 import posixpath
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 
 from sparkdl.errors import SparkdlError
 from sparkdl.storage.files import Storage
@@ -31,8 +31,6 @@ class _Move:
     draft: str
     #: The draft's files, as relative paths.
     files: list[str]
-    #: Whether the old output's files have been deleted.
-    cleared: bool
 
 
 def move_into_place(storage: Storage, draft: str, target: str) -> None:
@@ -41,13 +39,12 @@ def move_into_place(storage: Storage, draft: str, target: str) -> None:
         version=MOVE_VERSION,
         draft=draft.removeprefix(sibling(target, "")),
         files=sorted(storage.walk(draft)),
-        cleared=False,
     )
     # A file cannot hold the record. It is set aside under the name by which it would come back.
     old_file = temporary_sibling(target, PREVIOUS_ENDING)
     if storage.is_file(target):
         storage.rename(target, old_file)
-    _write_record(storage, target, move)
+    storage.publish(f"{target}/{INCOMPLETE}", json.dumps(asdict(move)).encode())
     _carry_out(storage, target, move)
     storage.delete(old_file)
 
@@ -75,7 +72,11 @@ def refuse_incomplete(storage: Storage, folder: str) -> None:
 
 def _carry_out(storage: Storage, target: str, move: _Move) -> None:
     draft = sibling(target, move.draft)
-    arrived = set(storage.walk(target)) if move.cleared else set()
+    # This file says that the old output's files are gone. The record itself is never rewritten,
+    # since on some stores it would be missing for a moment.
+    cleared_mark = f"{draft}.cleared"
+    is_cleared = storage.exists(cleared_mark)
+    arrived = set(storage.walk(target)) if is_cleared else set()
     waiting = set(move.files) - arrived
     available = set(storage.walk(draft)) if storage.exists(draft) else set()
     if lost := waiting - available:
@@ -83,11 +84,11 @@ def _carry_out(storage: Storage, target: str, move: _Move) -> None:
             f"{display(target)} is incomplete, and cannot be completed, since {display(draft)} no "
             f"longer has {min(lost)}. Delete the output, or give another."
         )
-    if not move.cleared:
+    if not is_cleared:
         old = set(storage.names(target)) - {INCOMPLETE}
         for names in (old & _SEALS, old - _SEALS):
             _for_each(lambda name: storage.delete(f"{target}/{name}"), names)
-        _write_record(storage, target, replace(move, cleared=True))
+        storage.publish(cleared_mark, b"")
     for folder in set(map(posixpath.dirname, waiting)) - {""}:
         storage.make_folder(f"{target}/{folder}")
     for names in (waiting - _SEALS, waiting & _SEALS):
@@ -99,10 +100,6 @@ def _for_each(action: Callable[[str], None], names: Iterable[str]) -> None:
     """Each action waits for the store, so several run at once."""
     with ThreadPoolExecutor(_THREADS) as pool:
         list(pool.map(action, sorted(names)))
-
-
-def _write_record(storage: Storage, target: str, move: _Move) -> None:
-    storage.publish(f"{target}/{INCOMPLETE}", json.dumps(asdict(move)).encode())
 
 
 def _read_record(storage: Storage, target: str) -> _Move | None:

@@ -91,7 +91,7 @@ def search(session):
         session,
         tasks.make_estimator(epochs=1, clusterSize=1),
         data=tasks.make_baskets(session),
-        space={"learningRate": [0.001, 0.03]},
+        space={"learningRate": {"choice": [0.001, 0.03]}},
         algorithm="grid",
         search=SearchTrialSpec(max_trial_count=2, max_parallel_trial_count=2),
         train=TrainTrialSpec(frequency=2),

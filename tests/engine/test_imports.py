@@ -5,7 +5,9 @@ import subprocess
 import sys
 from pathlib import Path
 
+import cloudpickle
 import h5py
+import iniconfig.exceptions
 import pytest
 
 from sparkdl import Config, Trainer, pickling, register_layer, user_code
@@ -93,6 +95,15 @@ def test_only_the_certain_imports_of_the_methods_that_will_run_count():
     predicting = packages_of_prediction(TaskBundle(task)).needed
     assert "PIL" in predicting
     assert not predicting & {"lmdb", "torchmetrics"}
+
+
+def test_a_package_that_is_pickled_by_value_is_not_needed():
+    assert "iniconfig" in packages_of(iniconfig.exceptions, "it").needed
+    cloudpickle.register_pickle_by_value(iniconfig)
+    try:
+        assert "iniconfig" not in packages_of(iniconfig.exceptions, "it").needed
+    finally:
+        cloudpickle.unregister_pickle_by_value(iniconfig)
 
 
 def test_a_package_that_the_driver_lacks_is_left_to_the_executors():

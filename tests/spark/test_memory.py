@@ -1,5 +1,7 @@
 """The advice on memory, which needs no JVM."""
 
+import pickle
+
 import pyarrow as pa
 import pytest
 from torch import nn
@@ -118,6 +120,16 @@ def test_activations_are_counted_once_each_and_without_the_weights():
     rehearsal, facts = rehearsal_of(Layers())
     assert measure_activations(rehearsal.job, facts.sample(8)) == 8 * (100 + 200) * 4
     assert rehearsal.footprint(False, facts).megabytes > rehearsal.footprint(False).megabytes
+
+
+def test_the_trial_does_not_change_what_the_trainers_get():
+    calls = []
+    task = Layers()
+    task.loss = lambda model, batch: calls.append(1) or Layers().loss(model, batch)
+    rehearsal, facts = rehearsal_of(task)
+    rehearsal.footprint(False, facts)
+    assert calls
+    assert pickle.loads(rehearsal.pickled_job).task.loss.__closure__[0].cell_contents == []
 
 
 def test_frozen_weights_need_no_optimizer_and_a_users_loss_is_not_run():

@@ -32,6 +32,7 @@ class ObjectStore(Storage):
 
     def publish(self, path, data):
         self._count_write()
+        assert not self.exists(path), "some stores cannot replace a file in one step"
         Path(path).parent.mkdir(parents=True, exist_ok=True)
         Path(path).write_bytes(data)
 
@@ -135,7 +136,8 @@ def test_an_output_whose_draft_is_gone_stays_marked():
 
 
 def test_a_record_of_version_1_is_carried_out_and_a_newer_one_is_not():
-    record = {"version": 1, "draft": "d/draft", "files": ["a", "b"], "cleared": True}
+    record = {"version": 1, "draft": "d/draft", "files": ["a", "b"]}
+    Storage().publish("d/draft.cleared", b"")
     Storage().publish("out/a", b"moved")
     Storage().publish("d/draft/b", b"waiting")
     Path("out", INCOMPLETE).write_text(json.dumps({**record, "version": 2}))

@@ -77,7 +77,9 @@ class TaskCheckpointStore:
             is_old = subfolder is not None and int(subfolder[1]) not in self._kept
             if is_old or drafted_name(name):
                 self._storage.delete(f"{folder}/{name}")
-        if len(self._kept) == _KEPT:
+        # A checkpoint of version 1 has its manifest beside its subfolder, and needs it while kept.
+        manifests = [f"{self._subfolder(each)}/{MANIFEST}" for each in self._kept]
+        if manifests and all(map(self._storage.exists, manifests)):
             self._storage.delete(f"{folder}/{MANIFEST}")
 
     def _read_newest(self, folder: str) -> None:
