@@ -100,4 +100,5 @@ def test_a_saved_checkpoint_of_each_version_opens(version):
     weight, history = pull(checkpointDir="kept", monitor="above", patience=2)
     assert weight == pytest.approx(2)
     assert (len(history), history.trainers[0]["batches"]) == (7, 1)
-    assert not Path("kept/fit/checkpoint.json").exists()
+    # It stays readable, in case the one after it is damaged.
+    assert Path("kept/fit/checkpoint.json").exists() == (version == 1)
