@@ -5,7 +5,7 @@ import threading
 import time
 from abc import ABC, abstractmethod
 from contextlib import suppress
-from typing import Any
+from typing import Any, cast
 
 from py4j.protocol import Py4JError
 from pyspark import StorageLevel
@@ -75,7 +75,7 @@ class _InContext(Checkpointed):
 class _OverConnect(Checkpointed):
     def __init__(self, source: DataFrame) -> None:
         super().__init__(source)
-        self._relation: Any = self.frame._plan
+        self._relation = cast(Any, self.frame._plan)
         # Without a session, pyspark's finalizer does nothing. Its call to the server expects a
         # single response, and now and then waits for ever.
         self._relation._spark_session = None

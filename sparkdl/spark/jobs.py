@@ -71,7 +71,7 @@ class _ClassicJobs(TaggedJobs):
         return TaskCounts(
             total=sum(stage.numTasks for stage in stages),
             done=sum(stage.numCompletedTasks for stage in stages),
-            running=sum(stage.numActiveTasks for stage in stages),
+            running=sum(map(self._running_tasks, stages)),
         )
 
     def cancel(self) -> None:
@@ -96,6 +96,16 @@ class _ClassicJobs(TaggedJobs):
     @property
     def _scala(self) -> Any:
         return self._context._jsc.sc()
+
+    def _running_tasks(self, stage: Any) -> int:
+        """A stage's own count may be ten seconds old, but its list of tasks is current."""
+        api = self._context._jvm.org.apache.spark.status.api.v1
+        offset, limit = 0, stage.numTasks
+        order, statuses = api.TaskSorting.ID, [api.TaskStatus.RUNNING]
+        tasks = self._scala.statusStore().taskList(
+            stage.stageId, stage.currentAttemptId, offset, limit, order, statuses
+        )
+        return int(tasks.size())
 
     def _active_stages(self) -> list[Any]:
         tracker = self._context.statusTracker()

@@ -168,8 +168,10 @@ def test_gangs_that_outlast_the_timeout_take_turns(spark, monkeypatch, barrier):
 
 def test_the_driver_says_how_far_spark_has_read_the_frame(spark, monkeypatch, capsys):
     monkeypatch.setattr(waiting, "FIRST_REMINDER_S", 0.25)
-    pause = F.expr("java_method('java.lang.Thread', 'sleep', id * 3500)")
+    monkeypatch.setattr(waiting, "_LONGEST_SILENCE_S", 0.25)
+    pause = F.expr("java_method('java.lang.Thread', 'sleep', 2500 + id * 2500)")
     frame = spark.range(0, 2, 1, 2).select(pause.alias("x"))
     with closing(evaluate_once(frame, {"x": "x"}, None, 0)):
         shown = capsys.readouterr().err
+    assert "Waiting for Spark to read the DataFrame: 0 of 2 tasks done, 2 running." in shown
     assert "Waiting for Spark to read the DataFrame: 1 of 2 tasks done, 1 running." in shown
