@@ -29,6 +29,7 @@ import torch
 from sparkdl import user_code
 from sparkdl.launch.packages import Packages
 from sparkdl.pickling import CodePickler
+from sparkdl.syntax import parse_statements
 
 #: The name of a module that will be imported, or a function that will be called.
 Use: TypeAlias = str | Callable[..., Any]
@@ -126,7 +127,7 @@ def _imports_of_source(spec: ModuleSpec | None) -> list[str]:
     loader: Any = spec and spec.loader
     with suppress(AttributeError, ImportError, SyntaxError):
         if spec and (source := loader.get_source(spec.name)):
-            return list(_first_imports(ast.parse(source).body, spec.parent))
+            return list(_first_imports(parse_statements(source), spec.parent))
     return []
 
 
@@ -134,7 +135,7 @@ def _imports_of_function(function: Any) -> list[str]:
     # Its source may be lost, or may have been edited since it was loaded.
     with suppress(AttributeError, OSError, SyntaxError, TypeError):
         code = function.__code__
-        definition = ast.parse(textwrap.dedent(inspect.getsource(code))).body[0]
+        definition = parse_statements(textwrap.dedent(inspect.getsource(code)))[0]
         if isinstance(definition, ast.FunctionDef) and not inspect.isgeneratorfunction(function):
             names = _first_imports(definition.body, function.__globals__.get("__package__"))
             known = {each.partition(".")[0] for each in (*code.co_names, *map(str, code.co_consts))}

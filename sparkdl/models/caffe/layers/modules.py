@@ -1,6 +1,5 @@
 """Layers that are a user's torch module, and `register_layer`."""
 
-import ast
 import json
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -17,6 +16,7 @@ from sparkdl.models.caffe.formats.models import Blobs
 from sparkdl.models.caffe.layers.base import LAYER_TYPES, MANY, RENAME, Layer
 from sparkdl.models.caffe.layers.checks import require
 from sparkdl.models.caffe.layers.precision import Precision
+from sparkdl.syntax import parse_literal
 from sparkdl.user_code import running
 
 Factory = TypeVar("Factory", bound=Callable[..., nn.Module])
@@ -226,7 +226,7 @@ def _shapes_from_small_batches(
 
 
 def _parse_keywords(text: str) -> dict[str, Any]:
-    for parse in (json.loads, ast.literal_eval):
+    for parse in (json.loads, parse_literal):
         with suppress(ValueError, SyntaxError, TypeError, RecursionError):
             keywords = parse(text.strip() or "{}")
             if isinstance(keywords, dict):
