@@ -159,7 +159,7 @@ def test_an_interrupted_fit_goes_on_to_the_unbroken_runs_bits(monkeypatch):
     expected = unbroken.fit(TABLE)
     with monkeypatch.context() as patch:
         patch.setenv("INTERRUPT_AT", "5")
-        with pytest.raises(Stopped, match="Fit again to go on"):
+        with pytest.raises(Stopped, match=r"Fit again to go on from .*kept/\w+/iteration-6\."):
             fit(Interrupted(), checkpointDir="kept", **RUN)
     resumed = Trainer(Interrupted(), checkpointDir="kept", **RUN)
     assert_same_state(resumed.fit(TABLE), expected, 0)

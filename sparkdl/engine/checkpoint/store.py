@@ -50,9 +50,11 @@ class TaskCheckpointStore:
         self._prune(self._folder)
 
     def how_to_go_on(self) -> str:
-        if self._folder:
-            return "Fit again to go on."
-        return "With a checkpointDir, it could go on later."
+        if not self._folder:
+            return "With a checkpointDir, it could go on later."
+        if not self._kept:
+            return "There is no checkpoint yet."
+        return f"Fit again to go on from {display(self._subfolder(self._kept[0]))}."
 
     def _subfolder(self, iteration: int) -> str:
         return f"{self._folder}/iteration-{iteration}"
