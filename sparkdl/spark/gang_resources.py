@@ -69,7 +69,8 @@ class GangResources:
     def give_up_profile(self) -> None:
         assert self.profile
         log.warning(
-            "Spark found no room within %g s for tasks with %s each. Going on with its default.",
+            "Spark found no room within %g s for tasks with %s each. Going on with its default. "
+            "Set spark.task.cpus to choose the cores yourself, without this wait.",
             self.patience_s,
             format_count(self.profile.cores, "core"),
         )

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable
 from typing import NamedTuple
 
-from sparkdl.errors import SettingError
+from sparkdl.errors import SettingError, format_count
 from sparkdl.launch.footprint import Footprint
 from sparkdl.logs import warn_once
 
@@ -48,9 +48,10 @@ def check_memory(setting: Setting, footprint: Footprint, trainers_per_executor: 
     for_python_mb = _megabytes(setting, "spark.executor.pyspark.memory", 0)
     reserved_mb = _overhead_mb(setting, "executor") + for_python_mb
     if reserved_mb < advice.executor:
+        trainers = format_count(trainers_per_executor, "trainer")
         warn_once(
-            f"an executor may need {advice.executor:,} MB outside its heap, and Spark reserves "
-            f"{reserved_mb:,} MB. YARN and Kubernetes kill an executor for that. Add "
+            f"an executor with {trainers} may need {advice.executor:,} MB outside its heap, and "
+            f"Spark reserves {reserved_mb:,} MB. YARN and Kubernetes kill it for that. Add "
             f"--conf spark.executor.memoryOverhead={advice.executor}m."
         )
     # A Connect client coordinates the job on its own machine, and sends it without a broadcast.
