@@ -2,20 +2,31 @@
 
 import random
 import re
+from dataclasses import dataclass
 from pathlib import Path
 
 _ITERATION = re.compile(r"iter(?:_|ation-)(\d+)")
+
+
+@dataclass(frozen=True)
+class Damage:
+    details: str
+    #: The name by which a warning must call the checkpoint.
+    name: str
+    path: Path
+    data: bytes
+
+    def remains(self) -> bool:
+        """A driver may be killed before it has replaced or deleted the damaged file."""
+        return self.path.exists() and self.path.read_bytes() == self.data
 
 
 def _iteration(path: Path) -> int:
     return int(_ITERATION.findall(str(path))[-1])
 
 
-def damage_newest(output: Path, chance: random.Random) -> tuple[str, str] | None:
-    """Returns what it has done, and the name by which a warning must call the checkpoint.
-
-    It returns None if there is no checkpoint yet.
-    """
+def damage_newest(output: Path, chance: random.Random) -> Damage | None:
+    """Returns None if there is no checkpoint yet."""
     # These are written last, so only a finished checkpoint has one.
     finished = [*output.glob("snap_*.solverstate*"), *output.glob("*/*/checkpoint.json")]
     if not finished:
@@ -37,8 +48,9 @@ def damage_newest(output: Path, chance: random.Random) -> tuple[str, str] | None
         del data[at:]
     path.write_bytes(data)
     if newest.parent == output:
-        return f"{how} {path.name}", path.name
-    return f"{how} {newest.parent.name}/{path.name}", newest.parent.name
+        return Damage(f"{how} {path.name}", path.name, path, bytes(data))
+    folder = newest.parent.name
+    return Damage(f"{how} {folder}/{path.name}", folder, path, bytes(data))
 
 
 def listing(output: Path) -> list[str]:

@@ -44,8 +44,9 @@ class JobRun:
         self._due: tuple[float, psutil.Process] | None = None
         #: No fault strikes until these have ended, so that each one meets a job that is running.
         self._doomed: list[psutil.Process] = []
-        #: The name of a checkpoint that has been damaged, and how long the driver's log was then.
-        self._damaged: tuple[str, int] | None = None
+        #: The last damage to a checkpoint, and how long the driver's log was then.
+        self._damage: outputs.Damage | None = None
+        self._log_size = 0
 
     def follow(self) -> dict:
         """Returns the driver's last report."""
@@ -77,7 +78,7 @@ class JobRun:
                 raise SoakFailure(f"the job has failed.\n{report['error']}")
             if phase == phases.FINISHED:
                 if self._damage_is_unnoticed():
-                    raise SoakFailure(f"no warning says that {self._damaged[0]} is damaged.")
+                    raise SoakFailure(f"no warning says that {self._damage.name} is damaged.")
                 return report
             # The driver runs the model too, to check it.
             if phase not in (phases.TRAINING, phases.VALIDATION) or is_trainer(reporter):
@@ -134,15 +135,18 @@ class JobRun:
     def _damage_checkpoint(self) -> None:
         if not self._budget or self._damage_is_unnoticed() or self._chance.random() < 0.25:
             return
-        if done := outputs.damage_newest(Path(self._job["output"]), self._chance):
-            details, name = done
-            self._damaged = (name, self._cluster.driver_log.stat().st_size)
-            self._count(faults.DAMAGE, "the driver is down", details)
+        # A checkpoint that is damaged already would be passed over for that, and prove nothing.
+        if self._damage and self._damage.remains():
+            return
+        if damage := outputs.damage_newest(Path(self._job["output"]), self._chance):
+            self._damage = damage
+            self._log_size = self._cluster.driver_log.stat().st_size
+            self._count(faults.DAMAGE, "the driver is down", damage.details)
 
     def _damage_is_unnoticed(self) -> bool:
-        if not self._damaged:
+        if not self._damage:
             return False
-        name, start = self._damaged
-        lines = self._cluster.driver_log.read_bytes()[start:].decode(errors="replace").splitlines()
+        since = self._cluster.driver_log.read_bytes()[self._log_size :]
+        lines = since.decode(errors="replace").splitlines()
         warnings = [line for line in lines if "passing over" in line or "is damaged" in line]
-        return not any(name in line for line in warnings)
+        return not any(self._damage.name in line for line in warnings)
