@@ -16,7 +16,7 @@ from sparkdl.report.events import Note, Plan, Progress, Skipped, TrainerSummary,
 from sparkdl.report.history import History
 from sparkdl.report.notebook import NotebookBar, in_notebook
 from sparkdl.report.skips import SkipLog
-from sparkdl.report.timing import advice, describe_split
+from sparkdl.report.timing import advice, describe_split, has_steps
 
 #: Without a terminal, the longest that a run goes without printing a line.
 _SILENCE_S = 30
@@ -81,7 +81,8 @@ class Reporter:
         if self._plan and succeeded:
             done = format_count(self._iteration - self._plan.first_iteration, "iteration")
             log.info("Trained %s in %s.", done, format_duration(time.monotonic() - self._began))
-            if trainers := self.history.trainers:
+            trainers = self.history.trainers
+            if has_steps(trainers):
                 hint = advice(trainers, is_task=bool(self._plan.iterations_per_epoch))
                 log.info("%s", " ".join(filter(None, (describe_split(trainers), hint))))
             self.skips.summarize()

@@ -22,6 +22,11 @@ def shares(trainers: Trainers) -> dict[str, float]:
     return {name: part / (sum(parts.values()) or 1) for name, part in parts.items()}
 
 
+def has_steps(trainers: Trainers) -> bool:
+    """Trainers that restart from the last iteration take no step."""
+    return bool(trainers) and any(shares(trainers).values())
+
+
 def describe_split(trainers: Trainers) -> str:
     parts = ", ".join(f"{name} {share:.0%}" for name, share in shares(trainers).items())
     return f"Time: {parts}."

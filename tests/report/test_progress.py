@@ -2,9 +2,12 @@ import logging
 import os
 import sys
 
+import pytest
+
 from sparkdl.logs import log
-from sparkdl.report.events import Plan, Progress, Validation
+from sparkdl.report.events import Plan, Progress, TrainerSummary, Validation
 from sparkdl.report.progress import Reporter
+from sparkdl.report.timing import PHASES
 
 PLAN = Plan("LeNet", ["cpu", "cpu"], 1, 64, 2, records=1000, first_iteration=0, max_iteration=100)
 
@@ -32,6 +35,16 @@ def test_plain_lines_without_a_terminal(capsys):
     ]
     row = {"iteration": 50, "loss": 0.5, "rate": 0.01, "imagesPerSecond": 1234}
     assert list(history) == [row | {"validation": {"accuracy": [0.75]}}]
+
+
+@pytest.mark.parametrize(("computing_s", "is_shown"), [(1, True), (0, False)])
+def test_the_time_is_split_only_if_the_trainers_took_a_step(capsys, computing_s, is_shown):
+    seconds = dict.fromkeys(PHASES, 0) | {"setup": 1, "gradients": computing_s}
+    reporter = Reporter()
+    reporter.begin(PLAN)
+    reporter.report(TrainerSummary(0, "host", 0, 0.0, 0, 0, seconds))
+    reporter.end(succeeded=True)
+    assert ("Time: " in capsys.readouterr().err) == is_shown
 
 
 def test_a_bar_on_a_terminal(monkeypatch):
