@@ -50,7 +50,10 @@ class Forks:
 
     @staticmethod
     def of(sizes: Sizes, on_gpu: bool, loaders: int, workers: int | None) -> "Forks":
-        shared = 2 * sizes.job + sizes.libraries + (0 if on_gpu else sizes.computing)
+        # After a restart the trainer has the job and a checkpoint, both pickled and unpacked.
+        shared = 2 * (sizes.job + sizes.checkpoint) + sizes.libraries
+        if not on_gpu:
+            shared += sizes.computing
         return Forks(loaders, workers, _FORK_MB + shared / MEGABYTE)
 
 

@@ -87,6 +87,14 @@ def test_yarn_counts_each_forked_process_in_full():
     assert advise((cores | {"spark.master": "yarn"}).get, forking, 1).executor == 512 + 8 * 512
 
 
+def test_a_forked_process_shares_the_checkpoint_that_its_trainer_restarted_from():
+    def megabytes(checkpoint):
+        sizes = Sizes(model=0, job=0, checkpoint=checkpoint * MEGABYTE, computing=0)
+        return Forks.of(sizes, on_gpu=False, loaders=1, workers=1).megabytes
+
+    assert megabytes(192) - megabytes(0) == 2 * 192
+
+
 @pytest.mark.parametrize(("cores", "warns"), [("1", False), ("2", True)])
 def test_an_executors_cores_share_the_address_space_that_spark_allows(capsys, cores, warns):
     settings = {"spark.executor.pyspark.memory": "8g", "spark.executor.cores": cores}
