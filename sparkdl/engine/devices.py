@@ -102,6 +102,8 @@ def granted_gpus(addresses: Sequence[str], visible: str | None) -> list[str]:
     Where that is set, they count within it, as TorchDistributor takes them. If they cannot, they
     are the entries themselves, which is what a discovery script that asks nvidia-smi gives.
     """
+    # Spark 3.5 repeats an address for each share of that GPU, and CUDA refuses a repeated one.
+    addresses = list(dict.fromkeys(addresses))
     if visible is None:
         return list(addresses)
     entries = [entry.strip() for entry in visible.split(",") if entry.strip()]

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from sparkdl.spark.compat import IS_SPARK_3
 from tests.cluster import driver, tasks
 from tests.cluster.tasks import wait_until
 from tests.cluster.test_dynamic_allocation import DYNAMIC
@@ -16,14 +17,19 @@ NO_GPUS = {"spark.executor.resource.gpu.amount": None, "spark.task.resource.gpu.
 TWO_CORES = NO_GPUS | {"spark.executor.cores": "2"}
 
 
-def test_tasks_get_their_executors_cores_and_a_gpu_for_each_trainer(cluster):
-    settings = {"spark.executor.resource.gpu.amount": "2", "spark.task.resource.gpu.amount": "0.5"}
+@pytest.mark.parametrize(
+    ("amount", "granted"),
+    # Spark 3.5 counts a profile's GPUs in shares, and grants both shares of the first GPU.
+    [("1", ["4", "5"]), ("0.5", ["4"] if IS_SPARK_3 else ["4", "5"])],
+)
+def test_tasks_get_their_executors_cores_and_a_gpu_for_each_trainer(cluster, amount, granted):
+    settings = {"spark.executor.resource.gpu.amount": "2", "spark.task.resource.gpu.amount": amount}
     with closing(cluster.new_driver(settings)) as app:
         job = app.submit(tasks.fit_with_pause, clusterSize=1, devices=2)
         wait_until(Path("paused").exists, job)
         visible = trainer_processes()[0].environ()["CUDA_VISIBLE_DEVICES"]
         Path("go on").touch()
-        assert sorted(visible.split(",")) == ["4", "5"]
+        assert sorted(visible.split(",")) == granted
         job.result()
 
         write_project(max_iter=2)

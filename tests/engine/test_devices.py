@@ -50,6 +50,11 @@ def test_sparks_gpu_addresses_go_through_cuda_visible_devices():
     assert "discovery script" in refusal(granted_gpus, ["7"], "4,5")
 
 
+def test_a_gpu_of_which_spark_grants_two_shares_is_named_once():
+    assert granted_gpus(["0", "0", "1"], None) == ["0", "1"]
+    assert granted_gpus(["1", "1"], "4,5") == ["5"]
+
+
 def test_workers_of_one_host_take_turns():
     code = "from sparkdl.engine.devices import turn_on_host; print(turn_on_host()[0])"
     own = turn_on_host()[0]
