@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -79,6 +80,8 @@ class _Writer(MLWriter):
         """Spark's own deletes the old stage before it has written the new one."""
         storage = storage_of(self.sparkSession)
         target = _places(storage, path)[0]
+        if is_connect(self.sparkSession):
+            _refuse_pipeline_on_cluster(target)
         clear_drafts(storage, target)
         if storage.exists(target) and not self.shouldOverwrite:
             raise SparkdlError(
@@ -175,21 +178,33 @@ def _is_part_of_saved_model(storage: HadoopStorage, path: str) -> bool:
     return False
 
 
+def _whole_of(path: str) -> str | None:
+    """The folder of the pipeline or the validator that saves a stage there, if any does."""
+    match = re.fullmatch(r"(.+)/(stages/[^/]+|bestModel)", path)
+    return match[1] if match else None
+
+
+def _refuse_pipeline_on_cluster(path: str) -> None:
+    """Spark has begun to write a pipeline before it asks any stage, so the error must say so."""
+    whole = _whole_of(path)
+    if whole and local_path(path) is None:
+        raise SparkdlError(
+            f"cannot save {whole}, since Spark Connect lets a client only read files there. Spark "
+            "has left that folder incomplete, and overwrite() has deleted anything that it held. "
+            "Keep this process running, and save the model to a path on this machine."
+        )
+
+
 def _warn_if_apart_from_pipeline(path: str) -> None:
     """Over Connect, Spark has written the rest of a pipeline or a validator on the server."""
-    stage = Path(path)
-    if stage.parent.name == "stages":
-        whole = stage.parent.parent
-    elif stage.name == "bestModel":
-        whole = stage.parent
-    else:
-        return
-    if not (whole / "metadata").exists():
+    whole = _whole_of(path)
+    if whole and not Path(whole, "metadata").exists():
         log.warning(
             "%s is saved on this machine, but Spark has saved the rest of %s on the Connect "
-            "server. Keep both parts, or save the stage by itself.",
+            "server. To load it, merge the two folders on the cluster's file system and give that "
+            "URI. Or save it to an absolute path on a shared disk, or save the stage by itself.",
             display(path),
-            display(str(whole)),
+            display(whole),
         )
 
 

@@ -130,8 +130,9 @@ class GangTasks(StartedSlots):
         started = f" (started: {names})" if joined else ""
         return (
             f"{format_count(tasks - joined, 'task')} of {tasks} did not start within "
-            f"{limit_s:g} s{started}. Training needs all its task slots free at once. Lower "
-            "clusterSize, set minClusterSize, or raise timeout."
+            f"{limit_s:g} s{started}. Training needs all its task slots free at once. Add "
+            "executors, lower clusterSize or set minClusterSize. If executors are slow to start, "
+            "raise timeout."
         )
 
     def _describe_wait(self, joined: int, running: int, another_is_busy: bool) -> str:

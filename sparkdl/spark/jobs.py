@@ -43,6 +43,10 @@ class TaggedJobs(ABC):
         """Whether the application is known to run tasks of other jobs."""
         return False
 
+    def may_have_other_clients(self) -> bool:
+        """Whether the application may run jobs that this process cannot see."""
+        return False
+
     def lacks_executors(self) -> bool:
         """Whether the application is known to have none."""
         return False
@@ -151,3 +155,6 @@ class _ConnectJobs(TaggedJobs):
     def cancel(self) -> None:
         with suppress(Exception):
             self._session.interruptTag(self._tag)
+
+    def may_have_other_clients(self) -> bool:
+        return True

@@ -30,6 +30,11 @@ def describe_wait(doing: str, jobs: TaggedJobs, another_fit_is_busy: bool) -> st
         cause = "no executor has started yet"
     elif jobs.others_are_running():
         cause = "other jobs have the task slots"
+    elif jobs.may_have_other_clients():
+        cause = (
+            "none of its tasks is running yet. Other clients may have the task slots, and a "
+            "killed one keeps them until its timeout has passed"
+        )
     else:
         cause = "none of its tasks is running yet"
     return f"Waiting for Spark to {doing}: {cause}."

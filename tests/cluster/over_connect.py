@@ -146,5 +146,6 @@ def refusals(session):
         refusal(source.makeRDD, session),
         refusal(CaffeOnSpark, session),
         refusal(tasks.fit, session, checkpointDir="viewfs://test/d/checkpoints"),
+        refusal(save_pipeline, session, "viewfs://test/d/pipeline"),
         refusal(tasks.fit, session, clusterSize=3),
     ]

@@ -143,16 +143,20 @@ def test_a_pipeline_that_is_saved_on_two_disks_is_announced(client, tmp_path):
 
 def test_what_cannot_work_is_refused_in_our_words(client):
     write_project()
-    rdd, caffe, checkpoints, slots = client.submit(over_connect.refusals).result()
+    rdd, caffe, checkpoints, pipeline, slots = client.submit(over_connect.refusals).result()
     assert rdd.startswith("makeRDD needs a SparkContext")
     assert caffe.startswith("CaffeOnSpark needs a SparkContext")
     assert checkpoints.startswith("cannot list or write viewfs://test/d/checkpoints")
+    assert pipeline.startswith("cannot save viewfs://test/d/pipeline, since")
+    assert "has left that folder incomplete" in pipeline
     assert "need 3, have 2" in slots
 
 
-def test_the_trainers_end_with_a_client_that_is_killed(server):
+def test_the_trainers_end_with_a_client_that_is_killed(server, client):
     with closing(Driver(driver.connect, server)) as doomed:
         job = doomed.submit(tasks.fit_with_pause, timeout=30)
         wait_until(Path("paused").exists, job)
     assert trainer_processes()
+    shown = client.submit(driver.with_output, tasks.fit).result()[1]
+    assert "a killed one keeps them until its timeout has passed" in shown
     wait_until(lambda: not trainer_processes())

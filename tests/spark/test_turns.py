@@ -84,6 +84,7 @@ class Gathering:
         jobs = SimpleNamespace(
             counts=lambda: TaskCounts(3, 0, self._running),
             lacks_executors=bool,
+            may_have_other_clients=bool,
             others_are_running=bool,
         )
         stage = SimpleNamespace(ended=socket.socket, jobs=jobs, is_crowded_out=lambda: True)
