@@ -74,8 +74,8 @@ class _ClassicJobs(TaggedJobs):
         stages = self._active_stages()
         return TaskCounts(
             total=sum(stage.numTasks for stage in stages),
-            done=sum(stage.numCompletedTasks for stage in stages),
-            running=sum(map(self._running_tasks, stages)),
+            done=sum(map(self._done_tasks, stages)),
+            running=sum(self._count_tasks(stage, "RUNNING") for stage in stages),
         )
 
     def cancel(self) -> None:
@@ -101,11 +101,15 @@ class _ClassicJobs(TaggedJobs):
     def _scala(self) -> Any:
         return self._context._jsc.sc()
 
-    def _running_tasks(self, stage: Any) -> int:
-        """A stage's own count may be ten seconds old, but its list of tasks is current."""
+    def _done_tasks(self, stage: Any) -> int:
+        """Spark drops finished tasks from a very long list, and its own count is then higher."""
+        return max(int(stage.numCompletedTasks), self._count_tasks(stage, "SUCCESS"))
+
+    def _count_tasks(self, stage: Any, status: str) -> int:
+        """A stage's own counts may be ten seconds old, but its list of tasks is current."""
         api = self._context._jvm.org.apache.spark.status.api.v1
         offset, limit = 0, stage.numTasks
-        order, statuses = api.TaskSorting.ID, [api.TaskStatus.RUNNING]
+        order, statuses = api.TaskSorting.ID, [api.TaskStatus.valueOf(status)]
         tasks = self._scala.statusStore().taskList(
             stage.stageId, stage.currentAttemptId, offset, limit, order, statuses
         )
