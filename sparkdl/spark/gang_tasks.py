@@ -81,7 +81,7 @@ class GangTasks(StartedSlots):
         if not self._may_ask():
             return
         now = self._clock()
-        running = self._stage.jobs.counts().running
+        running = self._stage.jobs.running_tasks()
         self.use_slots = bool(running or joined)
         another_is_busy = bool(self._cluster.turns.busy_others())
         has_changed = (joined, another_is_busy) != self._last_seen

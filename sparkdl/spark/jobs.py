@@ -39,6 +39,10 @@ class TaggedJobs(ABC):
     def cancel(self) -> None:
         """Cancels those that are running now. If Spark has gone, so have they."""
 
+    def running_tasks(self) -> int:
+        """For callers that poll, since counting the finished tasks too may cost more."""
+        return self.counts().running
+
     def others_are_running(self) -> bool:
         """Whether the application is known to run tasks of other jobs."""
         return False
@@ -75,8 +79,11 @@ class _ClassicJobs(TaggedJobs):
         return TaskCounts(
             total=sum(stage.numTasks for stage in stages),
             done=sum(map(self._done_tasks, stages)),
-            running=sum(self._count_tasks(stage, "RUNNING") for stage in stages),
+            running=self._running_in(stages),
         )
+
+    def running_tasks(self) -> int:
+        return self._running_in(self._active_stages())
 
     def cancel(self) -> None:
         with suppress(Exception):
@@ -84,7 +91,7 @@ class _ClassicJobs(TaggedJobs):
 
     def others_are_running(self) -> bool:
         executors = self._scala.statusTracker().getExecutorInfos()
-        return sum(each.numRunningTasks() for each in executors) > self.counts().running
+        return sum(each.numRunningTasks() for each in executors) > self.running_tasks()
 
     def lacks_executors(self) -> bool:
         return not self._scala.isLocal() and bool(self._scala.getExecutorIds().isEmpty())
@@ -100,6 +107,9 @@ class _ClassicJobs(TaggedJobs):
     @property
     def _scala(self) -> Any:
         return self._context._jsc.sc()
+
+    def _running_in(self, stages: list[Any]) -> int:
+        return sum(self._count_tasks(stage, "RUNNING") for stage in stages)
 
     def _done_tasks(self, stage: Any) -> int:
         """Spark drops finished tasks from a very long list, and its own count is then higher."""

@@ -46,7 +46,7 @@ class Stage(Generic[T]):
 
         A count of the slots cannot tell: it includes executors that still unpack their archives.
         """
-        return not self.jobs.counts().running and self.jobs.others_are_running()
+        return not self.jobs.running_tasks() and self.jobs.others_are_running()
 
     def close(self, patience_s: float = 2) -> None:
         # Tasks that have been hung up on end in a moment. Any that wait for a slot are cancelled.

@@ -83,6 +83,7 @@ class Gathering:
         self._running = 0
         jobs = SimpleNamespace(
             counts=lambda: TaskCounts(3, 0, self._running),
+            running_tasks=lambda: self._running,
             lacks_executors=bool,
             may_have_other_clients=bool,
             others_are_running=bool,
