@@ -46,7 +46,7 @@ class JobRun:
         self._doomed: list[psutil.Process] = []
         #: The last damage to a checkpoint, and how long the driver's log was then.
         self._damage: outputs.Damage | None = None
-        self._log_size = 0
+        self._log_size_at_damage = 0
 
     def follow(self) -> dict:
         """Returns the driver's last report."""
@@ -140,13 +140,13 @@ class JobRun:
             return
         if damage := outputs.damage_newest(Path(self._job["output"]), self._chance):
             self._damage = damage
-            self._log_size = self._cluster.driver_log.stat().st_size
+            self._log_size_at_damage = self._cluster.driver_log.stat().st_size
             self._count(faults.DAMAGE, "the driver is down", damage.details)
 
     def _damage_is_unnoticed(self) -> bool:
         if not self._damage:
             return False
-        since = self._cluster.driver_log.read_bytes()[self._log_size :]
+        since = self._cluster.driver_log.read_bytes()[self._log_size_at_damage :]
         lines = since.decode(errors="replace").splitlines()
         warnings = [line for line in lines if "passing over" in line or "is damaged" in line]
         return not any(self._damage.name in line for line in warnings)

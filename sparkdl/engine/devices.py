@@ -102,10 +102,10 @@ def granted_gpus(addresses: Sequence[str], visible: str | None) -> list[str]:
     Where that is set, they count within it, as TorchDistributor takes them. If they cannot, they
     are the entries themselves, which is what a discovery script that asks nvidia-smi gives.
     """
-    # Spark 3.5 repeats an address for each share of that GPU, and CUDA refuses a repeated one.
+    # Spark 3.5 repeats an address for each share that it grants of that GPU.
     addresses = list(dict.fromkeys(addresses))
     if visible is None:
-        return list(addresses)
+        return addresses
     entries = [entry.strip() for entry in visible.split(",") if entry.strip()]
     if all(each.isdecimal() and int(each) < len(entries) for each in addresses):
         return [entries[int(each)] for each in addresses]
@@ -114,7 +114,7 @@ def granted_gpus(addresses: Sequence[str], visible: str | None) -> list[str]:
             f"Spark granted the GPUs {', '.join(addresses)} on {os.uname().nodename}, but "
             f'CUDA_VISIBLE_DEVICES is "{visible}" there. Correct the executors\' discovery script.'
         )
-    return list(addresses)
+    return addresses
 
 
 @cache

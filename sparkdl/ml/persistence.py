@@ -178,7 +178,7 @@ def _is_part_of_saved_model(storage: HadoopStorage, path: str) -> bool:
     return False
 
 
-def _whole_of(path: str) -> str | None:
+def _enclosing_folder(path: str) -> str | None:
     """The folder of the pipeline or the validator that saves a stage there, if any does."""
     match = re.fullmatch(r"(.+)/(stages/[^/]+|bestModel)", path)
     return match[1] if match else None
@@ -186,25 +186,25 @@ def _whole_of(path: str) -> str | None:
 
 def _refuse_pipeline_on_cluster(path: str) -> None:
     """Spark has begun to write a pipeline before it asks any stage, so the error must say so."""
-    whole = _whole_of(path)
-    if whole and local_path(path) is None:
+    folder = _enclosing_folder(path)
+    if folder and local_path(path) is None:
         raise SparkdlError(
-            f"cannot save {whole}, since Spark Connect lets a client only read files there. Spark "
-            "has left that folder incomplete, and overwrite() has deleted anything that it held. "
-            "Keep this process running, and save the model to a path on this machine."
+            f"cannot save {folder}, since Spark Connect lets a client only read files there. "
+            "Spark has left that folder incomplete, and overwrite() has deleted anything that it "
+            "held. Keep this process running, and save the model to a path on this machine."
         )
 
 
 def _warn_if_apart_from_pipeline(path: str) -> None:
     """Over Connect, Spark has written the rest of a pipeline or a validator on the server."""
-    whole = _whole_of(path)
-    if whole and not Path(whole, "metadata").exists():
+    folder = _enclosing_folder(path)
+    if folder and not Path(folder, "metadata").exists():
         log.warning(
             "%s is saved on this machine, but Spark has saved the rest of %s on the Connect "
             "server. To load it, merge the two folders on the cluster's file system and give that "
             "URI. Or save it to an absolute path on a shared disk, or save the stage by itself.",
             display(path),
-            display(whole),
+            display(folder),
         )
 
 
