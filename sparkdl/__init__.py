@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from sparkdl.engine.task import Task
     from sparkdl.engine.trainer import Trainer
     from sparkdl.errors import SparkdlError
+    from sparkdl.launcher.context import context
     from sparkdl.models.caffe.layers.modules import register_layer
     from sparkdl.models.caffe.net.drawing import show_network
     from sparkdl.models.caffe.net.net import Net
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
     from sparkdl.search.specs import SearchTrialSpec, TrainTrialSpec
     from sparkdl.spark.display import show_df
     from sparkdl.spark.driver import CaffeOnSpark
+    from sparkdl.spark.launching import launch
     from sparkdl.spark.sources import DataSource
 
 __version__ = "0.1.0"
@@ -31,6 +33,8 @@ __all__ = [
     "Task",
     "TrainTrialSpec",
     "Trainer",
+    "context",
+    "launch",
     "register_layer",
     "show_df",
     "show_network",
@@ -49,6 +53,8 @@ _HOMES = {
     "SparkdlError": "sparkdl.errors",
     "Task": "sparkdl.engine.task",
     "Trainer": "sparkdl.engine.trainer",
+    "context": "sparkdl.launcher.context",
+    "launch": "sparkdl.spark.launching",
     "register_layer": "sparkdl.models.caffe.layers.modules",
     "show_df": "sparkdl.spark.display",
     "show_network": "sparkdl.models.caffe.net.drawing",

@@ -21,6 +21,13 @@ class DiskFull(SparkdlError):
     """A write failed for lack of space, or of quota."""
 
 
+class ProgramFailed(SparkdlError):
+    """A program that `launch` has started has failed by itself, or has been killed too often."""
+
+    #: That of the process which failed first. For a signal, it is 128 more than its number.
+    exitStatus = 1
+
+
 class SettingError(SparkdlError, ValueError):
     """A flag or a setting's value that cannot be used."""
 

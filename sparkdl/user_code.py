@@ -38,7 +38,7 @@ _LIBRARIES = tuple(
 
 def register(name: str, factory: Callable[..., Any]) -> None:
     REGISTERED[name] = factory
-    if module := sys.modules.get(_module_name(factory)):
+    if module := sys.modules.get(module_name(factory)):
         _note_root(module)
 
 
@@ -220,21 +220,26 @@ class _Finder(importlib.abc.MetaPathFinder, importlib.abc.SourceLoader):  # type
         raise FileNotFoundError(path)
 
 
-def _module_name(factory: Any) -> str:
+def module_name(factory: Any) -> str:
     """Returns the name of the module of a class, a function or a `functools.partial`."""
     unwrapped = getattr(factory, "func", factory)
     return str(getattr(unwrapped, "__module__", ""))
 
 
 def _note_root(module: ModuleType) -> None:
-    """Remembers the folder that holds the top-level package of a user's module."""
+    if root := root_of(module):
+        _roots.add(root)
+
+
+def root_of(module: ModuleType) -> Path | None:
+    """Returns the folder that holds the module's top-level package, if it is the user's own."""
     path = _source_path(module)
     if path is None:
-        return
+        return None
     depth = module.__name__.count(".")
     if path.name == "__init__.py":
         depth += 1
-    _roots.add(path.parents[min(depth, len(path.parents) - 1)])
+    return path.parents[min(depth, len(path.parents) - 1)]
 
 
 def is_users_module(module: ModuleType) -> bool:

@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from sparkdl.engine.accelerator import CPU
 from sparkdl.engine.world import World
-from sparkdl.launch.protocol import Saved
+from sparkdl.gang.protocol import Saved
 from sparkdl.report.events import TrainerSummary, Validation
 from sparkdl.report.history import History
 

@@ -206,7 +206,7 @@ def running(program, processes):
 
 def trainer_processes():
     """The trainers below this process, by rank."""
-    trainers = running("sparkdl.launch.worker", psutil.Process().children(recursive=True))
+    trainers = running("sparkdl.gang.worker", psutil.Process().children(recursive=True))
     return {int(words[-1]): process for process, words in trainers}
 
 

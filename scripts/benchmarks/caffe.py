@@ -14,7 +14,7 @@ from pathlib import Path
 from workloads import WORKLOADS
 
 from benchmarks import measuring, ours
-from sparkdl.launch.cores import usable_cores
+from sparkdl.gang.cores import usable_cores
 
 ROWS = {"lenet": 600, "cifar10_quick": 80, "caffenet": 12, "googlenet": 12}
 

@@ -15,7 +15,7 @@ from pyspark.ml.torch.distributor import TorchDistributor
 from workloads import WORKLOADS
 
 from benchmarks import measuring, ours, plain
-from sparkdl.launch.cores import usable_cores
+from sparkdl.gang.cores import usable_cores
 
 ROWS = {"lenet": 400, "cifar10_quick": 60}
 TRAINERS = 2

@@ -22,7 +22,7 @@ from workloads import PHOTO_SIZE, WORKLOADS, Workload
 from benchmarks import measuring, ours, plain
 from sparkdl import CaffeOnSpark, Config, DataSource, Solver
 from sparkdl.data.sources.origin import Origin
-from sparkdl.launch.cores import usable_cores
+from sparkdl.gang.cores import usable_cores
 from sparkdl.spark.conversion import Converter, ConvertRequest
 
 #: The blob, the layers after it, the records and the batch.

@@ -13,7 +13,7 @@ from pathlib import Path
 from workloads import WORKLOADS, Workload
 
 from benchmarks import measuring, ours, plain
-from sparkdl.launch.cores import usable_cores
+from sparkdl.gang.cores import usable_cores
 
 #: The batch and the iterations.
 ROWS = {

@@ -51,5 +51,6 @@ def packed_environment() -> Path:
         left_out = [f"--without={name}" for name in _ON_NODES]
         # The sparkdl that is installed may be that of another clone.
         environment = {**os.environ, "PYTHONPATH": str(ROOT)}
-        subprocess.run([sys.executable, _PACKER, archive, *left_out], env=environment, check=True)
+        command = [sys.executable, _PACKER, archive, "mpi4py", "mpich", *left_out]
+        subprocess.run(command, env=environment, check=True)
     return archive

@@ -19,7 +19,7 @@ from soaking import phases
 ROOT = Path(__file__).resolve().parents[2]
 _PR_SET_CHILD_SUBREAPER = 36
 _EXECUTOR = "org.apache.spark.executor.CoarseGrainedExecutorBackend"
-_TRAINER = "sparkdl.launch.worker"
+_TRAINER = "sparkdl.gang.worker"
 #: The JVMs are short-lived, so these trade their top speed for a quick start.
 _JAVA_OPTIONS = (
     "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC -XX:-UsePerfData "

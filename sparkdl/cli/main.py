@@ -11,7 +11,7 @@ import sparkdl
 from sparkdl.cli.options import COMMAND_FLAGS, read_options
 from sparkdl.config import SETTINGS, Config, given_settings
 from sparkdl.config.flags import describe_flags
-from sparkdl.errors import SettingError, SparkdlError, Stopped, suggest
+from sparkdl.errors import ProgramFailed, SettingError, SparkdlError, Stopped, suggest
 
 _TOOLS = ("convert", "export", "predict", "search")
 _HELP = """\
@@ -20,6 +20,7 @@ Deep learning on Spark.
   sparkdl demo [-output DIR]      Train, test and extract on a sample, and keep the files.
   sparkdl convert -help           Convert images between folders, LMDB, parquet and SequenceFiles.
   sparkdl export -help            Write a trained net as ONNX, torch.export or safetensors.
+  sparkdl launch -help            Run any PyTorch, MPI or TensorFlow script on the executors.
   sparkdl predict -help           Classify images with a trained model.
   sparkdl search -help            Search solvers and architectures.
   sparkdl -conf SOLVER [-train] [-test | -features A,B] [FLAG ...]
@@ -32,11 +33,16 @@ Flags take one dash or two.
 
 
 def main(args: Sequence[str]) -> int:
-    """Returns the exit status: 1 for a failure, 2 for a bad command line, 130 for Ctrl-C."""
+    """Returns the exit status: 1 for a failure, 2 for a bad command line, 130 for Ctrl-C.
+
+    The failure of a launched program has that program's status.
+    """
     try:
         _dispatch(list(args))
     except SparkdlError as error:
         print(f"Error: {error}", file=sys.stderr)
+        if isinstance(error, ProgramFailed):
+            return error.exitStatus
         return 2 if isinstance(error, SettingError) else 1
     except Stopped as stopped:
         print(stopped, file=sys.stderr)
@@ -64,7 +70,12 @@ def _terminate(number: int, _: object) -> NoReturn:
 
 def _dispatch(args: list[str]) -> None:
     asks_help = {"-h", "-help", "--help"}.intersection(args)
-    if args and args[0] in _TOOLS:
+    if args[:1] == ["launch"]:
+        # A -help after the script is the script's own.
+        from sparkdl.cli import launch
+
+        launch.run(args[1:])
+    elif args and args[0] in _TOOLS:
         tool = import_module(f"sparkdl.cli.{args[0]}")
         if asks_help or not args[1:]:
             print(tool.Flags.help())
@@ -80,7 +91,7 @@ def _dispatch(args: list[str]) -> None:
         run_demo(args[1:])
     elif args[0].isalpha():
         flags = [f"-{setting.flag}" for setting in SETTINGS.values() if setting.flag]
-        hint = suggest(args[0], ["demo", *_TOOLS, *flags]) or " See -help."
+        hint = suggest(args[0], ["demo", "launch", *_TOOLS, *flags]) or " See -help."
         raise SettingError(f'there is no command "{args[0]}".{hint}')
     else:
         _run_job(args)

@@ -19,6 +19,7 @@ _CAPTION_FLAGS = (
 _FLAG = re.compile(r"--?([A-Za-z][\w-]*)(?:=(.*))?", re.DOTALL)
 
 _TYPOGRAPHIC_DASHES = ("\u2013", "\u2014", "\u2212")
+_DASHES = ("-", *_TYPOGRAPHIC_DASHES)
 
 Assignment = tuple[Setting[Any], object]
 
@@ -47,6 +48,18 @@ def parse_flags(args: Sequence[object], settings: Iterable[Setting[Any]]) -> Ite
             if value is None and words and words[0].lower() in ("true", "false"):
                 value = words.pop(0)
             yield setting, _switch_value(setting, value)
+
+
+def split_flags(
+    args: Sequence[str], settings: Iterable[Setting[Any]]
+) -> tuple[list[str], list[str]]:
+    """Returns the flags at the start, with their values, and the words after them or after "--"."""
+    takes_value = {setting.flag for setting in settings if setting.metavar}
+    end = 0
+    while end < len(args) and args[end] != "--" and args[end].startswith(_DASHES):
+        end += 2 if args[end].lstrip("-") in takes_value else 1
+    rest = list(args[end:])
+    return list(args[:end]), rest[1:] if rest[:1] == ["--"] else rest
 
 
 def parse_mapping(

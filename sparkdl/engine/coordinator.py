@@ -12,10 +12,10 @@ from sparkdl.engine.devices import DeviceRequest, HostDevices, place
 from sparkdl.engine.outputs import RunOutputs
 from sparkdl.engine.stopping import StopRequests
 from sparkdl.engine.versions import check_torch
-from sparkdl.launch.footprint import Footprint
-from sparkdl.launch.gang import Gang, Layout
-from sparkdl.launch.program import Program
-from sparkdl.launch.protocol import Event, Saved
+from sparkdl.gang.footprint import Footprint
+from sparkdl.gang.gang import Gang, Layout
+from sparkdl.gang.program import Program
+from sparkdl.gang.protocol import Event, Saved
 from sparkdl.logs import warn_once
 from sparkdl.report.events import Plan
 

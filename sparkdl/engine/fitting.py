@@ -24,7 +24,7 @@ from sparkdl.engine.task import Task
 from sparkdl.engine.world import World
 from sparkdl.errors import SparkdlError
 from sparkdl.extras import require_extra
-from sparkdl.launch.gang import Gang
+from sparkdl.gang.gang import Gang
 from sparkdl.logs import log, warn_once
 from sparkdl.report.events import Plan
 from sparkdl.report.history import History

@@ -18,8 +18,8 @@ from sparkdl.engine.losses import compute_loss
 from sparkdl.engine.preparation import prepare_model
 from sparkdl.engine.seeds import seeded
 from sparkdl.errors import SparkdlError
-from sparkdl.launch.footprint import MEGABYTE, Footprint, Forks, Sizes
-from sparkdl.launch.packages import Packages
+from sparkdl.gang.footprint import MEGABYTE, Footprint, Forks, Sizes
+from sparkdl.gang.packages import Packages
 
 #: What importing and using each adds to a process.
 _LIBRARY_MB = {"transformers": 200, "timm": 100, "peft": 50, "torchmetrics": 100}

@@ -27,7 +27,7 @@ import cloudpickle
 import torch
 
 from sparkdl import user_code
-from sparkdl.launch.packages import Packages
+from sparkdl.gang.packages import Packages
 from sparkdl.pickling import CodePickler
 from sparkdl.syntax import parse_statements
 

@@ -12,9 +12,8 @@ from sparkdl.engine.accelerator import Accelerator
 from sparkdl.engine.devices import DeviceRequest, local_devices
 from sparkdl.engine.world import COLLECTIVE_TIMEOUT, World
 from sparkdl.errors import first_line
-from sparkdl.launch.addresses import interface_of
-from sparkdl.launch.failures import RetryableError
-from sparkdl.launch.program import Worker
+from sparkdl.gang.failures import RetryableError
+from sparkdl.gang.program import Worker
 
 
 @contextmanager
@@ -47,7 +46,7 @@ def joined_world(worker: Worker, request: DeviceRequest) -> Iterator[World]:
     try:
         accelerator.claim()
         if world.size > 1:
-            _choose_interface(worker)
+            os.environ.update(worker.network.backend_environment(worker.address))
             with world.waiting():
                 dist.init_process_group(
                     start["backend"],
@@ -77,11 +76,3 @@ def _open_store(worker: Worker) -> dist.TCPStore:
         wait_for_workers=False,
         master_listen_fd=server.detach(),
     )
-
-
-def _choose_interface(worker: Worker) -> None:
-    """The back ends get the interface that has the worker's address, unless the user set theirs."""
-    if name := interface_of(worker.address):
-        for variable, value in (("GLOO_SOCKET_IFNAME", name), ("NCCL_SOCKET_IFNAME", f"={name}")):
-            if worker.network.interface or variable not in os.environ:
-                os.environ[variable] = value

@@ -30,7 +30,7 @@ from sparkdl.engine.batches import (
 from sparkdl.engine.job import TaskJob
 from sparkdl.engine.seeds import mix_seed
 from sparkdl.errors import SparkdlError, first_line
-from sparkdl.launch.failures import RetryableError
+from sparkdl.gang.failures import RetryableError
 
 #: The steps that are made ahead.
 _DEPTH = 2

@@ -9,8 +9,8 @@ from sparkdl.engine.checkpoint.base import Checkpointer
 from sparkdl.engine.meter import Meter
 from sparkdl.engine.strategies.base import Strategy
 from sparkdl.engine.timetable import Timetable
-from sparkdl.launch.allocator import keep_freed_memory
-from sparkdl.launch.protocol import Emit
+from sparkdl.gang.allocator import keep_freed_memory
+from sparkdl.gang.protocol import Emit
 from sparkdl.report.events import TrainerSummary
 
 

@@ -31,8 +31,8 @@ from sparkdl.engine.preparation import is_lazy, prepare_model
 from sparkdl.engine.strategies.sync import plan_sync
 from sparkdl.engine.task import BuiltInTask, Task, fixed_weights, overrides, require_method
 from sparkdl.errors import SettingError
-from sparkdl.launch.footprint import Footprint
-from sparkdl.launch.packages import Packages
+from sparkdl.gang.footprint import Footprint
+from sparkdl.gang.packages import Packages
 from sparkdl.report.events import Plan
 
 

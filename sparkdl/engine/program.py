@@ -25,9 +25,9 @@ from sparkdl.engine.unsaved_state import UnsavedState
 from sparkdl.engine.validation import TaskValidator
 from sparkdl.engine.world import World
 from sparkdl.errors import SparkdlError
-from sparkdl.launch.allocator import importing
-from sparkdl.launch.program import Worker
-from sparkdl.launch.protocol import Emit, Saved
+from sparkdl.gang.allocator import importing
+from sparkdl.gang.program import Worker
+from sparkdl.gang.protocol import Emit, Saved
 from sparkdl.report.events import Note, Validation
 
 

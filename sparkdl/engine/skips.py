@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from sparkdl.engine.world import World
 from sparkdl.errors import SparkdlError
-from sparkdl.launch.protocol import Emit
+from sparkdl.gang.protocol import Emit
 from sparkdl.report.events import Skipped
 
 #: If a trainer's first rows are all bad, this many of them end the run.

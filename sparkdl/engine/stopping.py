@@ -16,8 +16,11 @@ _FILE_POLL_S = 1
 class StopRequests:
     """Inside its `with` block, the first interrupt or SIGTERM only makes `made` true."""
 
-    def __init__(self, storage: Storage, stop_file: str | None) -> None:
-        """Creating the file at `stop_file` asks too."""
+    def __init__(
+        self, storage: Storage, stop_file: str | None, notice: str = "Stopping, with a snapshot."
+    ) -> None:
+        """Creating the file at `stop_file` asks too. `notice` is the answer to a request."""
+        self._notice = notice
         self._storage = storage
         self._file = stop_file
         #: The exit status that the request calls for, once there is one.
@@ -48,7 +51,7 @@ class StopRequests:
                 self._status = 0
         if self._status is not None and not self._announced:
             self._announced = True
-            log.info("Stopping, with a snapshot. Interrupt again to stop at once.")
+            log.info("%s Interrupt again to stop at once.", self._notice)
         return self._status is not None
 
     def outcome(self, advice: str) -> Stopped:

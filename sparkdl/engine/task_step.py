@@ -26,7 +26,7 @@ from sparkdl.engine.strategies.sync import Sync
 from sparkdl.engine.truncations import TruncationCounter
 from sparkdl.engine.world import World
 from sparkdl.errors import SparkdlError, format_count
-from sparkdl.launch.protocol import Emit
+from sparkdl.gang.protocol import Emit
 from sparkdl.pickling import deep_copy
 from sparkdl.report.events import Note
 

@@ -14,8 +14,8 @@ from sparkdl.engine.planning import RowFacts
 from sparkdl.engine.program import TrainerShards
 from sparkdl.engine.task import Task, require_task
 from sparkdl.errors import SettingError, suggest_or_list
-from sparkdl.launch.local import LocalGang
-from sparkdl.launch.scratch import temporary_folder
+from sparkdl.gang.local import LocalGang
+from sparkdl.gang.scratch import temporary_folder
 from sparkdl.report.history import History
 
 #: The settings that mean something only where the trainers are other processes.

@@ -2,7 +2,7 @@
 
 from sparkdl.engine.loader import LoadedBatch
 from sparkdl.engine.world import World
-from sparkdl.launch.protocol import Emit
+from sparkdl.gang.protocol import Emit
 from sparkdl.report.events import Note
 from sparkdl.report.skips import describe_truncation
 

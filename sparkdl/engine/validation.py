@@ -28,7 +28,7 @@ from sparkdl.engine.task import BuiltInTask
 from sparkdl.engine.truncations import TruncationCounter
 from sparkdl.engine.world import World
 from sparkdl.errors import SparkdlError
-from sparkdl.launch.protocol import Emit
+from sparkdl.gang.protocol import Emit
 
 Scores = dict[str, list[float]]
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from importlib.metadata import version
 
 from sparkdl.errors import SparkdlError, format_names
-from sparkdl.launch.packages import INSTALL_ADVICE
+from sparkdl.gang.packages import INSTALL_ADVICE
 from sparkdl.logs import warn_once
 
 _OLDEST_TORCH = (2, 9)

@@ -13,8 +13,8 @@ from torch import Tensor
 
 from sparkdl.engine.accelerator import Accelerator
 from sparkdl.engine.devices import DeviceRequest, local_devices, place
-from sparkdl.launch.failures import PeerError
-from sparkdl.launch.protocol import Heartbeat
+from sparkdl.gang.failures import PeerError
+from sparkdl.gang.protocol import Heartbeat
 from sparkdl.logs import log
 
 T = TypeVar("T")

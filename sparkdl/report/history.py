@@ -1,7 +1,9 @@
 """The record of a training run."""
 
+import bisect
 import copy
 from collections.abc import Iterator, Mapping, Sequence
+from operator import itemgetter
 from typing import Any
 
 from sparkdl.errors import SparkdlError
@@ -14,7 +16,8 @@ class History(Sequence[dict[str, Any]]):
 
     Its keys are `iteration`, `loss`, `rate`, `imagesPerSecond` and `validation`, which is
     {name: [value, ...]}. What was not measured there is None. A task's rows also have `epoch`, and
-    `logged`, which has the further values that its loss gives.
+    `logged`, which has the further values that its loss gives. A launched script's rows have
+    `logged` too, with all that it has reported beside the loss.
     """
 
     def __init__(self) -> None:
@@ -80,6 +83,15 @@ class History(Sequence[dict[str, Any]]):
             "seconds": event.seconds,
         }
 
+    def _add_values(self, iteration: int, values: Mapping[str, float]) -> None:
+        """Adds what a launched script has reported, in any order."""
+        place = bisect.bisect_left(self._rows, iteration, key=itemgetter("iteration"))
+        if place == len(self._rows) or self._rows[place]["iteration"] != iteration:
+            self._rows.insert(place, _blank_row(iteration) | {"logged": {}})
+        row = self._rows[place]
+        row["logged"] |= values
+        row["loss"] = row["logged"].pop("loss", row["loss"])
+
     def _mark_best(self, iteration: int) -> None:
         self._best_iteration = iteration
 
@@ -89,8 +101,7 @@ class History(Sequence[dict[str, Any]]):
 
     def _add(self, event: Progress | Validation) -> None:
         if not self._rows or self._rows[-1]["iteration"] != event.iteration:
-            blank = dict.fromkeys(("loss", "rate", "imagesPerSecond", "validation"))
-            self._rows.append({"iteration": event.iteration, **blank})
+            self._rows.append(_blank_row(event.iteration))
         row = self._rows[-1]
         if event.epoch is not None:
             row["epoch"] = event.epoch
@@ -104,3 +115,8 @@ class History(Sequence[dict[str, Any]]):
             prefix = f"#{event.net}/" if event.net else ""
             scores = {prefix + name: values for name, values in event.scores.items()}
             row["validation"] = (row["validation"] or {}) | scores
+
+
+def _blank_row(iteration: int) -> dict[str, Any]:
+    unmeasured = dict.fromkeys(("loss", "rate", "imagesPerSecond", "validation"))
+    return {"iteration": iteration, **unmeasured}

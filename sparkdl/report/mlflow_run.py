@@ -119,6 +119,10 @@ class MlflowRun:
         """Log what is new in a row of the history."""
         self._add_metrics(row_metrics(row), row["iteration"])
 
+    def add_values(self, values: Mapping[str, float], step: int) -> None:
+        """Log what a launched script has reported."""
+        self._add_metrics({("train", name): value for name, value in values.items()}, step)
+
     def add_best(self, row: Mapping[str, Any]) -> None:
         """MLflow compares runs by their last values, which need not be the kept model's."""
         self._add_metrics(score_metrics(row, "best"), row["iteration"])

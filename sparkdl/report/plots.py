@@ -89,5 +89,7 @@ def _panels(rows: Sequence[Mapping[str, Any]], speed_title: str) -> dict[str, di
         "imagesPerSecond": speed_title,
     }.items():
         points = [(row["iteration"], row[key]) for row in rows if row[key] is not None]
-        panels.setdefault(title, {})["training"] = points
+        # A launched script reports neither a rate nor a speed.
+        if points or key == "loss":
+            panels.setdefault(title, {})["training"] = points
     return panels

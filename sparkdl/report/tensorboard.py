@@ -2,6 +2,7 @@
 
 import tempfile
 import time
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -42,13 +43,18 @@ class Board:
             }
         else:
             return
+        self.add_scalars([(event.iteration, scalars)])
+
+    def add_scalars(self, steps: Iterable[tuple[int, Mapping[str, float]]]) -> None:
+        """Each step comes with its values, by their tags."""
         if self._writer is None:
             self._scratch = None if local_path(self._folder) else tempfile.TemporaryDirectory()
             place = self._scratch.name if self._scratch else local_path(self._folder)
             summary = require_extra("tensorboard.summary", "tensorboard", "logDir")
             self._writer = summary.Writer(place)
-        for tag, value in scalars.items():
-            self._writer.add_scalar(tag, value, event.iteration)
+        for step, scalars in steps:
+            for tag, value in scalars.items():
+                self._writer.add_scalar(tag, value, step)
         self._writer.flush()
         if time.monotonic() - self._uploaded > _UPLOAD_INTERVAL_S:
             self._upload()

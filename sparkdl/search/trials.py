@@ -13,7 +13,7 @@ from sparkdl.config import SETTINGS, Config
 from sparkdl.config.storage import storage_of_config
 from sparkdl.engine.seeds import own_torch_generator
 from sparkdl.errors import SettingError, SparkdlError, located, suggest_or_list
-from sparkdl.launch.protocol import Event
+from sparkdl.gang.protocol import Event
 from sparkdl.logs import hushed
 from sparkdl.models.caffe.jobs import TrainingJob
 from sparkdl.models.caffe.loading import build_net

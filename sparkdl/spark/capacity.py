@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from sparkdl.errors import SparkdlError, format_count
-from sparkdl.launch.gang import warn_of_fewer
+from sparkdl.gang.gang import warn_of_fewer
 from sparkdl.logs import log
 from sparkdl.spark.resources import TaskResources
 from sparkdl.spark.settings import SparkSettings
@@ -82,7 +82,7 @@ def _make_do(settings: SparkSettings, slots: int, needed: int, least: int, waite
     if slots < least:
         raise SparkdlError(
             f"too few task slots for clusterSize {needed}{waited}: need {needed}, have {slots}. "
-            f"Lower clusterSize, set minClusterSize, or start Spark with "
+            f"Lower clusterSize, set minClusterSize for a fit, or start Spark with "
             f"{settings.advice_for(needed)}."
         )
     warn_of_fewer(slots, "executor", needed)

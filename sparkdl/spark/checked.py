@@ -12,8 +12,8 @@ from typing import Any
 from pyspark.serializers import CloudPickleSerializer
 
 from sparkdl.errors import SparkdlError
-from sparkdl.launch.address_space import explaining_limit
-from sparkdl.launch.packages import Packages
+from sparkdl.gang.address_space import explaining_limit
+from sparkdl.gang.packages import Packages
 
 
 @dataclass(frozen=True)

@@ -8,10 +8,10 @@ from typing import Any
 
 from pyspark.sql import DataFrame, SparkSession
 
-from sparkdl.launch.addresses import Network
-from sparkdl.launch.channel import SlotListener, listen_for_slots
-from sparkdl.launch.cores import usable_cores
-from sparkdl.launch.packages import Packages
+from sparkdl.gang.addresses import Network
+from sparkdl.gang.channel import SlotListener, listen_for_slots
+from sparkdl.gang.cores import usable_cores
+from sparkdl.gang.packages import Packages
 from sparkdl.spark.cluster import Cluster
 from sparkdl.spark.compat import IS_SPARK_3
 from sparkdl.spark.executors import check_executors

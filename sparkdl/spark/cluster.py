@@ -2,18 +2,19 @@
 
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
+from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
 from pyspark.resource import ResourceProfile
 from pyspark.sql import DataFrame, SparkSession
 
 from sparkdl.engine.devices import DeviceRequest
-from sparkdl.launch.addresses import Network
-from sparkdl.launch.channel import SlotListener
-from sparkdl.launch.gang import Gang, Layout
-from sparkdl.launch.packages import Packages
+from sparkdl.gang.addresses import Network
+from sparkdl.gang.channel import SlotListener
+from sparkdl.gang.gang import Gang, Layout
+from sparkdl.gang.packages import Packages
 from sparkdl.spark.gang import GangJob, SparkGang
 from sparkdl.spark.resources import TaskResources, build_profile
 from sparkdl.spark.session import is_connect
@@ -133,7 +134,7 @@ class Cluster(ABC):
             return made[resources]
 
     def _map_rows(
-        self, task: SlotTask, rows: DataFrame, profile: ResourceProfile | None
+        self, task: Callable[[Any], Iterator[Any]], rows: DataFrame, profile: ResourceProfile | None
     ) -> DataFrame:
         # Spark 3.5 has no such argument.
         options = {"profile": profile} if profile else {}

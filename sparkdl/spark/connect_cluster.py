@@ -9,12 +9,12 @@ from typing import Any
 from pyspark.resource import ResourceProfile
 from pyspark.sql import DataFrame, SparkSession
 
-from sparkdl.launch.addresses import Network
-from sparkdl.launch.channel import SlotListener
-from sparkdl.launch.cores import usable_cores
-from sparkdl.launch.packages import Packages
-from sparkdl.launch.relay import RelaySpec
-from sparkdl.launch.tunnel import Tunnel
+from sparkdl.gang.addresses import Network
+from sparkdl.gang.channel import SlotListener
+from sparkdl.gang.cores import usable_cores
+from sparkdl.gang.packages import Packages
+from sparkdl.gang.relay import RelaySpec
+from sparkdl.gang.tunnel import Tunnel
 from sparkdl.spark.cluster import Cluster
 from sparkdl.spark.connect import require_connect_fit, send_package
 from sparkdl.spark.resources import TaskResources
@@ -68,11 +68,14 @@ class ConnectCluster(Cluster):
     def run_tasks(
         self, task: SlotTask, rows: DataFrame | None, resources: TaskResources | None
     ) -> None:
-        assert rows is not None, "only estimators are fitted over Connect"
         profile: ResourceProfile | None = None
         if resources:
             # pyspark makes a profile in the active session of the thread, which is the stage's own.
             session: Any = self.session
             session._active_session.session = session
             profile = self._profile(resources)
-        self._map_rows(task, rows, profile).collect()
+        if rows is None:
+            placeholders = self.session.range(task.spec.tasks, numPartitions=task.spec.tasks)
+            self._map_rows(lambda _: task(None), placeholders, profile).collect()
+        else:
+            self._map_rows(task, rows, profile).collect()

@@ -10,7 +10,7 @@ from sparkdl.config import Config
 from sparkdl.data.sources.columns import FrameDataset
 from sparkdl.engine.coordinator import Coordinator, layout_for
 from sparkdl.errors import SparkdlError
-from sparkdl.launch.protocol import Event
+from sparkdl.gang.protocol import Event
 from sparkdl.logs import log
 from sparkdl.models.caffe.formats.models import parse_model
 from sparkdl.models.caffe.jobs import NetWithInputs, TrainingJob

@@ -13,7 +13,7 @@ from pyspark import SparkContext
 
 from sparkdl.engine.versions import check_torch
 from sparkdl.errors import SparkdlError, format_names
-from sparkdl.launch.packages import INSTALL_ADVICE, NO_PACKAGES, Packages
+from sparkdl.gang.packages import INSTALL_ADVICE, NO_PACKAGES, Packages
 from sparkdl.logs import warn_once
 from sparkdl.spark import survey
 from sparkdl.spark.session import is_local, prepare_workers, scala_context, session_of, task_slots
@@ -85,6 +85,9 @@ def _survey(
             )
             reports = run_within(session_of(context), timeout_s, "check the executors", job.collect)
             _check_packages(reports)
+            # A launched script may need another version of torch, or none.
+            if "torch" in packages.needed:
+                check_torch({f"{it.host} ({it.python})": it.torch for it in reports if it.torch})
             known[asked] = reports
             known[asked._replace(files=())] = [each._replace(unseen=[]) for each in reports]
         return known[asked]
@@ -104,4 +107,3 @@ def _check_packages(reports: list[survey.Report]) -> None:
         raise SparkdlError(message)
     if sentences:
         warn_once(message)
-    check_torch({f"{each.host} ({each.python})": each.torch for each in reports if each.torch})

@@ -13,7 +13,7 @@ from py4j.protocol import Py4JError
 from pyspark.errors import PySparkException
 
 from sparkdl.errors import DiskFull, SparkdlError
-from sparkdl.launch.failures import RetryableError
+from sparkdl.gang.failures import RetryableError
 from sparkdl.spark.compat import is_cancellation
 
 _JAVA_FRAME = re.compile(r"\n\s+at [\w$./<>]+\(|\nJVM stacktrace:|\nDriver stacktrace:")

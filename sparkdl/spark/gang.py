@@ -14,11 +14,11 @@ from typing import TYPE_CHECKING
 
 from pyspark.sql import DataFrame
 
-from sparkdl.launch.channel import SlotListener
-from sparkdl.launch.failures import RetryableError
-from sparkdl.launch.footprint import Footprint
-from sparkdl.launch.gang import Client, Gang, Layout, StartedSlots
-from sparkdl.launch.slot import SlotSpec
+from sparkdl.gang.channel import SlotListener
+from sparkdl.gang.failures import RetryableError
+from sparkdl.gang.footprint import Footprint
+from sparkdl.gang.gang import Client, Gang, Layout, StartedSlots
+from sparkdl.gang.slot import SlotSpec
 from sparkdl.logs import log
 from sparkdl.spark.capacity import wait_for_slots
 from sparkdl.spark.failures import explained

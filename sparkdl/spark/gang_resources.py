@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from sparkdl.errors import format_count
-from sparkdl.launch.gang import Layout
+from sparkdl.gang.gang import Layout
 from sparkdl.logs import log
 from sparkdl.spark.capacity import SETTLING_S
 from sparkdl.spark.memory import check_memory

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from sparkdl.errors import format_count
-from sparkdl.launch.failures import NoSlots, PartialGang, StartPostponed
-from sparkdl.launch.follower import CAUSE_WAIT_S
-from sparkdl.launch.gang import StartedSlots
+from sparkdl.gang.failures import NoSlots, PartialGang, StartPostponed
+from sparkdl.gang.follower import CAUSE_WAIT_S
+from sparkdl.gang.gang import StartedSlots
 from sparkdl.report.waiting import Reminder
 from sparkdl.spark.failures import explain_gang_failure
 from sparkdl.spark.stages import FETCH_PERIODS, Stage
@@ -131,8 +131,8 @@ class GangTasks(StartedSlots):
         return (
             f"{format_count(tasks - joined, 'task')} of {tasks} did not start within "
             f"{limit_s:g} s{started}. Training needs all its task slots free at once. Add "
-            "executors, lower clusterSize or set minClusterSize. If executors are slow to start, "
-            "raise timeout."
+            "executors, lower clusterSize or set minClusterSize for a fit. If executors are slow "
+            "to start, raise timeout."
         )
 
     def _describe_wait(self, joined: int, running: int, another_is_busy: bool) -> str:

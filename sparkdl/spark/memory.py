@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from sparkdl.errors import SettingError, format_count
-from sparkdl.launch.footprint import Footprint
+from sparkdl.gang.footprint import Footprint
 from sparkdl.logs import warn_once
 
 #: Gives the value of one of Spark's settings, or None if it is not set.

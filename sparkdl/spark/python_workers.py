@@ -14,8 +14,8 @@ from sparkdl.engine.devices import (
     place,
     turn_on_host,
 )
-from sparkdl.launch.allocator import keep_freed_memory
-from sparkdl.launch.cores import usable_cores
+from sparkdl.gang.allocator import keep_freed_memory
+from sparkdl.gang.cores import usable_cores
 from sparkdl.logs import warn_once
 from sparkdl.spark.session import is_local, task_cpus, task_slots
 

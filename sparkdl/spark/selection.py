@@ -1,7 +1,7 @@
 """Selects a DataFrame's columns for their way through Arrow, for fit and transform alike."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
 import pyarrow as pa
@@ -16,7 +16,18 @@ from sparkdl.errors import SparkdlError
 from sparkdl.spark.failures import explained
 from sparkdl.spark.fields import column, is_vector_type, require_column
 
-__all__ = ["RowRestorer", "Selection", "find_column", "select_columns", "struct_fields"]
+__all__ = [
+    "Conversion",
+    "RowRestorer",
+    "Selection",
+    "converted",
+    "find_column",
+    "select_columns",
+    "struct_fields",
+    "vector_conversion",
+]
+
+Conversion = Callable[[Column], Column]
 
 
 @dataclass(frozen=True)
@@ -43,7 +54,7 @@ def select_columns(frame: DataFrame, columns: Mapping[str, Column | str]) -> Sel
         kind = schema[index].dataType
         name = given if isinstance(given, str) else key
         fields.append(pa.field(key, _arrow_type(kind, name)))
-        values = _without_user_types(sources[index], kind)
+        values = converted(sources[index], kind, vector_conversion)
         expressions.append(values.cast(_spark_type(kind)).alias(f"c{index}"))
     return Selection(expressions, RowRestorer(pa.schema(fields)))
 
@@ -79,39 +90,58 @@ def struct_fields(values: Column, kind: T.StructType) -> list[Column]:
     return struct_fields(values.cast(numbered), numbered)
 
 
-def _has_user_type(kind: T.DataType) -> bool:
-    if isinstance(kind, T.ArrayType):
-        return _has_user_type(kind.elementType)
-    if isinstance(kind, T.MapType):
-        return _has_user_type(kind.keyType) or _has_user_type(kind.valueType)
-    if isinstance(kind, T.StructType):
-        return any(_has_user_type(field.dataType) for field in kind)
-    return isinstance(kind, T.UserDefinedType)
+def converted(
+    values: Column, kind: T.DataType, conversion_of: Callable[[T.DataType], Conversion | None]
+) -> Column:
+    """Converts the values of each type that has a conversion, at any depth.
 
+    Any other user-defined type becomes what Spark stores for it.
+    """
 
-def _without_user_types(values: Column, kind: T.DataType) -> Column:
-    """A vector becomes an array, and any other user-defined type what Spark stores for it."""
-    if not _has_user_type(kind):
+    def inside(each: Column, inner: T.DataType) -> Column:
+        return converted(each, inner, conversion_of)
+
+    if conversion := conversion_of(kind):
+        return conversion(values)
+    if not any(conversion_of(each) or isinstance(each, T.UserDefinedType) for each in _types(kind)):
         return values
-    if is_vector_type(kind):
-        from pyspark.ml.functions import vector_to_array
-
-        return F.when(values.isNotNull(), vector_to_array(values, "float32"))
     if isinstance(kind, T.UserDefinedType):
-        return _without_user_types(F.unwrap_udt(values), kind.sqlType())
+        return inside(F.unwrap_udt(values), kind.sqlType())
     if isinstance(kind, T.ArrayType):
-        return F.transform(values, lambda each: _without_user_types(each, kind.elementType))
+        return F.transform(values, lambda each: inside(each, kind.elementType))
     if isinstance(kind, T.MapType):
         return F.map_from_arrays(
-            _without_user_types(F.map_keys(values), T.ArrayType(kind.keyType)),
-            _without_user_types(F.map_values(values), T.ArrayType(kind.valueType)),
+            inside(F.map_keys(values), T.ArrayType(kind.keyType)),
+            inside(F.map_values(values), T.ArrayType(kind.valueType)),
         )
     assert isinstance(kind, T.StructType)
     fields = [
-        _without_user_types(each, field.dataType).alias(field.name)
+        inside(each, field.dataType).alias(field.name)
         for each, field in zip(struct_fields(values, kind), kind, strict=True)
     ]
     return F.when(values.isNotNull(), F.struct(*fields))
+
+
+def vector_conversion(kind: T.DataType, dtype: str = "float32") -> Conversion | None:
+    """An ML vector becomes a dense array."""
+    if not is_vector_type(kind):
+        return None
+    from pyspark.ml.functions import vector_to_array
+
+    return lambda values: F.when(values.isNotNull(), vector_to_array(values, dtype))
+
+
+def _types(kind: T.DataType) -> Iterator[T.DataType]:
+    """The type, and all those inside it."""
+    yield kind
+    if isinstance(kind, T.ArrayType):
+        yield from _types(kind.elementType)
+    elif isinstance(kind, T.MapType):
+        yield from _types(kind.keyType)
+        yield from _types(kind.valueType)
+    elif isinstance(kind, T.StructType):
+        for field in kind:
+            yield from _types(field.dataType)
 
 
 def _spark_type(kind: T.DataType) -> T.DataType:

@@ -130,6 +130,13 @@ class HadoopStorage(Storage):
                 path = files.next().getPath().toUri().getPath()
                 yield path.removeprefix(top).lstrip("/")
 
+    def changed_at(self, path: str) -> float:
+        if _is_local(path):
+            return super().changed_at(path)
+        with explained(f"read {path}"):
+            system, target = self._open(path)
+            return float(system.getFileStatus(target).getModificationTime()) / 1000
+
     def head(self, path: str, size: int) -> bytes:
         if _is_local(path):
             return super().head(path, size)
@@ -139,7 +146,6 @@ class HadoopStorage(Storage):
                 return self._read_up_to(stream, size)
 
     def upload(self, local: str, target: str) -> None:
-        """Copies a local file or folder to a path that is free."""
         with explained(f"write {target}"):
             system, path = self._open(target)
             system.copyFromLocalFile(False, False, self._hadoop_path(f"file:{local}"), path)

@@ -11,7 +11,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
 
-from sparkdl.launch.packages import Packages
+from sparkdl.gang.packages import Packages
 
 
 class Report(NamedTuple):

@@ -11,9 +11,9 @@ from pyspark import SparkFiles, TaskContext
 
 from sparkdl.engine.devices import granted_gpus
 from sparkdl.errors import DiskFull, SparkdlError
-from sparkdl.launch.packages import Packages
-from sparkdl.launch.scratch import temporary_folder
-from sparkdl.launch.slot import Slot, SlotSpec
+from sparkdl.gang.packages import Packages
+from sparkdl.gang.scratch import scratch_space, temporary_folder
+from sparkdl.gang.slot import Slot, SlotSpec
 from sparkdl.spark.sharding import write_shards
 
 
@@ -36,7 +36,7 @@ class SlotTask:
                 return iter(())
             folder = None
             if batches is not None:
-                folder = shards.enter_context(temporary_folder(_scratch_space()))
+                folder = shards.enter_context(temporary_folder(scratch_space()))
             try:
                 self.packages.require()
                 slot.start(
@@ -53,10 +53,6 @@ class SlotTask:
                 # A shard that a trainer has mapped needs no name, and then goes with the trainer.
                 slot.relay(release_shards=shards.close)
         return iter(())
-
-
-def _scratch_space() -> str | None:
-    return os.environ.get("SPARK_LOCAL_DIRS", "").split(",")[0] or None
 
 
 def _gpu_environment(context: TaskContext) -> dict[str, str]:

@@ -16,7 +16,7 @@ from sparkdl.engine.devices import DeviceRequest
 from sparkdl.engine.imports import Use, packages_of
 from sparkdl.engine.prediction import Predictions, TaskPredictor
 from sparkdl.errors import BadRecord
-from sparkdl.launch.packages import Packages
+from sparkdl.gang.packages import Packages
 from sparkdl.logs import log
 from sparkdl.report.skips import SkipLog, describe_truncation
 from sparkdl.spark.python_workers import load_once, task_device

@@ -76,6 +76,11 @@ class Storage:
                 prefix = "" if place == top else os.path.relpath(place, top) + "/"
                 yield from (prefix + name for name in names)
 
+    def changed_at(self, path: str) -> float:
+        """Returns when a file was last written, in seconds since 1970."""
+        with explained_errors("read", path):
+            return os.path.getmtime(self._local(path))
+
     def local_copy(self, path: str) -> str:
         """Returns a local path with the content of `path`, for code that reads only local files."""
         return self._local(path)
@@ -88,6 +93,10 @@ class Storage:
         """Writes a file whole or not at all, and makes its folder."""
         with explained_errors("write", path):
             _write_atomically(self._local(path), data)
+
+    def upload(self, local: str, target: str) -> None:
+        """Copies a local file or folder to a free path on another file system."""
+        raise _needs_spark(target)
 
     def make_folder(self, path: str) -> None:
         with explained_errors("write", path):
@@ -165,11 +174,15 @@ class Storage:
     def _local(self, path: str) -> str:
         local = local_path(path)
         if local is None:
-            raise SparkdlError(
-                f"{path} is not a local path, and only Spark can reach other file systems. "
-                "Give Config a SparkContext, or copy the file to this machine."
-            )
+            raise _needs_spark(path)
         return local
+
+
+def _needs_spark(path: str) -> SparkdlError:
+    return SparkdlError(
+        f"{path} is not a local path, and only Spark can reach other file systems. "
+        "Give Config a SparkContext, or copy the file to this machine."
+    )
 
 
 def _write_atomically(local: str, data: bytes) -> None:

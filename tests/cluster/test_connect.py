@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from sparkdl.spark.compat import IS_SPARK_3
-from tests.cluster import driver, over_connect, tasks
+from tests.cluster import driver, launches, over_connect, tasks
 from tests.cluster.conftest import Driver, end_all
 from tests.cluster.tasks import wait_until
 from tests.models.text.tiny import write_bert, write_gpt
@@ -70,7 +70,7 @@ def expected(_shared_session):
 
 def relays():
     below = psutil.Process().children(recursive=True)
-    return [process for process, _ in running("sparkdl.launch.relay", below)]
+    return [process for process, _ in running("sparkdl.gang.relay", below)]
 
 
 @pytest.fixture(autouse=True)
@@ -118,6 +118,11 @@ def test_a_fit_recovers(client, cluster, expected, victim):
     assert weights == expected
     assert shown.count("Restarting from iteration") == 1
     assert "from iteration 0" not in shown
+
+
+def test_a_launch_has_its_rows_and_outlives_an_executor(client, cluster):
+    assert client.submit(launches.sum_ids).result() == ([4950, 4950], [4950])
+    launches.assert_resumes(client, lambda _: cluster.executors()[0].kill())
 
 
 def test_an_interrupted_fit_goes_on_from_the_clients_checkpoint(client, expected):

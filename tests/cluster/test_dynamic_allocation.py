@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.cluster import driver, tasks
+from tests.cluster import driver, launches, tasks
 from tests.cluster.tasks import wait_until
 from tests.support import assert_same_weights, refusal, running, trainer_processes, write_project
 
@@ -45,6 +45,16 @@ def test_from_no_executor_and_back_to_none(cluster, expected, spark):
         message = refusal(app.submit(tasks.fit, clusterSize=3).result)
         assert "need 3, have 2" in message
         assert "spark.dynamicAllocation.maxExecutors=3" in message
+
+
+def test_a_launch_gets_executors_and_leaves_one_that_is_decommissioned(cluster):
+    with closing(cluster.new_driver(DYNAMIC | {"spark.decommission.enabled": "true"})) as app:
+        assert app.submit(launches.sum_ids).result() == ([4950, 4950], [4950])
+        shown = launches.assert_resumes(
+            app, lambda _: cluster.executors()[0].send_signal(signal.SIGPWR)
+        )
+        assert "is being decommissioned" in shown
+        wait_until(lambda: not cluster.executors())
 
 
 def test_fits_take_turns_and_leave_a_decommissioned_executor(cluster, expected):
@@ -97,7 +107,7 @@ def test_speculation_starts_no_second_trainer(cluster):
         wait_until(Path("paused").exists, job)
         below = psutil.Process().children(recursive=True)
         # A trainer's forks are in its process group.
-        trainers = {os.getpgid(each.pid) for each, _ in running("sparkdl.launch.worker", below)}
+        trainers = {os.getpgid(each.pid) for each, _ in running("sparkdl.gang.worker", below)}
         Path("go on").touch()
         shown = job.result()[1]
     assert len(trainers) == 1

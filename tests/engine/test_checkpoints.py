@@ -9,7 +9,7 @@ import pytest
 
 from sparkdl.engine import planning
 from sparkdl.engine.checkpoint.store import TaskCheckpointStore
-from sparkdl.launch.protocol import Saved
+from sparkdl.gang.protocol import Saved
 from sparkdl.storage.files import Storage
 from tests.engine.test_validation import pull
 from tests.support import FIXTURES, files_below, killed_at_change, refusal

@@ -15,7 +15,7 @@ from sparkdl.config.training import TrainingOptions
 from sparkdl.engine.bundle import TaskBundle
 from sparkdl.engine.imports import packages_of
 from sparkdl.engine.planning import RowFacts, rehearse
-from sparkdl.launch.packages import Packages
+from sparkdl.gang.packages import Packages
 from sparkdl.models.caffe.imports import packages_of_payload
 from sparkdl.models.caffe.shipping import pack
 from sparkdl.models.lora import Adapter

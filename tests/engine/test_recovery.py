@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from sparkdl import Trainer
 from sparkdl.engine import trainer
-from sparkdl.launch.local import LocalGang
+from sparkdl.gang.local import LocalGang
 from tests.engine.tasks import Recording, assert_same_state, make_table, plain_loop
 from tests.engine.test_trainer import Noisy, Scheduled, fit
 from tests.support import trainer_processes

@@ -18,7 +18,7 @@ from torch import nn
 from torch.optim import lr_scheduler
 
 from sparkdl import Task, Trainer
-from sparkdl.launch.failures import RetryableError
+from sparkdl.gang.failures import RetryableError
 from tests.engine.tasks import (
     Recording,
     Regression,

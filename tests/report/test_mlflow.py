@@ -23,6 +23,7 @@ from sparkdl.errors import SparkdlError
 from sparkdl.report import mlflow_run, waiting
 from sparkdl.report.mlflow_values import param_texts
 from tests.engine.tasks import Regression, assert_same_state, make_table
+from tests.launcher.launching import launch, write_script
 from tests.support import images_and_labels, png
 
 ROOT = Path(__file__).parents[2]
@@ -78,6 +79,16 @@ def children(mlflow, run):
 
 def report_of(run):
     return Path(run.info.artifact_uri.removeprefix("file://"), "sparkdl", "report.html")
+
+
+def test_a_launch_logs_its_settings_and_what_it_reports(mlflow):
+    script = write_script("for step in (5, 6): context.report(step=step, loss=step + context.rank)")
+    with mlflow.start_run() as run:
+        launch(script, ["--fast"])
+    params = data_of(mlflow, run).params
+    assert (params["sparkdl.args"], params["sparkdl.clusterSize"]) == ("['--fast']", "2")
+    assert curve(mlflow, run, "train/loss") == [(5, 5), (6, 6)]
+    assert curve(mlflow, run, "train/rank1/loss") == [(5, 6), (6, 7)]
 
 
 def test_a_fit_logs_its_params_curves_and_report(mlflow):

@@ -7,7 +7,7 @@ from importlib import import_module
 
 import pytest
 
-from sparkdl.launch.packages import Packages
+from sparkdl.gang.packages import Packages
 from sparkdl.spark.checked import Checked
 from tests.support import refusal
 

@@ -1,4 +1,4 @@
-"""What only Spark's gang does. The rest is tested on the local one, in tests/launch."""
+"""What only Spark's gang does. The rest is tested on the local one, in tests/gang."""
 
 import os
 import signal
@@ -12,16 +12,16 @@ from py4j.protocol import Py4JJavaError
 from sparkdl import Config
 from sparkdl.data.shards import Shard
 from sparkdl.errors import DiskFull, SparkdlError
-from sparkdl.launch.failures import RetryableError
-from sparkdl.launch.footprint import Footprint
-from sparkdl.launch.gang import Layout
+from sparkdl.gang.failures import RetryableError
+from sparkdl.gang.footprint import Footprint
+from sparkdl.gang.gang import Layout
 from sparkdl.report.events import Note
 from sparkdl.spark.cluster import Cluster
 from sparkdl.spark.evaluated import evaluate_once
 from sparkdl.spark.failures import explain, explain_gang_failure
 from sparkdl.spark.gang import GangJob
 from sparkdl.spark.session import scratch_folder
-from tests.launch.programs import Recorder, hang, wait_until
+from tests.gang.programs import Recorder, hang, wait_until
 from tests.support import refusal, trainer_processes
 
 

@@ -11,7 +11,7 @@ from sparkdl.config.training import TrainingOptions
 from sparkdl.engine.footprint import measure_activations
 from sparkdl.engine.planning import RowFacts, rehearse
 from sparkdl.engine.task import BuiltInTask, Task
-from sparkdl.launch.footprint import MEGABYTE, Footprint, Forks, Sizes
+from sparkdl.gang.footprint import MEGABYTE, Footprint, Forks, Sizes
 from sparkdl.spark.memory import advise, check_address_space, check_memory
 from tests.support import refusal
 

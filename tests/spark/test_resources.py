@@ -5,8 +5,8 @@ from types import SimpleNamespace
 import pytest
 
 from sparkdl import Config
-from sparkdl.launch.footprint import Footprint
-from sparkdl.launch.gang import Layout
+from sparkdl.gang.footprint import Footprint
+from sparkdl.gang.gang import Layout
 from sparkdl.spark.capacity import most_slots, wait_for_slots
 from sparkdl.spark.gang import GangJob
 from sparkdl.spark.gang_resources import GangResources

@@ -11,9 +11,9 @@ import pytest
 from pyspark.sql import functions as F
 
 from sparkdl import Config
-from sparkdl.launch.failures import NoSlots, PartialGang
-from sparkdl.launch.footprint import Footprint
-from sparkdl.launch.gang import Layout
+from sparkdl.gang.failures import NoSlots, PartialGang
+from sparkdl.gang.footprint import Footprint
+from sparkdl.gang.gang import Layout
 from sparkdl.report import waiting
 from sparkdl.spark import gang_tasks
 from sparkdl.spark.classic_cluster import ClassicCluster
@@ -22,7 +22,7 @@ from sparkdl.spark.gang import GangJob
 from sparkdl.spark.gang_tasks import GangTasks, ProfileUnmet, SlotsTaken, StartLimits
 from sparkdl.spark.jobs import TaskCounts
 from sparkdl.spark.turns import Turns
-from tests.launch.programs import Clock, Recorder, wait_until
+from tests.gang.programs import Clock, Recorder, wait_until
 
 
 @contextmanager

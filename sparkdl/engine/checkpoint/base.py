@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any, Protocol
 
 from sparkdl.engine.background import Background
-from sparkdl.launch.protocol import Emit, Saved, Saving
+from sparkdl.gang.protocol import Emit, Saved, Saving
 
 
 class Checkpointer(ABC):

@@ -9,7 +9,7 @@ from sparkdl.engine.checkpoint.folder import (
     read_file,
     read_manifest,
 )
-from sparkdl.launch.protocol import Saved
+from sparkdl.gang.protocol import Saved
 from sparkdl.logs import log
 from sparkdl.report.history import History
 from sparkdl.storage.checksums import sha256

@@ -12,7 +12,7 @@ from sparkdl.engine.checkpoint.weights import copy_state_dict, load_weights, ser
 from sparkdl.engine.early_stopping import EarlyStopping
 from sparkdl.engine.meter import diverged
 from sparkdl.engine.task_step import DIVERGENCE_ADVICE, TaskStep
-from sparkdl.launch.protocol import Emit, Saved
+from sparkdl.gang.protocol import Emit, Saved
 
 
 class TaskCheckpointer(Checkpointer):

@@ -18,7 +18,7 @@ from sparkdl.engine.strategies.compression import BucketAverager
 from sparkdl.engine.strategies.sync import Sync
 from sparkdl.engine.task import counts_tokens
 from sparkdl.errors import SparkdlError
-from sparkdl.launch.failures import PeerError
+from sparkdl.gang.failures import PeerError
 
 if TYPE_CHECKING:
     from sparkdl.engine.task_step import TaskStep

@@ -7,7 +7,7 @@ from typing import Any
 from sparkdl import user_code
 from sparkdl.data.sources.custom import CustomDataset
 from sparkdl.engine.imports import Use, packages_of
-from sparkdl.launch.packages import Packages
+from sparkdl.gang.packages import Packages
 from sparkdl.models.caffe.formats.solver_files import StatedNet
 from sparkdl.models.caffe.jobs import InferenceJob, TrainingJob
 from sparkdl.models.caffe.shipping import Payload, code_names, datasets

@@ -16,7 +16,7 @@ from sparkdl.engine.accelerator import Accelerator
 from sparkdl.engine.evaluation import Evaluator
 from sparkdl.engine.seeds import own_torch_generator
 from sparkdl.errors import SparkdlError, format_names, format_shape, located
-from sparkdl.launch.protocol import Rows
+from sparkdl.gang.protocol import Rows
 from sparkdl.models.caffe.inputs.batches import Batch
 from sparkdl.models.caffe.inputs.loader import NetInput
 from sparkdl.models.caffe.jobs import InferenceJob

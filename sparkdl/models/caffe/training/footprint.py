@@ -3,7 +3,7 @@
 import math
 from dataclasses import replace
 
-from sparkdl.launch.footprint import Footprint, Sizes
+from sparkdl.gang.footprint import Footprint, Sizes
 from sparkdl.models.caffe.imports import packages_of_payload
 from sparkdl.models.caffe.jobs import TrainingJob
 from sparkdl.models.caffe.training.state import TrainingState

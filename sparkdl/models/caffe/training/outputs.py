@@ -5,7 +5,7 @@ from collections.abc import Callable
 from sparkdl.config import Config, given_settings
 from sparkdl.engine.outputs import RunOutputs, describe_settings
 from sparkdl.engine.stopping import StopRequests
-from sparkdl.launch.protocol import Event, Rows
+from sparkdl.gang.protocol import Event, Rows
 from sparkdl.models.caffe.formats import caffe_pb2 as pb
 from sparkdl.models.caffe.formats.models import Weights
 from sparkdl.models.caffe.formats.row_files import RowFiles

@@ -10,8 +10,8 @@ from sparkdl.engine.loop import TrainLoop
 from sparkdl.engine.skips import SkipReporter
 from sparkdl.engine.strategies.choice import create_strategy
 from sparkdl.engine.world import World
-from sparkdl.launch.program import Worker
-from sparkdl.launch.protocol import Emit, Rows
+from sparkdl.gang.program import Worker
+from sparkdl.gang.protocol import Emit, Rows
 from sparkdl.models.caffe.jobs import TrainingJob
 from sparkdl.models.caffe.net import pycaffe
 from sparkdl.models.caffe.shipping import unpack

@@ -9,7 +9,7 @@ from torch import Tensor
 from sparkdl.arrays import Array
 from sparkdl.engine.checkpoint.base import Checkpointer
 from sparkdl.engine.meter import diverged
-from sparkdl.launch.protocol import Emit, Saved
+from sparkdl.gang.protocol import Emit, Saved
 from sparkdl.models.caffe.formats import caffe_pb2 as pb
 from sparkdl.models.caffe.formats import models
 from sparkdl.models.caffe.formats.models import SavedLayer, serialize_model

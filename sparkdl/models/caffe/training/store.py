@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 
 from sparkdl.data.labels import classes_beside, serialize_classes
 from sparkdl.errors import SparkdlError
-from sparkdl.launch.protocol import Saved
+from sparkdl.gang.protocol import Saved
 from sparkdl.logs import log
 from sparkdl.models.caffe.formats import caffe_pb2 as pb
 from sparkdl.models.caffe.formats.models import Weights, parse_model

@@ -11,7 +11,7 @@ from torch import Tensor
 from sparkdl.engine.evaluation import Evaluator
 from sparkdl.engine.world import World
 from sparkdl.errors import SparkdlError
-from sparkdl.launch.protocol import Emit
+from sparkdl.gang.protocol import Emit
 from sparkdl.models.caffe.inputs.loader import NetInput
 from sparkdl.models.caffe.jobs import NetWithInputs, TrainingJob
 from sparkdl.models.caffe.loading import DeviceLoader, ReadOrder, check_inputs

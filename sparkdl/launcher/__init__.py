@@ -1,0 +1,1 @@
+"""Runs a user's own script on a gang, as `sparkdl.launch` does. It needs no Spark."""
