@@ -8,6 +8,7 @@ from contextlib import closing
 from pathlib import Path
 
 import pytest
+import torch
 from hypothesis import HealthCheck, settings
 
 from sparkdl.engine.seeds import seed_host_generators
@@ -48,6 +49,11 @@ def pytest_collection_modifyitems(config, items):
         slow = [item for item in items if item.get_closest_marker("slow")]
         items[:] = [item for item in items if not item.get_closest_marker("slow")]
         config.hook.pytest_deselected(items=slow)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
 
 
 @pytest.fixture(autouse=True)
@@ -99,12 +105,20 @@ def spark(_shared_session):
     assert not trainer_processes(), "a trainer outlived its job"
 
 
-@pytest.fixture(scope="module")
-def ranks(tmp_path_factory):
-    """Three trainers in a gloo group."""
+@pytest.fixture(
+    scope="module",
+    params=[
+        "cpu-gloo",
+        pytest.param("cuda-gloo", marks=pytest.mark.gpu),
+        pytest.param("cuda-nccl", marks=pytest.mark.gpu),
+    ],
+)
+def ranks(request, tmp_path_factory):
+    """Three trainers in a process group, on each kind of device and back end."""
     from tests.ranks import Ranks
 
-    with closing(Ranks(tmp_path_factory.mktemp("ranks"))) as made:
+    device, backend = request.param.split("-")
+    with closing(Ranks(tmp_path_factory.mktemp("ranks"), device, backend)) as made:
         yield made
 
 

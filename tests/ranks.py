@@ -1,14 +1,15 @@
-"""Trainers as processes that stay between tests, in a real gloo group, with no Spark."""
+"""Trainers as processes that stay between tests, in a real process group, with no Spark."""
 
 import multiprocessing
 import os
-from concurrent.futures import ProcessPoolExecutor
+import tempfile
+from concurrent.futures import FIRST_EXCEPTION, ProcessPoolExecutor, wait
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
 
-from sparkdl.engine.accelerator import CPU
+from sparkdl.engine.accelerator import Accelerator
 from sparkdl.engine.world import World
 from sparkdl.gang.protocol import Saved
 from sparkdl.report.events import TrainerSummary, Validation
@@ -17,16 +18,21 @@ from sparkdl.report.history import History
 SIZE = 3
 
 
-def _join(rank, store):
+def _join(rank, store, device, backend):
     torch.set_num_threads(1)
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=SIZE)
+    os.environ["NCCL_SOCKET_IFNAME"] = "lo"
+    # NCCL refuses two ranks on one GPU, unless it takes them for different hosts.
+    os.environ["NCCL_HOSTID"] = f"rank-{rank}"
+    Accelerator.of(device).claim()
+    dist.init_process_group(backend, f"file://{store}", rank=rank, world_size=SIZE)
 
 
-def _call(folder, train, arguments):
+def _call(folder, device, train, arguments):
     os.chdir(folder)
     events = []
-    weights = train(World(CPU, dist.get_rank(), SIZE, SIZE), events.append, *arguments)
+    world = World(Accelerator.of(device), dist.get_rank(), SIZE, SIZE)
+    weights = train(world, events.append, *arguments)
     return weights, events
 
 
@@ -45,16 +51,34 @@ class Run:
 
 
 class Ranks:
-    def __init__(self, folder):
+    def __init__(self, folder, device="cpu", backend="gloo"):
+        self._folder = folder
+        self._device = "cuda:0" if device == "cuda" else device
+        self._backend = backend
+        self._start()
+
+    def _start(self):
         context = multiprocessing.get_context("spawn")
+        store = Path(tempfile.mkdtemp(dir=self._folder), "store")
         self._pools = [
-            ProcessPoolExecutor(1, context, _join, (rank, folder / "store")) for rank in range(SIZE)
+            ProcessPoolExecutor(1, context, _join, (rank, store, self._device, self._backend))
+            for rank in range(SIZE)
         ]
 
     def run(self, train, *arguments):
         """Calls `train(world, emit, *arguments)` on each rank. It returns that rank's weights."""
-        futures = [pool.submit(_call, Path.cwd(), train, arguments) for pool in self._pools]
-        return Run([each.result(120) for each in futures])
+        futures = [
+            pool.submit(_call, Path.cwd(), self._device, train, arguments) for pool in self._pools
+        ]
+        ended, _ = wait(futures, 120, FIRST_EXCEPTION)
+        if wait(futures, 5).not_done:
+            # Ranks that wait for a failed one would fail the next tests too.
+            self.close()
+            self._start()
+            for future in ended:
+                future.result()
+            raise TimeoutError("the ranks have not ended")
+        return Run([each.result() for each in futures])
 
     def close(self):
         for pool in self._pools:

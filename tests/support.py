@@ -48,6 +48,10 @@ SOLVER = {
     "snapshot_prefix": '"snap"',
 }
 
+on_each_device = pytest.mark.parametrize(
+    "device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+)
+
 
 def images_and_labels(count, shape=(3, 8, 8), seed=0):
     """Noise, with one channel brightened to give the class away."""

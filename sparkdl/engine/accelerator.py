@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map
 
 from sparkdl.engine.seeds import mix_seed
+from sparkdl.engine.tf32 import tf32_allowed
 
 #: CUDA's codes for a busy or unavailable device, an uncorrectable ECC error and a launch failure.
 _CUDA_HARDWARE_FAULTS = (46, 214, 719)
@@ -37,7 +38,7 @@ class Accelerator:
         """Make it the default device of its kind, in a process that has no other work."""
 
     def settings(self) -> AbstractContextManager[object]:
-        """Inside, results are repeatable. The caller's generators and flags come back after."""
+        """Inside, torch has the job's settings. The caller's generators and flags come back."""
         return self.forked_generators()
 
     def forked_generators(self) -> AbstractContextManager[object]:
@@ -79,15 +80,15 @@ class CudaAccelerator(Accelerator):
 
     @contextmanager
     def settings(self) -> Iterator[None]:
-        allows_tf32 = self.precision != "fp32"
-        before = torch.get_float32_matmul_precision()
-        cudnn = torch.backends.cudnn.flags(enabled=True, benchmark=True, allow_tf32=allows_tf32)
-        with self.forked_generators(), torch.cuda.device(self.device), cudnn:
-            torch.set_float32_matmul_precision("high" if allows_tf32 else "highest")
+        tf32 = tf32_allowed(self.precision != "fp32")
+        with self.forked_generators(), torch.cuda.device(self.device), tf32:
+            was_benchmarking = torch.backends.cudnn.benchmark
+            # The fastest kernel differs from run to run, and so does the order of its sums.
+            torch.backends.cudnn.benchmark = not torch.backends.cudnn.deterministic
             try:
                 yield
             finally:
-                torch.set_float32_matmul_precision(before)
+                torch.backends.cudnn.benchmark = was_benchmarking
 
     def forked_generators(self) -> AbstractContextManager[object]:
         forked: AbstractContextManager[object] = torch.random.fork_rng(devices=[self.device])

@@ -49,6 +49,18 @@ def freeze(
     return [part for name, part in module.named_modules() if name in frozen]
 
 
+def allow_backward_pass(frozen: nn.Module) -> None:
+    """Call it on a frozen submodule that is in evaluation mode, before a training step.
+
+    cuDNN passes gradients through a recurrent layer only in training mode. Without its dropout,
+    such a layer computes the same in both modes. A subclass might not, so it is left alone.
+    """
+    for part in frozen.modules():
+        if isinstance(part, nn.RNNBase) and type(part) in (nn.RNN, nn.LSTM, nn.GRU):
+            part.training = True
+            part.dropout = 0.0
+
+
 def _matches(name: str, pattern: str) -> bool:
     return fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")
 

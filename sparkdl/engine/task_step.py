@@ -12,6 +12,7 @@ from sparkdl.data.shards import Shard
 from sparkdl.engine.clock import Clock
 from sparkdl.engine.compiling import compile_loss
 from sparkdl.engine.flat import ModuleBuffers, ModuleServerOptimizer
+from sparkdl.engine.freezing import allow_backward_pass
 from sparkdl.engine.job import TaskJob
 from sparkdl.engine.loader import LoadedBatch, StepLoader, load_training
 from sparkdl.engine.losses import compute_loss, count_outside_weights
@@ -94,6 +95,7 @@ class TaskStep(TrainStep):
         self.model.train()
         for part in self._frozen:
             part.eval()
+            allow_backward_pass(part)
 
     def synchronous_strategy(self, sync: Sync) -> Strategy:
         return DataParallel(self, sync) if self.world.size > 1 else OneProcess(self, sync)

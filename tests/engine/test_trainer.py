@@ -306,10 +306,10 @@ def test_a_collate_that_fails_on_every_row_is_not_skipped_in_silence():
 def test_weights_outside_the_model_are_warned_of(capsys):
     task = with_method("loss", lambda self, model, batch: self.head(model(batch["x"])).mean())
     task.head = nn.Linear(1, 1)
-    fit(task)
+    fit(task, accelerator="cpu")
     assert "uses 2 parameters outside the model" in capsys.readouterr().err
     task.head.requires_grad_(False)
-    fit(task)
+    fit(task, accelerator="cpu")
     assert "outside the model" not in capsys.readouterr().err
 
 

@@ -39,6 +39,25 @@ def test_an_unchanged_script_learns_from_both_ranks(capsys, name, script):
     assert "[rank 1] slope 3.00" in shown
 
 
+@pytest.mark.gpu
+def test_ranks_find_the_gpu_and_sum_through_nccl():
+    def total():
+        import torch
+        import torch.distributed as dist
+
+        # NCCL refuses two ranks on one GPU, unless it takes them for different hosts.
+        os.environ["NCCL_HOSTID"] = f"rank-{os.environ['RANK']}"
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+        dist.init_process_group("nccl")
+        value = torch.tensor(dist.get_rank() + 1, device="cuda")
+        dist.all_reduce(value)
+        result = value.item()
+        dist.destroy_process_group()
+        return result
+
+    assert launch(total) == [3, 3]
+
+
 def test_a_reserved_port_is_free_for_a_server_but_not_for_another_launch():
     with Network().reserve("127.0.0.1") as holder:
         port = holder.getsockname()[1]

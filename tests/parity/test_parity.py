@@ -12,10 +12,7 @@ from tests.parity import layers, recordings
 from tests.parity.layer_cases import LAYER_CASES
 from tests.parity.solver_cases import SOLVER_CASES
 from tests.parity.solvers import HALF, WHOLE, train_with_caffe
-from tests.support import assert_same_weights, make_solver
-
-NO_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-on_each_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=NO_GPU)])
+from tests.support import assert_same_weights, make_solver, on_each_device
 
 
 @on_each_device

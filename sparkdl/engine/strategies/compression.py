@@ -1,5 +1,6 @@
 """Averages a bucket of gradients over the trainers, with torch's communication hooks."""
 
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from torch import Tensor
@@ -40,7 +41,7 @@ class BucketAverager:
 
     def _run_powersgd(self, bucket: Any) -> Future[Tensor]:
         before = self._state.total_numel_after_compression
-        with self._world.waiting():
+        with self._world.waiting(), self._without_wait_for_gpu():
             mean: Future[Tensor] = self._hook(self._state, bucket)
             # Its all-reduces start each other, so two buckets at once could mix up their order.
             mean.wait()
@@ -49,3 +50,11 @@ class BucketAverager:
         sent = self._state.total_numel_after_compression - before or values.numel()
         self._world.count_all_reduce(sent * values.element_size())
         return mean
+
+    def _without_wait_for_gpu(self) -> AbstractContextManager[object]:
+        """On a host with a GPU, the hook has CUDA wait for the gradients' device, even a CPU."""
+        from unittest.mock import patch
+
+        if self._world.accelerator.is_asynchronous:
+            return nullcontext()
+        return patch("torch.cuda.synchronize", lambda device=None: None)

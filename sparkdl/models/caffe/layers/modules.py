@@ -11,6 +11,7 @@ from torch.nn.modules.batchnorm import _NormBase
 
 from sparkdl import user_code
 from sparkdl.arrays import Shape
+from sparkdl.engine.freezing import allow_backward_pass
 from sparkdl.errors import SparkdlError, format_names, format_shape
 from sparkdl.models.caffe.formats.models import Blobs
 from sparkdl.models.caffe.layers.base import LAYER_TYPES, MANY, RENAME, Layer
@@ -149,7 +150,10 @@ class ModuleLayer(Layer):
         """Puts the module in the layer's mode, but keeps frozen submodules in evaluation mode."""
         self.module.train(self.in_training)
         for name in self.frozen:
-            self.module.get_submodule(name).training = False
+            part = self.module.get_submodule(name)
+            part.training = False
+            if self.in_training:
+                allow_backward_pass(part)
         # The module itself may be among the frozen ones, and `forward` reads its flag.
         self.module.training = self.in_training
 

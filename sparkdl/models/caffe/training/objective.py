@@ -6,8 +6,10 @@ import torch
 from torch import Tensor
 
 from sparkdl.engine.accelerator import Accelerator
+from sparkdl.engine.cuda_graphs import capture_graph
 from sparkdl.errors import first_line
 from sparkdl.models.caffe.jobs import TrainingJob
+from sparkdl.models.caffe.layers.modules import ModuleLayer
 from sparkdl.models.caffe.net.compiling import compile_function, is_repeatable
 from sparkdl.models.caffe.training.state import TrainingState
 
@@ -63,6 +65,8 @@ class Objective:
             self._compiles = False
             self._compile(inputs)
         self._calls += 1
+        if self._cuda_graph and self._calls == _EAGER_STEPS:
+            return self._rehearse_capture(inputs)
         if self._cuda_graph and self._graph is None and self._calls > _EAGER_STEPS:
             self._capture(inputs)
         if self._graph is None:
@@ -105,13 +109,39 @@ class Objective:
         for tensor, value in zip(state, before, strict=True):
             tensor.copy_(value)
 
+    def _rehearse_capture(self, inputs: Inputs) -> Result:
+        """An eager step, which finds out whether a module gives its tensors new memory as it runs.
+
+        A graph would go on reading the old memory.
+        """
+        before = self._named_tensors()
+        result = self._differentiate(self._loss(inputs))
+        for (layer, name), tensor in self._named_tensors().items():
+            old = before.get((layer, name))
+            if old is None or tensor.data_ptr() != old.data_ptr():
+                self._note(
+                    f'The step runs eagerly: layer "{layer}" replaces its tensor "{name}" as it '
+                    "runs, so it cannot be replayed."
+                )
+                self._cuda_graph = False
+                break
+        return result
+
+    def _named_tensors(self) -> dict[tuple[str, str], Tensor]:
+        """The parameters and buffers of users' modules, by the layer's name and their own."""
+        tensors = {}
+        for node in self._net.graph.nodes:
+            if isinstance(node.layer, ModuleLayer):
+                module = node.layer.module
+                for name, tensor in (*module.named_parameters(), *module.named_buffers()):
+                    if tensor.layout == torch.strided:
+                        tensors[node.name, name] = tensor.detach()
+        return tensors
+
     def _capture(self, inputs: Inputs) -> None:
-        graph = torch.cuda.CUDAGraph()
         places = {name: value.clone() for name, value in inputs.items()}
         try:
-            # Other threads, NCCL's among them, go on using the GPU.
-            with torch.cuda.graph(graph, capture_error_mode="thread_local"):
-                result = self._differentiate(self._loss(places))
+            graph, result = capture_graph(lambda: self._differentiate(self._loss(places)))
             self._graph = graph, places, result
         except Exception as error:
             cause = first_line(error)[:200]

@@ -77,6 +77,8 @@ class SolverStep(TrainStep):
 
     def begin(self) -> None:
         self._net.train(self._job.train.net.state.phase == pb.TRAIN)
+        # A validation may have run the net.
+        self._updater.collect_weights()
 
     def synchronous_strategy(self, sync: Sync) -> Strategy:
         return FlatAllReduce(self, sync)
@@ -101,6 +103,7 @@ class SolverStep(TrainStep):
                     self._accumulate_one_by_one(inputs, is_first, on_gradient)
                 else:
                     self._accumulate(inputs, is_first, share)
+                self._updater.collect_weights()
                 world.heartbeat.tick()
                 self.batches += 1
                 self.clock.lap("gradients")

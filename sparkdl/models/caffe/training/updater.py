@@ -89,8 +89,8 @@ class Updater:
         #: The place of each of `trained` in the net.
         self.depths = [order[id(tensor)] for tensor in self.trained]
         self.slots = [self._view(self.gradients, tensor) for tensor in self.trained]
-        for tensor in self.trained:
-            tensor.data = self._view(self.weights, tensor).copy_(tensor.detach())
+        self._places = [self._view(self.weights, tensor) for tensor in self.trained]
+        self.collect_weights()
         self._extents = extents
         self._fuses = (
             device.type == "cpu"
@@ -99,6 +99,16 @@ class Updater:
             and not solver.snapshot_diff
         )
         self._groups = self._make_groups()
+
+    def collect_weights(self) -> None:
+        """Move each trained tensor into the buffer, unless it is there.
+
+        A user's module may move its weights out as it runs, and they would then never learn. On a
+        GPU, a recurrent module's `flatten_parameters` does.
+        """
+        for tensor, place in zip(self.trained, self._places, strict=True):
+            if tensor.data_ptr() != place.data_ptr():
+                tensor.data = place.copy_(tensor.detach())
 
     def copy_to_cpu(self) -> "Updater":
         """An updater with buffers of its own, which no net uses."""

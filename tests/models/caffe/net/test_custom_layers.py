@@ -37,6 +37,56 @@ def with_block(options=""):
     return BODY[:start] + block + BODY[end:]
 
 
+@register_layer("Rows")
+class Rows(nn.Module):
+    """cuDNN wants a recurrent module's weights in one buffer of its own."""
+
+    def __init__(self):
+        super().__init__()
+        self.rnn = nn.LSTM(9, 3, batch_first=True)
+
+    def forward(self, x):
+        self.rnn.flatten_parameters()
+        return self.rnn(x.flatten(2))[0][:, -1]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("cuda_graph", [False, True])
+@pytest.mark.parametrize("frozen", ["", 'frozen: "rnn"'], ids=["trained", "frozen"])
+def test_a_recurrent_module_learns_on_a_gpu_as_on_the_cpu(frozen, cuda_graph):
+    options = f'torch_param {{ factory: "{__name__}:Rows" {frozen} }}'
+    body = with_block(options).replace('"Block"', '"Torch"') if frozen else with_block()
+    write_project(body=body.replace('"Block"', '"Rows"'), test_iter=1, test_interval=3)
+    (on_cpu := make_solver()).step(8)
+    (on_gpu := make_solver(accelerator="cuda", cudaGraph=cuda_graph)).step(8)
+    assert_same_weights(on_gpu.net, on_cpu.net, 1e-5)
+
+
+@register_layer("Clamping")
+class Clamping(nn.Linear):
+    def __init__(self, in_place):
+        super().__init__(36, 3)
+        self.in_place = in_place
+
+    def forward(self, x):
+        if self.in_place:
+            self.weight.data.clamp_(-0.1, 0.1)
+        else:
+            self.weight.data = self.weight.data.clamp(-0.1, 0.1)
+        return super().forward(x.flatten(1))
+
+
+def test_a_module_that_gives_its_weights_new_memory_still_learns():
+    nets = []
+    for in_place in (0, 1):
+        options = f"python_param {{ param_str: '{{\"in_place\": {in_place}}}' }}"
+        body = with_block(options).replace('"Block"', '"Clamping"')
+        write_project(body=body, test_iter=1, test_interval=3)
+        (solver := make_solver()).step(8)
+        nets.append(solver.net)
+    assert_same_weights(*nets)
+
+
 def python_layer(module, name="Gain", **settings):
     options = f'python_param {{ module: "{module}" layer: "{name}" param_str: "2" }}'
     return one("Python", options, **settings).prototxt()

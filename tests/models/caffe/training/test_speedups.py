@@ -15,7 +15,6 @@ from sparkdl.models.caffe.net import compiling, fused_layers
 from sparkdl.models.caffe.training import loader as stream
 from tests.parity.layers import one
 from tests.parity.solver_cases import NORMALIZED, RECURRENT
-from tests.parity.test_parity import NO_GPU, on_each_device
 from tests.support import (
     BODY,
     DROPOUT_BODY,
@@ -24,6 +23,7 @@ from tests.support import (
     images_and_labels,
     make_net,
     make_solver,
+    on_each_device,
     raw_datum,
     write_datums,
     write_project,
@@ -129,10 +129,11 @@ register_layer("TorchAverage", lambda: nn.AvgPool2d(3, 2, ceil_mode=True))
     ],
     ids=["AVE", "AvgPool2d", "BatchNorm"],
 )
-def test_the_real_compiler_trains_as_eager_steps_do(body, capsys):
+@on_each_device
+def test_the_real_compiler_trains_as_eager_steps_do(body, device, capsys):
     """The averages' last windows overhang: a kernel of 3 moves over 6 values in steps of 2."""
     write_project(body=body)
-    assert_same_weights(trained(compile=True).net, trained().net, 1e-5)
+    assert_same_weights(trained(compile=True, accelerator=device).net, trained().net, 1e-5)
     assert "eagerly" not in capsys.readouterr().err
 
 
@@ -176,7 +177,7 @@ def test_batches_that_are_uploaded_ahead_keep_their_order(monkeypatch):
     assert side.synchronize.call_count >= 8
 
 
-@NO_GPU
+@pytest.mark.gpu
 @pytest.mark.parametrize("body", [NORMALIZED, DROPOUT_BODY])
 def test_graph_replay_equals_eager_steps_and_resumes(body, capsys):
     write_project(body=body, snapshot=5)
@@ -187,3 +188,62 @@ def test_graph_replay_equals_eager_steps_and_resumes(body, capsys):
     )
     assert_same_weights(resumed.net, eager, 1e-4)
     assert "eagerly" not in capsys.readouterr().err
+
+
+def before_scores(body, kind, options=""):
+    layer = f'layer {{ name: "own" type: "{kind}" bottom: "pool" top: "pool" {options} }}\n'
+    return body.replace('layer { name: "ip"', layer + 'layer { name: "ip"')
+
+
+@register_layer("ReadsOnHost")
+class ReadsOnHost(nn.Module):
+    """A CUDA graph cannot hold a step in which the host reads a result."""
+
+    def forward(self, x):
+        return x / max(1, x.abs().max().item())
+
+
+@pytest.mark.gpu
+def test_a_step_that_cannot_be_captured_goes_on_eagerly(capsys):
+    write_project(body=before_scores(DROPOUT_BODY, "ReadsOnHost"))
+    eager = trained(12, accelerator="cuda").net
+    assert_same_weights(trained(12, accelerator="cuda", cudaGraph=True).net, eager, 1e-4)
+    assert "could not be captured" in capsys.readouterr().err
+    assert torch.cuda.current_stream() == torch.cuda.default_stream()
+    assert torch.rand(2, device="cuda").isfinite().all()
+
+    # While the allocator believes in a capture, it keeps all that a second stream has used.
+    torch.cuda.empty_cache()
+    before = torch.cuda.memory_reserved()
+    torch.empty(1 << 28, device="cuda").record_stream(torch.cuda.Stream())
+    torch.cuda.empty_cache()
+    assert torch.cuda.memory_reserved() <= before
+    write_project(body=DROPOUT_BODY)
+    assert_same_weights(
+        trained(12, accelerator="cuda", cudaGraph=True).net,
+        trained(12, accelerator="cuda").net,
+        1e-4,
+    )
+    assert "eagerly" not in capsys.readouterr().err
+
+
+@register_layer("Counting")
+class Counting(nn.Module):
+    def __init__(self, in_place):
+        super().__init__()
+        self.in_place = in_place
+        self.register_buffer("calls", torch.zeros(()))
+
+    def forward(self, x):
+        self.calls = self.calls.add_(self.training) if self.in_place else self.calls + self.training
+        return x / (1 + self.calls)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("in_place", [0, 1])
+def test_a_module_that_replaces_a_tensor_is_not_replayed(in_place, capsys):
+    options = f"python_param {{ param_str: '{{\"in_place\": {in_place}}}' }}"
+    write_project(body=before_scores(BODY, "Counting", options))
+    eager = trained(12, accelerator="cuda").net
+    assert_same_weights(trained(12, accelerator="cuda", cudaGraph=True).net, eager, 1e-4)
+    assert ('layer "own" replaces its tensor "calls"' in capsys.readouterr().err) != in_place
