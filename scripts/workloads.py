@@ -1,5 +1,6 @@
 """Training jobs that real Caffe and sparkdl both read, and their data."""
 
+import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +15,7 @@ from sparkdl.models.caffe.formats.datum import image_records
 from sparkdl.models.caffe.formats.lmdb_file import write_database
 
 PHOTO_SIZE = 256
+_DISTINCT_PHOTOS = 2048
 _FIXED = 'base_lr: 0.0002 weight_decay: 0.004 lr_policy: "fixed"'
 
 
@@ -78,7 +80,14 @@ class Workload:
 
 
 def _photos(images: np.ndarray, count: int) -> Iterator[tuple[bytes, bytes]]:
-    """Each is a mosaic of sixteen tinted garments, with the grain of a photograph."""
+    """Beyond the first few thousand they repeat, since making one takes longer than using it."""
+    values = itertools.cycle(_mosaics(images, min(count, _DISTINCT_PHOTOS)))
+    for index in range(count):
+        yield b"%08d" % index, next(values)
+
+
+def _mosaics(images: np.ndarray, count: int) -> Iterator[bytes]:
+    """Each has sixteen tinted garments, and the grain of a photograph."""
     random = np.random.RandomState(0)
     for index in range(count):
         tiles = images[random.randint(len(images), size=16), 0, :, :, None]
@@ -86,7 +95,7 @@ def _photos(images: np.ndarray, count: int) -> Iterator[tuple[bytes, bytes]]:
         mosaic = resize_image(tinted.swapaxes(1, 2).reshape(112, 112, 3), PHOTO_SIZE, PHOTO_SIZE)
         grainy = (mosaic + random.randint(12, size=mosaic.shape)).astype(np.uint8)
         datum = pb.Datum(data=encode_image(grainy, "jpg"), encoded=True, label=index % 10)
-        yield b"%08d" % index, datum.SerializeToString()
+        yield datum.SerializeToString()
 
 
 LENET = Workload(

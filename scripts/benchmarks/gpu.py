@@ -5,6 +5,7 @@ already on the device.
 """
 
 import argparse
+import math
 import re
 from dataclasses import replace
 from functools import partial
@@ -43,7 +44,8 @@ def run(args: argparse.Namespace) -> None:
     for name in args.rows:
         batch, iterations = ROWS[name] if args.device == "cuda" else (2, 8)
         work = replace(WORKLOADS[name], batch=batch)
-        work.write_data(Path(), args.fashion_mnist, photos=64 * ROWS["caffenet"][0])
+        # A DataLoader's workers fall idle at the end of an epoch, so no run on photos reaches one.
+        work.write_data(Path(), args.fashion_mnist, photos=math.prod(ROWS["caffenet"]))
         solver = ours.write_solver(work, iterations, "GPU")
         loop = (
             plain.train,

@@ -62,6 +62,7 @@ def train(
         sampler=sampler,
         num_workers=workers,
         pin_memory=device == "cuda",
+        multiprocessing_context="fork" if workers else None,
         persistent_workers=workers > 0,
         drop_last=True,
     )
