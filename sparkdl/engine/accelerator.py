@@ -83,8 +83,11 @@ class CudaAccelerator(Accelerator):
         tf32 = tf32_allowed(self.precision != "fp32")
         with self.forked_generators(), torch.cuda.device(self.device), tf32:
             was_benchmarking = torch.backends.cudnn.benchmark
+            must_repeat = (
+                torch.backends.cudnn.deterministic or torch.are_deterministic_algorithms_enabled()
+            )
             # The fastest kernel differs from run to run, and so does the order of its sums.
-            torch.backends.cudnn.benchmark = not torch.backends.cudnn.deterministic
+            torch.backends.cudnn.benchmark = not must_repeat
             try:
                 yield
             finally:

@@ -28,11 +28,12 @@ def capture_graph(work: Callable[[], T]) -> tuple[torch.cuda.CUDAGraph, T]:
 
 
 def _end_failed_capture(stream: torch.cuda.Stream, pool: Any) -> None:
-    """torch leaves its current stream, its allocator and its generator as they were in it."""
+    """After a failure, torch's stream, allocator and generator are still set up to capture."""
     torch.cuda.set_stream(stream)
-    # It raises if torch has got that far itself.
+    # The first call raises if torch has closed the pool itself.
     with suppress(RuntimeError):
         torch._C._cuda_endAllocateToPool(stream.device.index, pool)
+        torch._C._cuda_releasePool(stream.device.index, pool)
     # Only the end of a successful capture lets the generator draw again.
     with torch.cuda.graph(torch.cuda.CUDAGraph(), capture_error_mode="thread_local"):
         torch.zeros(1, device=stream.device)

@@ -1,7 +1,8 @@
 """frozenLayers: keeps parts of a module from learning."""
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from fnmatch import fnmatchcase
 
 from torch import nn
@@ -49,16 +50,32 @@ def freeze(
     return [part for name, part in module.named_modules() if name in frozen]
 
 
-def allow_backward_pass(frozen: nn.Module) -> None:
-    """Call it on a frozen submodule that is in evaluation mode, before a training step.
+def recurrent_layers(parts: Iterable[nn.Module]) -> list[nn.RNNBase]:
+    """torch's own recurrent layers in these submodules. Subclasses are left out."""
+    found = {}
+    for part in parts:
+        for layer in part.modules():
+            if isinstance(layer, nn.RNNBase) and type(layer) in (nn.RNN, nn.LSTM, nn.GRU):
+                found[id(layer)] = layer
+    return list(found.values())
 
-    cuDNN passes gradients through a recurrent layer only in training mode. Without its dropout,
-    such a layer computes the same in both modes. A subclass might not, so it is left alone.
+
+@contextmanager
+def training_without_dropout(layers: Sequence[nn.RNNBase]) -> Iterator[None]:
+    """Inside, these frozen recurrent layers are in training mode, and have no dropout.
+
+    They then compute what they do in evaluation mode, in which cuDNN passes no gradients through.
     """
-    for part in frozen.modules():
-        if isinstance(part, nn.RNNBase) and type(part) in (nn.RNN, nn.LSTM, nn.GRU):
-            part.training = True
-            part.dropout = 0.0
+    before = [(layer.training, layer.dropout) for layer in layers]
+    for layer in layers:
+        layer.training = True
+        layer.dropout = 0.0
+    try:
+        yield
+    finally:
+        for layer, (training, dropout) in zip(layers, before, strict=True):
+            layer.training = training
+            layer.dropout = dropout
 
 
 def _matches(name: str, pattern: str) -> bool:

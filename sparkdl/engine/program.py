@@ -107,8 +107,6 @@ class TaskRun:
         self._step.share_parameters()
         self._step.share_buffers()
         self._timetable = job.timetable(first_iteration)
-        # What the training mode itself changes is no state to warn of.
-        self._step.begin()
         self._unsaved = None if isinstance(job.task, BuiltInTask) else UnsavedState(job.task, model)
 
     def train(self, stop_asked: Callable[[], bool], began: float) -> bool:

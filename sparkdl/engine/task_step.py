@@ -12,7 +12,7 @@ from sparkdl.data.shards import Shard
 from sparkdl.engine.clock import Clock
 from sparkdl.engine.compiling import compile_loss
 from sparkdl.engine.flat import ModuleBuffers, ModuleServerOptimizer
-from sparkdl.engine.freezing import allow_backward_pass
+from sparkdl.engine.freezing import recurrent_layers, training_without_dropout
 from sparkdl.engine.job import TaskJob
 from sparkdl.engine.loader import LoadedBatch, StepLoader, load_training
 from sparkdl.engine.losses import compute_loss, count_outside_weights
@@ -68,6 +68,7 @@ class TaskStep(TrainStep):
         #: The rows that it has trained on.
         self.rows = 0
         self._frozen = [*frozen, *_with_fixed_buffers(model, fixed)]
+        self._frozen_recurrent = recurrent_layers(self._frozen)
         self._emit = emit
         self._has_checked_gradients = False
         self._untrained = {
@@ -95,7 +96,6 @@ class TaskStep(TrainStep):
         self.model.train()
         for part in self._frozen:
             part.eval()
-            allow_backward_pass(part)
 
     def synchronous_strategy(self, sync: Sync) -> Strategy:
         return DataParallel(self, sync) if self.world.size > 1 else OneProcess(self, sync)
@@ -120,7 +120,7 @@ class TaskStep(TrainStep):
         accelerator = self.world.accelerator
         self._seed(batch.seed)
         values = accelerator.upload(batch.values)
-        with accelerator.autocast():
+        with accelerator.autocast(), training_without_dropout(self._frozen_recurrent):
             loss = compute_loss(self.job.task, self.model, values, self._compiled_loss)
         if not loss.value.requires_grad:
             raise self._no_gradient()

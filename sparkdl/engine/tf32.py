@@ -17,7 +17,8 @@ T = TypeVar("T")
 def tf32_allowed(is_allowed: bool) -> Iterator[None]:
     """It holds for matrix products, convolutions and recurrent layers."""
     backends: Any = torch.backends
-    gpu_operations = [backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn]
+    # The first is the switch for all of CUDA, from which the others may inherit.
+    gpu_operations = [backends.cudnn, backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn]
     # The older switch for matrix products sets the CPU's too.
     operations = [*gpu_operations, backends.mkldnn.matmul]
     precisions = [operation.fp32_precision for operation in operations]
@@ -34,7 +35,10 @@ def tf32_allowed(is_allowed: bool) -> Iterator[None]:
         torch.set_float32_matmul_precision(matmul_precision)
         backends.cudnn.allow_tf32 = cudnn_allows
         for operation, precision in zip(operations, precisions, strict=True):
-            operation.fp32_precision = precision
+            # A switch reads the same whether it is set or inherits. So it inherits if it can.
+            operation.fp32_precision = "none"
+            if operation.fp32_precision != precision:
+                operation.fp32_precision = precision
 
 
 def _read_older(read: Callable[[], T], default: T) -> T:

@@ -31,6 +31,12 @@ check()
 assert (torch.get_float32_matmul_precision(), backends.cudnn.allow_tf32) == ("medium", False)
 backends.fp32_precision = "tf32"
 check()
+with tf32_allowed(False):
+    with backends.cudnn.flags(enabled=False):
+        pass
+    assert switches()[:3] == ["ieee"] * 3
+backends.fp32_precision = "ieee"
+assert switches()[:3] == ["ieee"] * 3
 """
 
 

@@ -3,6 +3,7 @@
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.futures import Future
 
@@ -55,6 +56,6 @@ class BucketAverager:
         """On a host with a GPU, the hook has CUDA wait for the gradients' device, even a CPU."""
         from unittest.mock import patch
 
-        if self._world.accelerator.is_asynchronous:
+        if self._world.accelerator.is_asynchronous or not torch.cuda.is_available():
             return nullcontext()
         return patch("torch.cuda.synchronize", lambda device=None: None)

@@ -11,7 +11,7 @@ from torch.nn.modules.batchnorm import _NormBase
 
 from sparkdl import user_code
 from sparkdl.arrays import Shape
-from sparkdl.engine.freezing import allow_backward_pass
+from sparkdl.engine.freezing import recurrent_layers, training_without_dropout
 from sparkdl.errors import SparkdlError, format_names, format_shape
 from sparkdl.models.caffe.formats.models import Blobs
 from sparkdl.models.caffe.layers.base import LAYER_TYPES, MANY, RENAME, Layer
@@ -62,6 +62,7 @@ class ModuleLayer(Layer):
     top_count = (1, MANY)
     precision = Precision.AUTOCAST
     module: nn.Module
+    _frozen_recurrent: Sequence[nn.RNNBase] = ()
 
     def create(self, factory: Callable[..., Any], arguments: str) -> None:
         """Makes the module. `arguments` is a dict of keywords, as JSON or as a Python literal."""
@@ -104,6 +105,7 @@ class ModuleLayer(Layer):
             "own. Give both the same type and arguments.",
         )
         self.module = owner.module
+        self._frozen_recurrent = recurrent_layers(map(self.module.get_submodule, self.frozen))
 
     def _tensor_shapes(self) -> dict[str, Shape]:
         return {name: tuple(tensor.shape) for name, tensor in self.named_tensors().items()}
@@ -150,10 +152,8 @@ class ModuleLayer(Layer):
         """Puts the module in the layer's mode, but keeps frozen submodules in evaluation mode."""
         self.module.train(self.in_training)
         for name in self.frozen:
-            part = self.module.get_submodule(name)
-            part.training = False
-            if self.in_training:
-                allow_backward_pass(part)
+            self.module.get_submodule(name).training = False
+        self._frozen_recurrent = recurrent_layers(map(self.module.get_submodule, self.frozen))
         # The module itself may be among the frozen ones, and `forward` reads its flag.
         self.module.training = self.in_training
 
@@ -161,7 +161,8 @@ class ModuleLayer(Layer):
         # A test net shares the training net's module, so the other net may have changed its mode.
         if self.module.training != self.in_training:
             self.set_mode()
-        with running(self.label):
+        frozen = self._frozen_recurrent if self.in_training else ()
+        with running(self.label), training_without_dropout(frozen):
             return self._run_module(*self.copy_bottoms(bottoms))
 
     def copy_bottoms(self, bottoms: Sequence[Tensor]) -> list[Tensor]:

@@ -1,6 +1,7 @@
 """A net's loss and gradients for one batch: eager, compiled, or replayed as a CUDA graph."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
@@ -9,8 +10,8 @@ from sparkdl.engine.accelerator import Accelerator
 from sparkdl.engine.cuda_graphs import capture_graph
 from sparkdl.errors import first_line
 from sparkdl.models.caffe.jobs import TrainingJob
-from sparkdl.models.caffe.layers.modules import ModuleLayer
 from sparkdl.models.caffe.net.compiling import compile_function, is_repeatable
+from sparkdl.models.caffe.training.module_state import ModuleState
 from sparkdl.models.caffe.training.state import TrainingState
 
 Inputs = Mapping[str, Tensor]
@@ -39,6 +40,7 @@ class Objective:
         self._cuda_graph = job.cuda_graph
         self._loss: Callable[[Inputs], Tensor] = self._eager_loss
         self._graph: tuple[torch.cuda.CUDAGraph, dict[str, Tensor], Result] | None = None
+        self._recorded_modules: ModuleState | None = None
         self._calls = 0
         self._first_shapes: list[torch.Size] = []
         for node in (step.node for step in state.route.steps):
@@ -60,13 +62,13 @@ class Objective:
         self._first_shapes = self._first_shapes or shapes
         # A compiled or captured step holds the sizes of its inputs, and batches of one may differ.
         if self._net.debug or shapes != self._first_shapes:
-            return self._differentiate(self._eager_loss(inputs))
+            result = self._differentiate(self._eager_loss(inputs))
+            self.check_modules()
+            return result
         if self._compiles:
             self._compiles = False
             self._compile(inputs)
         self._calls += 1
-        if self._cuda_graph and self._calls == _EAGER_STEPS:
-            return self._rehearse_capture(inputs)
         if self._cuda_graph and self._graph is None and self._calls > _EAGER_STEPS:
             self._capture(inputs)
         if self._graph is None:
@@ -76,6 +78,16 @@ class Objective:
             place.copy_(inputs[name])
         graph.replay()
         return result
+
+    def check_modules(self) -> None:
+        """Go back to eager steps if a user's module has changed since the step was recorded."""
+        if self._recorded_modules is None or self.is_eager:
+            return
+        if change := self._recorded_modules.first_change():
+            self._note(f"The step runs eagerly: {change}.")
+            self._loss = self._eager_loss
+            self._graph = None
+            self._cuda_graph = False
 
     def _eager_loss(self, inputs: Inputs) -> Tensor:
         with self._accelerator.autocast():
@@ -98,52 +110,30 @@ class Objective:
             each for blobs in self._net.params.values() for each in blobs if not each.requires_grad
         ]
         before = [each.clone() for each in state]
-        try:
-            with self._accelerator.forked_generators():
-                compiled = compile_function(self._eager_loss, dict(inputs))
-                self._differentiate(compiled(dict(inputs)))
+        with self._recording("compiled"), self._accelerator.forked_generators():
+            compiled = compile_function(self._eager_loss, dict(inputs))
+            self._differentiate(compiled(dict(inputs)))
             self._loss = lambda given: compiled(dict(given))
-        except Exception as error:
-            cause = first_line(error)[:200]
-            self._note(f"The step runs eagerly: it could not be compiled ({cause}).")
         for tensor, value in zip(state, before, strict=True):
             tensor.copy_(value)
 
-    def _rehearse_capture(self, inputs: Inputs) -> Result:
-        """An eager step, which finds out whether a module gives its tensors new memory as it runs.
-
-        A graph would go on reading the old memory.
-        """
-        before = self._named_tensors()
-        result = self._differentiate(self._loss(inputs))
-        for (layer, name), tensor in self._named_tensors().items():
-            old = before.get((layer, name))
-            if old is None or tensor.data_ptr() != old.data_ptr():
-                self._note(
-                    f'The step runs eagerly: layer "{layer}" replaces its tensor "{name}" as it '
-                    "runs, so it cannot be replayed."
-                )
-                self._cuda_graph = False
-                break
-        return result
-
-    def _named_tensors(self) -> dict[tuple[str, str], Tensor]:
-        """The parameters and buffers of users' modules, by the layer's name and their own."""
-        tensors = {}
-        for node in self._net.graph.nodes:
-            if isinstance(node.layer, ModuleLayer):
-                module = node.layer.module
-                for name, tensor in (*module.named_parameters(), *module.named_buffers()):
-                    if tensor.layout == torch.strided:
-                        tensors[node.name, name] = tensor.detach()
-        return tensors
-
     def _capture(self, inputs: Inputs) -> None:
+        self._cuda_graph = False
         places = {name: value.clone() for name, value in inputs.items()}
-        try:
+        with self._recording("captured"):
             graph, result = capture_graph(lambda: self._differentiate(self._loss(places)))
             self._graph = graph, places, result
+            self._cuda_graph = True
+
+    @contextmanager
+    def _recording(self, verb: str) -> Iterator[None]:
+        """Inside, the step is compiled or captured. That is no step, so the modules are reset."""
+        modules = self._recorded_modules = ModuleState(self._net)
+        try:
+            yield
         except Exception as error:
             cause = first_line(error)[:200]
-            self._note(f"The step runs eagerly: it could not be captured ({cause}).")
-            self._cuda_graph = False
+            self._note(f"The step runs eagerly: it could not be {verb} ({cause}).")
+        else:
+            self.check_modules()
+        modules.restore()

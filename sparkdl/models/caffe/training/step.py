@@ -77,8 +77,9 @@ class SolverStep(TrainStep):
 
     def begin(self) -> None:
         self._net.train(self._job.train.net.state.phase == pb.TRAIN)
-        # A validation may have run the net.
+        # A validation runs the same modules, which may have replaced their tensors in it.
         self._updater.collect_weights()
+        self._objective.check_modules()
 
     def synchronous_strategy(self, sync: Sync) -> Strategy:
         return FlatAllReduce(self, sync)

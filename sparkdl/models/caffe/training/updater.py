@@ -89,7 +89,7 @@ class Updater:
         #: The place of each of `trained` in the net.
         self.depths = [order[id(tensor)] for tensor in self.trained]
         self.slots = [self._view(self.gradients, tensor) for tensor in self.trained]
-        self._places = [self._view(self.weights, tensor) for tensor in self.trained]
+        self._weight_views = [self._view(self.weights, tensor) for tensor in self.trained]
         self.collect_weights()
         self._extents = extents
         self._fuses = (
@@ -106,9 +106,9 @@ class Updater:
         A user's module may move its weights out as it runs, and they would then never learn. On a
         GPU, a recurrent module's `flatten_parameters` does.
         """
-        for tensor, place in zip(self.trained, self._places, strict=True):
-            if tensor.data_ptr() != place.data_ptr():
-                tensor.data = place.copy_(tensor.detach())
+        for tensor, view in zip(self.trained, self._weight_views, strict=True):
+            if tensor.data_ptr() != view.data_ptr():
+                tensor.data = view.copy_(tensor.detach())
 
     def copy_to_cpu(self) -> "Updater":
         """An updater with buffers of its own, which no net uses."""

@@ -1,5 +1,6 @@
 """Whatever makes a step faster leaves its results as they were."""
 
+import gc
 import itertools
 from contextlib import nullcontext
 from unittest.mock import Mock
@@ -197,14 +198,17 @@ def before_scores(body, kind, options=""):
 
 @register_layer("ReadsOnHost")
 class ReadsOnHost(nn.Module):
-    """A CUDA graph cannot hold a step in which the host reads a result."""
+    """A CUDA graph cannot hold a step in which the host reads a result. It also takes 1 GiB."""
 
     def forward(self, x):
+        torch.empty(1 << 28, device=x.device if x.is_cuda else "meta")
         return x / max(1, x.abs().max().item())
 
 
 @pytest.mark.gpu
 def test_a_step_that_cannot_be_captured_goes_on_eagerly(capsys):
+    torch.cuda.empty_cache()
+    before = torch.cuda.memory_reserved()
     write_project(body=before_scores(DROPOUT_BODY, "ReadsOnHost"))
     eager = trained(12, accelerator="cuda").net
     assert_same_weights(trained(12, accelerator="cuda", cudaGraph=True).net, eager, 1e-4)
@@ -213,11 +217,10 @@ def test_a_step_that_cannot_be_captured_goes_on_eagerly(capsys):
     assert torch.rand(2, device="cuda").isfinite().all()
 
     # While the allocator believes in a capture, it keeps all that a second stream has used.
-    torch.cuda.empty_cache()
-    before = torch.cuda.memory_reserved()
+    gc.collect()
     torch.empty(1 << 28, device="cuda").record_stream(torch.cuda.Stream())
     torch.cuda.empty_cache()
-    assert torch.cuda.memory_reserved() <= before
+    assert torch.cuda.memory_reserved() < before + (1 << 29)
     write_project(body=DROPOUT_BODY)
     assert_same_weights(
         trained(12, accelerator="cuda", cudaGraph=True).net,
@@ -227,23 +230,50 @@ def test_a_step_that_cannot_be_captured_goes_on_eagerly(capsys):
     assert "eagerly" not in capsys.readouterr().err
 
 
-@register_layer("Counting")
-class Counting(nn.Module):
-    def __init__(self, in_place):
+@register_layer("Changing")
+class Changing(nn.Module):
+    """Changes itself in each call, in the way that it is told."""
+
+    def __init__(self, way):
         super().__init__()
-        self.in_place = in_place
+        self.way = way
+        self.gain = nn.Parameter(torch.ones(()))
         self.register_buffer("calls", torch.zeros(()))
+        self.mean = 0
+        self.count = 0
 
     def forward(self, x):
-        self.calls = self.calls.add_(self.training) if self.in_place else self.calls + self.training
-        return x / (1 + self.calls)
+        if not self.training:
+            if self.way == "in validation":
+                self.calls = self.calls + 1
+        elif self.way == "in place":
+            self.calls.add_(1)
+        elif self.way == "buffer":
+            self.calls = self.calls + 1
+        elif self.way == "weight":
+            self.gain.data = self.gain.data * 0.9
+        elif self.way == "attribute":
+            self.mean = 0.5 * self.mean + x.detach().mean()
+        elif self.way == "number":
+            self.count += 1
+        return self.gain * (x - self.mean) / (1 + self.calls + self.count)
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("in_place", [0, 1])
-def test_a_module_that_replaces_a_tensor_is_not_replayed(in_place, capsys):
-    options = f"python_param {{ param_str: '{{\"in_place\": {in_place}}}' }}"
-    write_project(body=before_scores(BODY, "Counting", options))
-    eager = trained(12, accelerator="cuda").net
-    assert_same_weights(trained(12, accelerator="cuda", cudaGraph=True).net, eager, 1e-4)
-    assert ('layer "own" replaces its tensor "calls"' in capsys.readouterr().err) != in_place
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"compile": True},
+        pytest.param({"accelerator": "cuda", "cudaGraph": True}, marks=pytest.mark.gpu),
+    ],
+    ids=["compiled", "replayed"],
+)
+@pytest.mark.parametrize(
+    "way", ["in place", "buffer", "weight", "attribute", "number", "in validation"]
+)
+def test_a_module_that_replaces_its_state_runs_eagerly(way, settings, monkeypatch, capsys):
+    monkeypatch.setattr(torch, "compile", lambda graph, **_: graph)
+    options = f'python_param {{ param_str: \'{{"way": "{way}"}}\' }}'
+    write_project(body=before_scores(BODY, "Changing", options), test_iter=1, test_interval=5)
+    assert_same_weights(trained(12, **settings).net, trained(12).net, 1e-4)
+    notes = capsys.readouterr().err.count('eagerly: layer "own" replaces its')
+    assert notes == (0 if way == "in place" else 1)
