@@ -17,9 +17,9 @@ def scratch_space() -> str | None:
 
 
 @contextmanager
-def temporary_folder(parent: str | None = None) -> Iterator[str]:
+def temporary_folder(parent: str | None = None, prefix: str = "sparkdl-") -> Iterator[str]:
     """Makes a folder in `parent`, or in the system's place for temporary files."""
-    folder = tempfile.mkdtemp(prefix="sparkdl-", dir=parent)
+    folder = tempfile.mkdtemp(prefix=prefix, dir=parent)
     try:
         with removed_afterwards(folder):
             yield folder

@@ -110,7 +110,9 @@ class ScriptCheckpoints:
     def _new_draft(self) -> str:
         """Drafts lie on the files' own disk, so that a rename puts one in place."""
         if not self._draft_folder:
-            self._draft_folder = self._cleanup.enter_context(temporary_folder(self._folder))
+            # In local mode a script sees this folder, and must not take it for a checkpoint.
+            hidden = temporary_folder(self._folder, prefix=".sparkdl-")
+            self._draft_folder = self._cleanup.enter_context(hidden)
         return os.path.join(self._draft_folder, uuid.uuid4().hex)
 
     def _upload(self, links: dict[str, str], change: CheckpointChanged) -> None:

@@ -1,5 +1,6 @@
 """A script's checkpointDir, which no two nodes share."""
 
+import glob
 import os
 import tempfile
 from pathlib import Path
@@ -183,3 +184,11 @@ def test_the_driver_writes_only_whole_files_and_only_in_its_folder():
         outside = CheckpointChanged(0, {}, ["../x"], [])
         assert "outside checkpointDir" in refusal(store.commit, outside)
     assert os.listdir("kept") == []
+
+
+def test_a_file_on_its_way_is_hidden_in_the_drivers_folder():
+    with ScriptCheckpoints(Storage(), "out") as checkpoints:
+        checkpoints.add_piece(CheckpointPiece(node=0, path="last.pt", offset=0, data=b"half"))
+        assert list(contents("out").values()) == ["half"]
+        assert glob.glob("out/*") == []
+        assert checkpoints.files() == {}
