@@ -1,8 +1,10 @@
 """Warnings about launches that would succeed, and yet not do what was meant."""
 
+import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 from sparkdl.launcher.checkpoint_files import Listing
 from sparkdl.launcher.script import Script
@@ -32,17 +34,21 @@ def warn_of_another_distribution(script: Script) -> None:
             )
 
 
-def warn_of_absolute_path(script: Script, place: str, name: str) -> None:
+def warn_of_drivers_path(script: Script, place: str, name: str) -> None:
     """`place` is the driver's checkpointDir, which the executors know as `name`."""
-    named = re.compile(rf"(^|=){re.escape(place)}(/|$)")
-    if any(named.search(each) for each in script.arguments):
-        log.warning(
-            "an argument of %s names %s, which is checkpointDir only on the driver. What the "
-            "script writes there stays on the executors' own disks. Give it the relative path %s.",
-            script.title,
-            place,
-            name,
-        )
+    values = [*script.arguments, *(each.partition("=")[2] for each in script.arguments)]
+    for value in values:
+        is_outside = os.path.isabs(value) or Path(value).parts[:1] == (os.pardir,)
+        if is_outside and Path(os.path.abspath(value)).is_relative_to(place):
+            log.warning(
+                "an argument of %s names %s, which is checkpointDir only on the driver. What the "
+                "script writes there stays on the executors' own disks. Give it the relative path "
+                "%s.",
+                script.title,
+                place,
+                name,
+            )
+            return
 
 
 @contextmanager

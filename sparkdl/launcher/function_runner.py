@@ -21,7 +21,10 @@ def main(module_folder: str) -> None:
         function, arguments = pickle.load(file)
     result = function(*arguments)
     with open(path, "wb") as file:
-        cloudpickle.dump(result, file)
+        try:
+            cloudpickle.dump(result, file)
+        except (pickle.PicklingError, TypeError) as error:
+            sys.exit(f"The function's return value cannot be pickled: {error}. Return plain data.")
 
 
 if __name__ == "__main__":

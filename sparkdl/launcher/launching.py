@@ -124,7 +124,7 @@ class Launch:
             return
         name = os.path.relpath(self._checkpoint_path(), WORKING_DIR)
         if not is_local and local_path(place):
-            advice.warn_of_absolute_path(self.script, place, name)
+            advice.warn_of_drivers_path(self.script, place, name)
         elif is_local and os.path.realpath(name) != os.path.realpath(place):
             stack.enter_context(advice.warning_of_namesake(self.script, place, name))
 

@@ -29,6 +29,8 @@ _PROXY = "hydra_pmi_proxy"
 _STAND_IN = ["/bin/sh", "-c", 'exec "$SPARKDL_PYTHON" -m sparkdl.launcher.mpi_stand_in']
 #: A request of PMI, the protocol on those sockets, in its version 1 or 2.
 _ABORT = re.compile(rb"cmd=abort(?: exitcode=(-?\d+))?")
+_INIT = re.compile(rb"cmd=(full)?init\b")
+_FINALIZE = b"cmd=finalize"
 #: A proxy writes this file for its ranks, and deletes it only if it is not killed.
 _TOPOLOGY_FILE = re.compile(rb"/tmp/hydra_hwloc_xmlfile_\w+")
 _READ_BYTES = 1 << 16
@@ -48,6 +50,8 @@ class MpiRank:
         self._listener = socket.create_server(self.socket_path, family=socket.AF_UNIX)
         self._listener.settimeout(worker.network.timeout_s)
         self._to_script, self.scripts_end = socket.socketpair()
+        #: The script has called MPI_Init, and has not yet left the world in good order.
+        self.is_in_world = False
 
     def start_mpiexec(self, nodes: int, devices: int) -> list[list[str]]:
         """Rank 0 calls this. It returns the arguments for each node's proxy."""
@@ -108,6 +112,10 @@ class MpiRank:
                 if abort := _ABORT.search(request):
                     on_abort(int(abort[1] or 1) % 256 or 1)
                     return
+                if _INIT.search(request):
+                    self.is_in_world = True
+                if _FINALIZE in request:
+                    self.is_in_world = False
                 self._to_proxy.sendall(request)
 
     def _relay_answers(self) -> None:

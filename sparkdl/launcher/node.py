@@ -12,6 +12,9 @@ from sparkdl.launcher.checkpoint_sender import CheckpointSender
 from sparkdl.launcher.checkpoint_watcher import CheckpointWatcher
 from sparkdl.launcher.spec import WORKING_DIR, LaunchSpec
 
+#: They lie beside the files that Spark has sent. A script must not write to them through a link.
+_EXECUTOR_LOGS = ("stdout", "stderr")
+
 
 class NodeFolder:
     def __init__(self, path: str, spec: LaunchSpec) -> None:
@@ -78,5 +81,5 @@ def _link_entries(source: str, target: str) -> None:
     """A script then finds what Spark's --files and --archives have sent, as a Spark task does."""
     with suppress(FileNotFoundError):
         for name in os.listdir(source):
-            if not os.path.lexists(os.path.join(target, name)):
+            if name not in _EXECUTOR_LOGS and not os.path.lexists(os.path.join(target, name)):
                 os.symlink(os.path.abspath(os.path.join(source, name)), os.path.join(target, name))

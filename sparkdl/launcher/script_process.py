@@ -56,6 +56,11 @@ class ScriptProcess:
     def was_asked_to_end(self) -> bool:
         return self._end_by is not None
 
+    @property
+    def has_succeeded(self) -> bool:
+        """Whether it has exited with status 0, of its own accord."""
+        return self.exited.is_set() and self._process.status == 0 and not self.was_asked_to_end
+
     def abort(self, status: int) -> None:
         """The process itself has asked to be ended with this status, as MPI_Abort does."""
         self._abort_status = status

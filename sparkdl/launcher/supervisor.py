@@ -87,6 +87,13 @@ class _Supervisor:
         while not (script.exited.wait(_POLL_S) or self._worker.stop_asked()):
             pass
         script.end()
+        if self._mpi and self._mpi.is_in_world and script.has_succeeded:
+            text = (
+                f"rank {self._worker.rank} has exited with status 0 without finalizing MPI, so a "
+                "rank that waits for it will wait for ever. End it with sys.exit, and not with "
+                "os._exit. In C, call MPI_Finalize."
+            )
+            self._worker.send(Note(text))
         self._meet(
             "ended", finished=not script.was_asked_to_end, stop_asked=self._worker.stop_asked()
         )

@@ -8,8 +8,10 @@ from pathlib import Path
 import pytest
 
 from sparkdl.gang.script_events import CheckpointChanged, CheckpointPiece
+from sparkdl.launcher.advice import warn_of_drivers_path
 from sparkdl.launcher.checkpoint_store import ScriptCheckpoints
 from sparkdl.launcher.node_path import claimed_folder
+from sparkdl.launcher.script import Script
 from sparkdl.storage.files import Storage
 from tests.launcher.launching import launch, printed_by, write_script
 from tests.support import refusal
@@ -192,3 +194,13 @@ def test_a_file_on_its_way_is_hidden_in_the_drivers_folder():
         assert list(contents("out").values()) == ["half"]
         assert glob.glob("out/*") == []
         assert checkpoints.files() == {}
+
+
+@pytest.mark.parametrize(
+    ("argument", "warns"),
+    [("../up", True), ("--out=./../up/a", True), ("up", False), ("../upper", False)],
+)
+def test_a_path_that_leads_to_checkpoints_only_on_the_driver_is_warned_of(argument, warns, capsys):
+    script = Script("train.py", Path.cwd(), arguments=[argument])
+    warn_of_drivers_path(script, os.path.abspath("../up"), "up")
+    assert ("Give it the relative path up." in capsys.readouterr().err) == warns

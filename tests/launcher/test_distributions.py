@@ -194,3 +194,10 @@ def test_a_script_for_mpi_under_the_default_distribution_is_warned_of(capsys, gi
     script = write_script("if False:\n    from mpi4py import MPI")
     launch(script, **given)
     assert ("seems to need the distribution Mpi" in capsys.readouterr().err) == (not given)
+
+
+@pytest.mark.parametrize(("ending", "warns"), [("os._exit(0)", True), ("sys.exit()", False)])
+def test_an_mpi_rank_that_does_not_finalize_is_named(ending, warns, capsys):
+    launch(write_script(f"from mpi4py import MPI; {ending}"), distribution="mpi", clusterSize=1)
+    shown = capsys.readouterr().err
+    assert ("rank 0 has exited with status 0 without finalizing MPI" in shown) == warns

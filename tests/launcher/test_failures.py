@@ -234,3 +234,8 @@ def test_a_program_that_cannot_be_run_says_why():
     message = refusal(launch, "train")
     assert "status 126" in message
     assert "./train cannot be run" in message
+
+
+def test_a_return_value_that_cannot_be_pickled_is_named():
+    message = refusal(launch, lambda: (each for each in "ab"), clusterSize=1)
+    assert "return value cannot be pickled: cannot pickle 'generator' object" in message

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from sparkdl.launcher import source_files
+from sparkdl.launcher import node, source_files
 from sparkdl.launcher.script import Script
 from sparkdl.storage.files import Storage
 from tests.launcher.launching import launch, printed_by, write_script
@@ -155,3 +155,12 @@ def test_a_mistake_is_refused_before_anything_starts(program, options, words):
 def test_a_partial_function_is_shown_with_its_name_and_its_arguments():
     script = Script.of(functools.partial(round, ndigits=1), [0.25], Storage())
     assert (script.title, script.arguments) == ("round", ["0.25", "ndigits=1"])
+
+
+def test_sparks_files_are_linked_but_not_the_executors_logs():
+    Path("staged").mkdir()
+    Path("node").mkdir()
+    for name in ("data.csv", "stdout", "stderr"):
+        Path("staged", name).touch()
+    node._link_entries("staged", "node")
+    assert os.listdir("node") == ["data.csv"]
