@@ -34,3 +34,4 @@ trainer = lightning.Trainer(
 )
 loader = torch.utils.data.DataLoader(points, batch_size=32)
 trainer.fit(KilledOnce(), loader, ckpt_path=LAST if os.path.exists(LAST) else None)
+torch.distributed.destroy_process_group()

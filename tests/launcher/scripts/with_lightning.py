@@ -24,3 +24,4 @@ if __name__ == "__main__":
     trainer.fit(model, torch.utils.data.DataLoader(points, batch_size=32))
     assert trainer.global_step == 40, "each rank has read all the points"
     print(f"\nslope {model.line.weight.item():.2f}")
+    torch.distributed.destroy_process_group()

@@ -30,3 +30,4 @@ model = Line()
 result = Trainer(model, options, train_dataset=points).train()
 assert result.global_step == 40, "each rank has read all the points"
 print(f"slope {model.line.weight.item():.2f}")
+torch.distributed.destroy_process_group()
