@@ -64,7 +64,7 @@ def recurrent_layers(parts: Iterable[nn.Module]) -> list[nn.RNNBase]:
 def training_without_dropout(layers: Sequence[nn.RNNBase]) -> Iterator[None]:
     """Inside, these frozen recurrent layers are in training mode, and have no dropout.
 
-    They then compute what they do in evaluation mode, in which cuDNN passes no gradients through.
+    Their outputs are those of evaluation mode. cuDNN has a backward pass only in training mode.
     """
     before = [(layer.training, layer.dropout) for layer in layers]
     for layer in layers:

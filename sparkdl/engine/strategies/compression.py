@@ -53,9 +53,12 @@ class BucketAverager:
         return mean
 
     def _without_wait_for_gpu(self) -> AbstractContextManager[object]:
-        """On a host with a GPU, the hook has CUDA wait for the gradients' device, even a CPU."""
-        from unittest.mock import patch
+        """Keeps torch's PowerSGD hook from failing on CPU trainers whose host has a GPU.
 
+        There the hook calls `torch.cuda.synchronize` with the CPU as its device, which raises.
+        """
         if self._world.accelerator.is_asynchronous or not torch.cuda.is_available():
             return nullcontext()
+        from unittest.mock import patch
+
         return patch("torch.cuda.synchronize", lambda device=None: None)

@@ -127,7 +127,10 @@ class Objective:
 
     @contextmanager
     def _recording(self, verb: str) -> Iterator[None]:
-        """Inside, the step is compiled or captured. That is no step, so the modules are reset."""
+        """Wraps the compiling or the capturing of a step. An error in it only gives a note.
+
+        Both run the users' modules without training them, so their attributes are put back.
+        """
         modules = self._recorded_modules = ModuleState(self._net)
         try:
             yield
