@@ -16,11 +16,13 @@ from sparkdl.engine.bundle import TaskBundle
 from sparkdl.engine.checkpoint.store import TaskCheckpointStore
 from sparkdl.engine.coordinator import Coordinator
 from sparkdl.engine.outputs import RunOutputs, describe_settings
-from sparkdl.engine.planning import RowFacts, rehearse
-from sparkdl.engine.program import TaskProgram, TaskRun, TrainerShards
+from sparkdl.engine.planning import rehearse
+from sparkdl.engine.program import TaskProgram, TaskRun
+from sparkdl.engine.row_facts import RowFacts
 from sparkdl.engine.seeds import host_generators_restored
 from sparkdl.engine.stopping import StopRequests
 from sparkdl.engine.task import Task
+from sparkdl.engine.trainer_shards import TrainerShards
 from sparkdl.engine.world import World
 from sparkdl.errors import SparkdlError
 from sparkdl.extras import require_extra

@@ -25,6 +25,8 @@ class TaskJob:
     has_callbacks: bool
     training: BatchPlan
     validation: BatchPlan | None
+    #: Set if the trainers read the rows from the user's files themselves.
+    streamed: None = None
     #: For a lazy module, a batch of training rows from which it learns its shapes.
     sample: pa.RecordBatch | None
     devices: DeviceRequest

@@ -1,11 +1,9 @@
 """Turns a task and its settings into a job, and refuses what cannot work."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-import pyarrow as pa
 import torch
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
@@ -28,25 +26,13 @@ from sparkdl.engine.job import TaskJob
 from sparkdl.engine.metrics import create_metrics
 from sparkdl.engine.optimization import Optimization
 from sparkdl.engine.preparation import is_lazy, prepare_model
+from sparkdl.engine.row_facts import RowFacts
 from sparkdl.engine.strategies.sync import plan_sync
 from sparkdl.engine.task import BuiltInTask, Task, fixed_weights, overrides, require_method
 from sparkdl.errors import SettingError
 from sparkdl.gang.footprint import Footprint
 from sparkdl.gang.packages import Packages
 from sparkdl.report.events import Plan
-
-
-@dataclass(frozen=True)
-class RowFacts:
-    """What the driver knows of a fit's rows."""
-
-    train_count: int
-    validation_count: int
-    schema: pa.Schema
-    #: Gives that many training rows, if there are as many.
-    sample: Callable[[int], pa.RecordBatch]
-    #: Gives a text that is the same only for the same rows, and may be slow.
-    digest: Callable[[], str]
 
 
 @dataclass(frozen=True)
@@ -152,6 +138,7 @@ def _make_job(
         has_callbacks=bool(options.callbacks),
         training=training,
         validation=validation,
+        streamed=rows.streamed,
         sample=rows.sample(options.batchSize) if is_lazy(model) else None,
         devices=DeviceRequest(conf.accelerator, None, 0, conf.precision),
         sync=plan_sync(conf, training.steps_per_epoch),

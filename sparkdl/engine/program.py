@@ -1,14 +1,13 @@
 """What each trainer of a task runs."""
 
 import pickle
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from importlib import import_module
 
 from torch import nn
 
 from sparkdl import user_code
-from sparkdl.data.shards import Shard
 from sparkdl.engine.bundle import TaskBundle
 from sparkdl.engine.checkpoint.task import TaskCheckpointer, check_weights
 from sparkdl.engine.checkpoint.weights import serialize_weights
@@ -21,6 +20,7 @@ from sparkdl.engine.preparation import prepare_model
 from sparkdl.engine.strategies.choice import create_strategy
 from sparkdl.engine.task import BuiltInTask, fixed_weights
 from sparkdl.engine.task_step import TaskStep
+from sparkdl.engine.trainer_shards import TrainerShards, opened_shards
 from sparkdl.engine.unsaved_state import UnsavedState
 from sparkdl.engine.validation import TaskValidator
 from sparkdl.engine.world import World
@@ -29,14 +29,6 @@ from sparkdl.gang.allocator import importing
 from sparkdl.gang.program import Worker
 from sparkdl.gang.protocol import Emit, Saved
 from sparkdl.report.events import Note, Validation
-
-
-@dataclass(frozen=True)
-class TrainerShards:
-    """One trainer's rows, by virtual rank."""
-
-    training: Mapping[int, Shard]
-    validation: Mapping[int, Shard]
 
 
 @dataclass(frozen=True)
@@ -52,19 +44,11 @@ class TaskProgram:
             job: TaskJob = pickle.loads(self.pickled_job)
         if isinstance(job.task, BuiltInTask):
             job.task.set_rank(worker.rank, worker.size)
-        folder = worker.shards
-        assert folder
-        ranks = range(worker.rank, worker.virtual_world_size, worker.size)
-        validating_ranks = ranks if job.validation else ()
-        shards = TrainerShards(
-            training={rank: Shard.open(folder, "train", rank) for rank in ranks},
-            validation={rank: Shard.open(folder, "validation", rank) for rank in validating_ranks},
-        )
 
         def ask_callbacks() -> bool:
             return bool(worker.meet({"epoch_ended": True})["stop"])
 
-        with joined_world(worker, job.devices) as world:
+        with opened_shards(job, worker) as shards, joined_world(worker, job.devices) as world:
             model = TaskBundle(job.task, job.options.seed).build()
             run = TaskRun(job, model, shards, world, worker.send, self.checkpoint, ask_callbacks)
             return run.train(worker.stop_asked, worker.began)

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor, nn
 
 from sparkdl import user_code
-from sparkdl.data.shards import Shard
 from sparkdl.engine.clock import Clock
 from sparkdl.engine.compiling import compile_loss
 from sparkdl.engine.flat import ModuleBuffers, ModuleServerOptimizer
@@ -24,6 +23,7 @@ from sparkdl.engine.step import TrainStep
 from sparkdl.engine.strategies.base import Strategy
 from sparkdl.engine.strategies.data_parallel import DataParallel, OneProcess
 from sparkdl.engine.strategies.sync import Sync
+from sparkdl.engine.trainer_shards import RankRows
 from sparkdl.engine.truncations import TruncationCounter
 from sparkdl.engine.world import World
 from sparkdl.errors import SparkdlError, format_count
@@ -45,7 +45,7 @@ class TaskStep(TrainStep):
         model: nn.Module,
         frozen: Sequence[nn.Module],
         fixed: Collection[str],
-        shards: Mapping[int, Shard],
+        shards: Mapping[int, RankRows],
         world: World,
         first_iteration: int,
         emit: Emit,

@@ -10,9 +10,9 @@ from sparkdl.config.training import OPTIONS, TrainingOptions
 from sparkdl.data.tables import TableRows, open_table
 from sparkdl.engine.coordinator import layout_for
 from sparkdl.engine.fitting import Fit, TaskFit
-from sparkdl.engine.planning import RowFacts
-from sparkdl.engine.program import TrainerShards
+from sparkdl.engine.row_facts import RowFacts
 from sparkdl.engine.task import Task, require_task
+from sparkdl.engine.trainer_shards import TrainerShards
 from sparkdl.errors import SettingError, suggest_or_list
 from sparkdl.gang.local import LocalGang
 from sparkdl.gang.scratch import temporary_folder

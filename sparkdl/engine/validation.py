@@ -10,7 +10,6 @@ from typing import Any
 from torch import nn
 
 from sparkdl import user_code
-from sparkdl.data.shards import Shard
 from sparkdl.engine.evaluation import Evaluator
 from sparkdl.engine.job import TaskJob
 from sparkdl.engine.loader import LoadedBatch, load_validation
@@ -25,6 +24,7 @@ from sparkdl.engine.metrics import (
 from sparkdl.engine.seeds import seed_host_generators
 from sparkdl.engine.skips import SkipReporter
 from sparkdl.engine.task import BuiltInTask
+from sparkdl.engine.trainer_shards import RankRows
 from sparkdl.engine.truncations import TruncationCounter
 from sparkdl.engine.world import World
 from sparkdl.errors import SparkdlError
@@ -35,7 +35,12 @@ Scores = dict[str, list[float]]
 
 class TaskValidator:
     def __init__(
-        self, job: TaskJob, model: nn.Module, shards: Mapping[int, Shard], world: World, emit: Emit
+        self,
+        job: TaskJob,
+        model: nn.Module,
+        shards: Mapping[int, RankRows],
+        world: World,
+        emit: Emit,
     ) -> None:
         self._job = job
         self._model = model

@@ -9,7 +9,7 @@ from sparkdl.config import Config
 from sparkdl.engine.bundle import TaskBundle
 from sparkdl.engine.coordinator import layout_for
 from sparkdl.engine.fitting import Fit, TaskFit
-from sparkdl.engine.planning import RowFacts
+from sparkdl.engine.row_facts import RowFacts
 from sparkdl.engine.task import Task
 from sparkdl.ml.columns import require_fittable
 from sparkdl.ml.params import Training

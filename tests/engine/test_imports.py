@@ -14,7 +14,8 @@ from sparkdl import Config, Trainer, pickling, register_layer, user_code
 from sparkdl.config.training import TrainingOptions
 from sparkdl.engine.bundle import TaskBundle
 from sparkdl.engine.imports import packages_of
-from sparkdl.engine.planning import RowFacts, rehearse
+from sparkdl.engine.planning import rehearse
+from sparkdl.engine.row_facts import RowFacts
 from sparkdl.gang.packages import Packages
 from sparkdl.models.caffe.imports import packages_of_payload
 from sparkdl.models.caffe.shipping import pack

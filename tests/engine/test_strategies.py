@@ -16,8 +16,10 @@ from sparkdl.data.batching import BatchPlan
 from sparkdl.data.shards import Shard
 from sparkdl.engine.bundle import TaskBundle
 from sparkdl.engine.checkpoint.weights import serialize_weights
-from sparkdl.engine.planning import RowFacts, rehearse
-from sparkdl.engine.program import TaskRun, TrainerShards
+from sparkdl.engine.planning import rehearse
+from sparkdl.engine.program import TaskRun
+from sparkdl.engine.row_facts import RowFacts
+from sparkdl.engine.trainer_shards import TrainerShards
 from tests.engine.tasks import Recording, Regression, assert_same_state, make_table, plain_loop
 from tests.engine.test_trainer import Noisy, Scheduled, with_nulls
 from tests.ranks import SIZE

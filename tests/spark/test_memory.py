@@ -9,7 +9,8 @@ from torch import nn
 from sparkdl import Config
 from sparkdl.config.training import TrainingOptions
 from sparkdl.engine.footprint import measure_activations
-from sparkdl.engine.planning import RowFacts, rehearse
+from sparkdl.engine.planning import rehearse
+from sparkdl.engine.row_facts import RowFacts
 from sparkdl.engine.task import BuiltInTask, Task
 from sparkdl.gang.footprint import MEGABYTE, Footprint, Forks, Sizes
 from sparkdl.spark.memory import advise, check_address_space, check_memory
