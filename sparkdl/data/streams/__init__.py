@@ -1,0 +1,1 @@
+"""Rows that trainers read straight from files, on a disk, S3 or HDFS."""
