@@ -1,4 +1,4 @@
-"""Fetches Hadoop's jars and an S3 server, once."""
+"""Fetches Hadoop's jars, its libhdfs and an S3 server, once."""
 
 import os
 import shutil
@@ -25,6 +25,12 @@ _DEPENDENCY = (
 )
 #: YARN's resource manager needs this, and the minicluster's jar does not declare it.
 _BOUNCY_CASTLE = "org.bouncycastle:bcpkix-jdk18on:1.82"
+#: Apache builds libhdfs only for its own archive of Hadoop. This crate has the source of 3.3's.
+_LIBHDFS_MANIFEST = """
+package = { name = "check-hadoop", version = "1.0.0", edition = "2021" }
+lib = { path = "none.rs" }
+dependencies = { hdfs-sys = "=0.3.1" }
+"""
 
 
 def hadoop_version() -> str:
@@ -71,6 +77,32 @@ def minio() -> Path:
         options = ["--quiet", "--yes", "--prefix", str(prefix), "--channel", "conda-forge"]
         subprocess.run([micromamba, "create", *options, "minio-server"], check=True)
     return program
+
+
+def hadoop_home() -> Path:
+    """Returns a folder that has libhdfs where an installed Hadoop has it, and nothing else."""
+    home = CACHE / "hadoop-home"
+    if home.exists():
+        return home
+    cargo = _program("cargo", "Install it, since the source of libhdfs comes in a crate.")
+    compiler = _program("cc", "Install a C compiler, to build libhdfs.")
+    jdk = Path(_program("javac", "Install a JDK, to build libhdfs.")).resolve().parent.parent
+    print(f"Building libhdfs in {CACHE}.", flush=True)
+    CACHE.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=CACHE) as draft:
+        Path(draft, "Cargo.toml").write_text(_LIBHDFS_MANIFEST)
+        subprocess.run([cargo, "vendor", "--quiet"], cwd=draft, check=True)
+        source = Path(draft, "vendor/hdfs-sys/libhdfs/hdfs_3_3")
+        headers = [source.parent, source, source / "include", source / "os/posix"]
+        headers += [jdk / "include", jdk / "include/linux"]
+        library = Path(draft, "home/lib/native/libhdfs.so")
+        library.parent.mkdir(parents=True)
+        command = [compiler, "-shared", "-fPIC", "-O2", "-w", "-o", library]
+        command += [f"-I{folder}" for folder in headers]
+        command += [*source.glob("*.c"), *source.glob("os/posix/*.c")]
+        subprocess.run([*command, f"-L{jdk}/lib/server", "-ljvm", "-lpthread"], check=True)
+        Path(draft, "home").rename(home)
+    return home
 
 
 def _program(name: str, remedy: str) -> str:

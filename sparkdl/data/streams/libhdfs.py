@@ -25,7 +25,7 @@ _HOME_VARIABLES = ("HADOOP_HOME", "HADOOP_HDFS_HOME", "HADOOP_COMMON_HOME")
 #: Where packages of Hadoop put the library, other than below its home.
 _SYSTEM_FOLDERS = ("/usr/lib/hadoop/lib/native", "/usr/lib64", "/usr/lib", "/usr/local/lib")
 #: Without -Xrs the JVM would take over Ctrl-C and SIGTERM. Its heap holds only buffers.
-_JAVA_OPTIONS = "-Xrs -Xmx256m -XX:+UseSerialGC"
+_JAVA_OPTIONS = "-Xrs -Xmx256m"
 _INSTEAD = "Or have Spark read the files as a DataFrame, which needs none of this."
 
 Settings = tuple[tuple[str, str], ...]
