@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING
 
 from sparkdl.cli.options import ToolFlags
 from sparkdl.config import Config, given_settings
-from sparkdl.config.settings import Setting, boolean, choice, image_size, text, whole
+from sparkdl.config.settings import Setting, above_zero, boolean, choice, image_size, text, whole
 from sparkdl.data.sources.origin import Origin
+from sparkdl.data.sources.tar_writer import INDEX_FILE
 from sparkdl.errors import SettingError, SparkdlError, format_count
 from sparkdl.logs import log
 from sparkdl.storage.files import Storage
@@ -24,7 +25,7 @@ if TYPE_CHECKING:
 
 
 class Flags(ToolFlags):
-    """sparkdl convert -input X [-labelFile F] -output Y -outputFormat lmdb|parquet|sequence
+    """sparkdl convert -input X [-labelFile F] -output Y -outputFormat FORMAT
 
     Converts an image folder, an LMDB, SequenceFiles or parquet. With -mean and no -output, it only
     computes the mean.
@@ -39,7 +40,10 @@ class Flags(ToolFlags):
     onBadRecord = Config.onBadRecord
     output = Setting[str | None]("output", text, None, "The folder to write.", "PATH")
     outputFormat = Setting[str | None](
-        "outputFormat", choice("lmdb", "parquet", "sequence"), None, "What to write.", "FORMAT")
+        "outputFormat", choice("lmdb", "parquet", "sequence", "webdataset"), None,
+        "What to write: lmdb, parquet, sequence or webdataset.", "FORMAT")
+    shardSize = Setting(
+        "shardSize", above_zero, 256.0, "webdataset: the largest size of a tar file.", "MB")
     encoding = Setting(
         "encoding", choice("keep", "raw", "png", "jpg"), "keep",
         "How to store the images. Resized ones are raw under keep.", "keep|raw|png|jpg")
@@ -64,8 +68,12 @@ def run(args: Sequence[str]) -> None:
         raise SettingError("there is nothing to write. Give -output, or -mean.")
     if bool(flags.output) != bool(flags.outputFormat):
         raise SettingError(
-            "give both -output and -outputFormat, which is lmdb, parquet or sequence."
+            "give both -output and -outputFormat, which is lmdb, parquet, sequence or webdataset."
         )
+    if "shardSize" in given_settings(flags) and flags.outputFormat != "webdataset":
+        raise SettingError("-shardSize is for -outputFormat webdataset. Give that, or remove it.")
+    if flags.outputFormat == "webdataset" and flags.encoding == "raw":
+        raise SettingError("webdataset holds image files, not raw pixels. Use -encoding png.")
     if "seed" in given_settings(flags) and not flags.shuffle:
         raise SettingError("-seed fixes the order of -shuffle. Add that, or remove -seed.")
     from sparkdl.spark.startup import command_session
@@ -78,7 +86,7 @@ def _convert(session: "SparkSession", flags: Flags, source: str) -> None:
     from sparkdl.data.summary import summarize
     from sparkdl.models.caffe.formats.blobs import serialize_image_blob
     from sparkdl.models.caffe.inputs.opening import detect_origin
-    from sparkdl.spark.conversion import Converter
+    from sparkdl.spark.conversion import DRIVER_FORMATS, Converter
     from sparkdl.spark.outputs import OutputFolder
     from sparkdl.spark.storage import HadoopStorage
 
@@ -88,7 +96,7 @@ def _convert(session: "SparkSession", flags: Flags, source: str) -> None:
     read = _paths_read(flags, storage, origin)
     output = None
     if flags.output:
-        by_spark = flags.outputFormat != "lmdb"
+        by_spark = flags.outputFormat not in DRIVER_FORMATS
         output = OutputFolder(session, flags.output, flags.overwrite, by_spark=by_spark)
         output.check(read)
     # A mean inside the output's folder is written into the draft, and appears with the rest.
@@ -105,11 +113,13 @@ def _convert(session: "SparkSession", flags: Flags, source: str) -> None:
         converter.write(draft)
         if mean_in_output:
             target = f"{draft}/{mean_in_output}"
-            if storage.exists(target):
+            if storage.exists(target) or (converter.tar_shards and mean_in_output == INDEX_FILE):
                 raise SettingError("-mean names one of the output's own files. Give another.")
             storage.publish(target, serialize_image_blob(converter.mean))
         elif mean:
             storage.publish(mean, serialize_image_blob(converter.mean))
+        if draft:
+            converter.write_index(draft)
     if output:
         _log_records(converter, output.path)
     if mean:
@@ -150,6 +160,7 @@ def _request(flags: Flags, storage: Storage, origin: Origin) -> "ConvertRequest"
         grey=flags.gray,
         seed=flags.seed if flags.shuffle else None,
         wants_mean=bool(flags.mean),
+        shard_bytes=round(flags.shardSize * 1e6),
         skips_bad_records=flags.onBadRecord == "skip",
         classes=read_classes(storage, flags.classes) if flags.classes else (),
     )

@@ -1,4 +1,4 @@
-"""Converts records from any source to an LMDB, to parquet or to SequenceFiles."""
+"""Converts records from any source to an LMDB, parquet, SequenceFiles or WebDataset."""
 
 import math
 import tempfile
@@ -18,13 +18,14 @@ from sparkdl.data.labels import Classes, serialize_classes
 from sparkdl.data.order import partitions
 from sparkdl.data.records import Dataset, Records
 from sparkdl.data.sources.origin import Origin
+from sparkdl.data.sources.tar_writer import INDEX_FILE, TarShard, serialize_index
 from sparkdl.errors import BadRecord, SparkdlError, format_count, format_shape, located
 from sparkdl.logs import log
 from sparkdl.models.caffe.formats import caffe_pb2 as pb
 from sparkdl.models.caffe.formats.definitions import NetFiles, PlacedLayer
 from sparkdl.models.caffe.formats.lmdb_file import write_database
 from sparkdl.models.caffe.formats.sequence_keys import Key, serialize_key
-from sparkdl.models.caffe.inputs.conversion import Conversion, Row
+from sparkdl.models.caffe.inputs.conversion import Conversion, Row, kind_of_file
 from sparkdl.models.caffe.inputs.describing import label_top
 from sparkdl.models.caffe.inputs.opening import CLASSES_FILE, Replacement
 from sparkdl.models.caffe.inputs.options import ReadOptions
@@ -39,9 +40,10 @@ from sparkdl.spark.sharding import in_partitions
 from sparkdl.spark.sources import record_batch
 from sparkdl.spark.staging import BroadcastPayload, shares_folder, ship
 from sparkdl.spark.storage import HadoopStorage, spark_uri
+from sparkdl.spark.tar_output import write_tar_files
 from sparkdl.storage.paths import local_path
 
-#: The driver takes an LMDB's records a partition at a time.
+#: The driver takes the records of an LMDB or of tar files a partition at a time.
 _PARTITION_BYTES = 32 << 20
 _MIN_RECORDS_PER_CORE = 100
 #: What a record takes beside its image, and what it is assumed to take if none can be measured.
@@ -49,12 +51,14 @@ _RECORD_OVERHEAD_BYTES = 100
 _ASSUMED_RECORD_BYTES = 1 << 16
 #: LMDB's own limit.
 _MAX_KEY_BYTES = 511
+#: The formats that the driver writes, and what messages call them. Their labels are whole numbers.
+DRIVER_FORMATS = {"lmdb": "an LMDB", "webdataset": "a .cls file"}
 
 
 @dataclass(frozen=True)
 class ConvertRequest:
     origin: Origin
-    #: "lmdb", "parquet" or "sequence". None asks only for the mean.
+    #: "lmdb", "parquet", "sequence" or "webdataset". None asks only for the mean.
     format: str | None
     encoding: str = "keep"
     size: tuple[int, int] | None = None
@@ -65,6 +69,8 @@ class ConvertRequest:
     skips_bad_records: bool = False
     classes: Classes = ()
     label_column: str | None = None
+    #: The most bytes of one tar file.
+    shard_bytes: int = 0
 
 
 class Converter:
@@ -79,12 +85,13 @@ class Converter:
         self.classes = request.classes or self.dataset.classes
         sample = self.dataset.sample()
         self.has_labels = len(sample.columns) > 1
-        self._conversion = self._plan_conversion()
+        self._conversion = self._plan_conversion(sample)
         self._shape, self._record_bytes = self._measure(sample)
         self.skips = SkipLog()
         #: The records that have been converted, and the sum of their images.
         self.count = 0
         self._total: Array | None = None
+        self.tar_shards: list[TarShard] = []
 
     @property
     def mean(self) -> Array:
@@ -101,6 +108,8 @@ class Converter:
                     rows.collect()
                 elif self._request.format == "lmdb":
                     self._write_lmdb(rows, path)
+                elif self._request.format == "webdataset":
+                    self._write_tar_files(rows, path)
                 elif self._request.format == "parquet":
                     write_frame(rows if self.has_labels else rows.drop("label"), "parquet", path)
                 else:
@@ -113,11 +122,16 @@ class Converter:
         if path and self.classes:
             self._storage.publish(f"{path}/{CLASSES_FILE}", serialize_classes(self.classes))
         if path and not self.has_labels:
-            is_optional = self._request.format == "parquet"
+            is_optional = self._request.format in ("parquet", "webdataset")
             log.warning(
                 "the images have no labels, so %s. If a column holds them, give -labelColumn.",
                 "the output has none" if is_optional else "each was given the label 0",
             )
+
+    def write_index(self, path: str) -> None:
+        """Tar files get an index, which says that they are all there. So call this last."""
+        if self.tar_shards:
+            self._storage.publish(f"{path}/{INDEX_FILE}", serialize_index(self.tar_shards))
 
     def _open_input(self) -> Dataset:
         request = self._request
@@ -128,7 +142,7 @@ class Converter:
         opener = self._frames.opener(Replacement(request.origin, request.label_column))
         return opener(layer, options)
 
-    def _plan_conversion(self) -> Conversion:
+    def _plan_conversion(self, sample: Records) -> Conversion:
         request = self._request
         are_photos = self.dataset.photos
         label = label_top("label", self.dataset, request.classes)
@@ -142,9 +156,22 @@ class Converter:
             decoding=Decoding(channels, are_photos, request.grey, request.size),
             encoding=request.encoding,
             label=label if self.has_labels else None,
-            for_lmdb=request.format == "lmdb",
-            keeps_any_file=are_photos and request.format != "lmdb" and not request.grey,
+            whole_labels_in=DRIVER_FORMATS.get(request.format or ""),
+            keeps_any_file=are_photos and request.format not in DRIVER_FORMATS and not request.grey,
+            file_kind=self._file_kind(sample) if request.format == "webdataset" else None,
         )
+
+    def _file_kind(self, sample: Records) -> str:
+        """Readers of tar files find an image by its ending, so all images must have the same."""
+        request = self._request
+        if request.encoding != "keep":
+            return request.encoding
+        kinds = []
+        for index in range(sample.count):
+            with suppress(BadRecord):
+                kinds.append(kind_of_file(sample.value(0, index)))
+        is_mostly_jpeg = 2 * kinds.count("jpg") > len(kinds)
+        return "jpg" if is_mostly_jpeg and not request.size else "png"
 
     def _measure(self, sample: Records) -> tuple[Shape | None, int]:
         """Returns the shape of the first good image, and the bytes of the largest record."""
@@ -205,9 +232,9 @@ class Converter:
         frame = self._frames.of(self.dataset)
         if not frame:
             return partitions(total, min(count, total))
-        if self._request.format != "lmdb" or self._request.seed is not None:
+        if self._request.format not in DRIVER_FORMATS or self._request.seed is not None:
             return frame.records
-        # The driver fetches whole partitions for an LMDB, so they must be small and in order.
+        # The driver fetches whole partitions, so they must be small and in order.
         partition = F.least(F.expr(f"`row` * {count} div {total}"), F.lit(count - 1))
         placed = in_partitions(numbered(frame), count, partition)
         return placed.sortWithinPartitions("order").drop("order", "row")
@@ -219,6 +246,20 @@ class Converter:
                 "Give -output a Hadoop URI, or a path that all hosts share."
             )
         rows.rdd.map(_sequence_pair).saveAsSequenceFile(spark_uri(path))
+
+    def _write_tar_files(self, rows: DataFrame, path: str) -> None:
+        kind = self._conversion.file_kind
+        assert kind is not None
+        if self._request.encoding == "keep":
+            log.info("Each image is stored as %s. One of another kind is encoded again.", kind)
+        self.tar_shards = write_tar_files(
+            rows,
+            self._storage,
+            path,
+            ending=kind,
+            has_labels=self.has_labels,
+            max_bytes=self._request.shard_bytes,
+        )
 
     def _write_lmdb(self, rows: DataFrame, path: str) -> None:
         pairs = rows.rdd.map(_lmdb_pair).toLocalIterator(prefetchPartitions=True)

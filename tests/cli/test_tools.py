@@ -101,6 +101,8 @@ def test_real_caffe_trains_on_the_lmdb_and_the_mean(caffe, run):
         ("convert -output x -outputFormat lmdb", "-input is missing"),
         ("convert -input x -output y", "give both -output and -outputFormat"),
         ("convert -input x -output y -outputFormat lmbd", 'Did you mean "lmdb"?'),
+        ("convert -input x -output y -outputFormat lmdb -shardSize 9", "-shardSize is for"),
+        ("convert -input x -output y -outputFormat webdataset -encoding raw", "-encoding png"),
         ("convert -input x -mean m -resize big", "a size such as 256"),
         ("predict -net n -input x", "-model is missing"),
         ("predict -net n -model m -input x -topk 1", 'Did you mean "-topK"?'),

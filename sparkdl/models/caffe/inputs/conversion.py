@@ -8,7 +8,7 @@ import numpy as np
 from sparkdl.arrays import Array
 from sparkdl.data.images.specs import Decoding
 from sparkdl.data.labels import format_label
-from sparkdl.data.records import Encoded, Records
+from sparkdl.data.records import Encoded, Records, Value
 from sparkdl.errors import BadRecord
 from sparkdl.models.caffe.formats import caffe_pb2 as pb
 from sparkdl.models.caffe.inputs.specs import TopSpec
@@ -68,10 +68,12 @@ class Conversion:
     encoding: str
     #: None where the records have no labels.
     label: TopSpec | None
-    #: Whether the output is an LMDB, whose labels must be whole numbers.
-    for_lmdb: bool
+    #: What messages call the output, if its labels must be whole numbers.
+    whole_labels_in: str | None
     #: Whether the output's reader decodes every file as this does, so that none need be rewritten.
     keeps_any_file: bool
+    #: "jpg" or "png", where every record must be a file of that kind.
+    file_kind: str | None = None
 
     def convert(self, records: Records, index: int) -> tuple[Row, Array]:
         """Returns the converted row, and its pixels."""
@@ -83,10 +85,16 @@ class Conversion:
         pixels = self.decoding.pixels(value)
         encoding = self.encoding
         channels, height, width = pixels.shape
+        fits_file = pixels.dtype == np.uint8 and channels in (1, 3)
         if encoding == "keep" and isinstance(value, Encoded) and not self.decoding.resize_to:
-            if self.keeps_any_file or decoding.is_plain(value.data, len(pixels)):
+            is_of_kind = self.file_kind in (None, kind_of_file(value))
+            if is_of_kind and (self.keeps_any_file or decoding.is_plain(value.data, channels)):
                 return Row(name, label, channels, height, width, True, value.data), pixels
-            encoding = "png" if pixels.dtype == np.uint8 and len(pixels) in (1, 3) else "raw"
+            encoding = "png" if fits_file else "raw"
+        if self.file_kind:
+            if not fits_file:
+                raise BadRecord(f"{self.file_kind} holds only grey or colour bytes. Write parquet.")
+            encoding = self.file_kind
         if encoding in ("keep", "raw"):
             return _raw_row(name, label, pixels), pixels
         data = decoding.encode_image(pixels.transpose(1, 2, 0), encoding)
@@ -100,11 +108,21 @@ class Conversion:
         number = float(self.label.renumbered(found).sum())
         if found.size != 1 or not np.isfinite(number):
             raise BadRecord("its label is missing, or is not one number.")
-        if self.for_lmdb and not (number.is_integer() and abs(number) < 2**31):
+        if self.whole_labels_in and not (number.is_integer() and abs(number) < 2**31):
             raise BadRecord(
-                f"its label is {number:g}, but an LMDB holds whole numbers. Write parquet."
+                f"its label is {number:g}, but {self.whole_labels_in} holds whole numbers. "
+                "Write parquet."
             )
         return format_label(number)
+
+
+def kind_of_file(value: Value) -> str | None:
+    """Returns "jpg" or "png" for a file that begins as one."""
+    if isinstance(value, Encoded) and value.data.startswith(b"\xff\xd8"):
+        return "jpg"
+    if isinstance(value, Encoded) and value.data.startswith(b"\x89PNG"):
+        return "png"
+    return None
 
 
 def _raw_row(name: str, label: str, pixels: Array) -> Row:
