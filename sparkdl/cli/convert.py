@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from sparkdl.cli.options import ToolFlags
 from sparkdl.config import Config, given_settings
-from sparkdl.config.settings import Setting, above_zero, boolean, choice, image_size, text, whole
+from sparkdl.config.settings import Setting, boolean, byte_size, choice, image_size, text, whole
 from sparkdl.data.sources.origin import Origin
 from sparkdl.data.sources.tar_writer import INDEX_FILE
 from sparkdl.errors import SettingError, SparkdlError, format_count
@@ -43,7 +43,7 @@ class Flags(ToolFlags):
         "outputFormat", choice("lmdb", "parquet", "sequence", "webdataset"), None,
         "What to write: lmdb, parquet, sequence or webdataset.", "FORMAT")
     shardSize = Setting(
-        "shardSize", above_zero, 256.0, "webdataset: the largest size of a tar file.", "MB")
+        "shardSize", byte_size, 256 << 20, "webdataset: the largest tar file, as in 1g.", "SIZE")
     encoding = Setting(
         "encoding", choice("keep", "raw", "png", "jpg"), "keep",
         "How to store the images. Resized ones are raw under keep.", "keep|raw|png|jpg")
@@ -160,7 +160,7 @@ def _request(flags: Flags, storage: Storage, origin: Origin) -> "ConvertRequest"
         grey=flags.gray,
         seed=flags.seed if flags.shuffle else None,
         wants_mean=bool(flags.mean),
-        shard_bytes=round(flags.shardSize * 1e6),
+        shard_bytes=flags.shardSize,
         skips_bad_records=flags.onBadRecord == "skip",
         classes=read_classes(storage, flags.classes) if flags.classes else (),
     )

@@ -11,6 +11,7 @@ from sparkdl.errors import SettingError, suggest_or_list
 T = TypeVar("T")
 #: Sockets refuse a timeout that is much longer than this.
 _MAX_SECONDS = 1e6
+_BYTES_IN = {None: 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30, "t": 1 << 40}
 
 
 class Setting(Generic[T]):
@@ -126,6 +127,16 @@ def above_zero(value: object) -> float:
 
 def seconds(value: object) -> float:
     return min(above_zero(value), _MAX_SECONDS)
+
+
+def byte_size(value: object) -> int:
+    """Takes an int of bytes, or a text with a unit. As in Spark, "1k" and "1kb" are 1,024 bytes."""
+    if type(value) is int and value >= 0:
+        return value
+    match = re.fullmatch(r"(\d+(?:\.\d+)?)\s*(?:([kmgt])(?:i?b)?|b)", str(value).strip().lower())
+    if not match:
+        raise SettingError(f"must be a size with its unit, such as 500m or 20g, not {value!r}.")
+    return round(Fraction(match[1]) * _BYTES_IN[match[2]])
 
 
 def port_range(value: object) -> tuple[int, int]:

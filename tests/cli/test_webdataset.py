@@ -33,12 +33,12 @@ def write_rows(ids, labels=None):
 def test_the_webdataset_library_reads_the_images_and_their_classes(run):
     webdataset = pytest.importorskip("webdataset")
     write_folders()
-    run(f"convert -input photos {TO_TARS} -shardSize 0.04")
+    run(f"convert -input photos {TO_TARS} -shardSize 40k")
     shards = json.loads(Path("tars/index.json").read_text())["shards"]
     paths = [Path("tars", shard["name"]) for shard in shards]
     assert paths == sorted(Path("tars").glob("*.tar"))
     assert len(paths) > 2
-    assert all(path.stat().st_size <= 40_000 for path in paths)
+    assert all(path.stat().st_size <= 40 << 10 for path in paths)
     assert sum(shard["samples"] for shard in shards) == len(IMAGES)
     found = list(webdataset.WebDataset(list(map(str, paths)), shardshuffle=False).decode("rgb8"))
     bgr = [each["png"][..., ::-1].transpose(2, 0, 1) for each in found]
