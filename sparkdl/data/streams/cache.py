@@ -1,0 +1,122 @@
+"""Keeps the buckets of windows that have been fetched, in a limited space on the local disk."""
+
+import errno
+import os
+import struct
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from itertools import count
+
+import pyarrow as pa
+
+from sparkdl.data.shards import join_batches
+from sparkdl.data.streams.stored_files import Cancelled
+from sparkdl.errors import DiskFull
+
+#: Before each part of a bucket's file: the part's place in the window, and its length.
+_HEADER = struct.Struct("<qq")
+
+
+class Cache:
+    """The space that one reader's windows share. `folder` is theirs alone."""
+
+    def __init__(self, folder: str, limit: int, stop: threading.Event) -> None:
+        self.folder = folder
+        self.limit = limit
+        self.stop = stop
+        self.used = 0
+        #: It guards all the windows' state, and is notified when space is freed or `stop` is set.
+        self.changed = threading.Condition()
+        self.numbers = count()
+
+
+class CachedBuckets:
+    """Some buckets of one window, which several threads fill.
+
+    The first bucket stays in memory. A writer waits for the space that an earlier window has. If
+    the window is too large even alone, it gives up its last buckets, which are fetched again later.
+    """
+
+    def __init__(self, cache: Cache, schema: pa.Schema, buckets: range) -> None:
+        self._cache = cache
+        self._schema = schema
+        self._number = next(cache.numbers)
+        #: The buckets that it still collects.
+        self.buckets = buckets
+        self._in_memory: list[tuple[int, pa.Buffer]] = []
+        self._sizes: dict[int, int] = {}
+        self._used = 0
+
+    def add(self, bucket: int, place: int, rows: pa.RecordBatch) -> None:
+        """The parts of a bucket may come in any order. `place` says which is the right one."""
+        data = rows.serialize()
+        size = _HEADER.size + len(data)
+        with self._cache.changed:
+            if bucket == self.buckets.start:
+                self._in_memory.append((place, data))
+            elif self._make_room(bucket, size):
+                with _explaining_full_disk(self._cache), open(self._path(bucket), "ab") as file:
+                    file.write(_HEADER.pack(place, len(data)))
+                    file.write(data)
+                self._sizes[bucket] = self._sizes.get(bucket, 0) + size
+                self._used += size
+                self._cache.used += size
+
+    def pop(self, bucket: int) -> pa.RecordBatch:
+        """A complete bucket's rows in stored order. Its space is freed."""
+        if bucket == self.buckets.start:
+            parts = self._in_memory
+            self._in_memory = []
+        else:
+            with pa.OSFile(self._path(bucket)) as file:
+                parts = list(_parts_of(file.read_buffer()))
+            with self._cache.changed:
+                self._remove(bucket)
+        parts.sort(key=lambda part: part[0])
+        return join_batches([pa.ipc.read_record_batch(data, self._schema) for _, data in parts])
+
+    def _make_room(self, bucket: int, size: int) -> bool:
+        """Returns False if the bucket has been given up."""
+        cache = self._cache
+        while bucket in self.buckets and cache.used + size > cache.limit:
+            if cache.stop.is_set():
+                raise Cancelled
+            if cache.used > self._used:
+                cache.changed.wait()
+            else:
+                self._remove(self.buckets[-1])
+                self.buckets = self.buckets[:-1]
+        return bucket in self.buckets
+
+    def _remove(self, bucket: int) -> None:
+        with suppress(FileNotFoundError):
+            os.remove(self._path(bucket))
+        size = self._sizes.pop(bucket, 0)
+        self._used -= size
+        self._cache.used -= size
+        self._cache.changed.notify_all()
+
+    def _path(self, bucket: int) -> str:
+        return os.path.join(self._cache.folder, f"{self._number}-{bucket}")
+
+
+def _parts_of(data: pa.Buffer) -> Iterator[tuple[int, pa.Buffer]]:
+    offset = 0
+    while offset < len(data):
+        place, length = _HEADER.unpack_from(data, offset)
+        yield place, data.slice(offset + _HEADER.size, length)
+        offset += _HEADER.size + length
+
+
+@contextmanager
+def _explaining_full_disk(cache: Cache) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        raise DiskFull(
+            f"the disk of {cache.folder} is full, with {cache.used:,} bytes of streamed rows in "
+            "the cache. Lower cacheSize, or free some space."
+        ) from None

@@ -1,0 +1,27 @@
+"""Opens the files of a data set in one of the formats that can be streamed."""
+
+from collections.abc import Sequence
+
+from sparkdl.data.streams import parquet, tar_counts
+from sparkdl.data.streams.filesystems import FileAccess
+from sparkdl.data.streams.index import FileSet
+from sparkdl.data.streams.listing import AccessOf, list_files
+from sparkdl.data.streams.webdataset import TarFiles, is_tar_name
+from sparkdl.errors import format_names
+
+PARQUET = "parquet"
+WEBDATASET = "webdataset"
+
+
+def own_access(uri: str) -> FileAccess:
+    """Each process uses the credentials of its environment."""
+    return FileAccess()
+
+
+def open_files(paths: Sequence[str], format: str, access_of: AccessOf = own_access) -> FileSet:
+    """Lists the files, and finds their columns. Each path is a file, a folder or a pattern."""
+    name = format_names(paths, 2)
+    if format == WEBDATASET:
+        return TarFiles(name, list_files(paths, access_of, is_tar_name, f"{tar_counts.KIND}s"))
+    files = list_files(paths, access_of, parquet.is_parquet_name, f"{parquet.KIND}s")
+    return parquet.ParquetFiles(name, files)

@@ -1,0 +1,122 @@
+"""Fetches a rank's windows in threads, and gives their buckets one after the other."""
+
+import shutil
+import tempfile
+import threading
+from collections.abc import Callable, Generator, Sequence
+from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from contextlib import closing
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+from sparkdl.arrays import Array
+from sparkdl.data.streams.cache import Cache, CachedBuckets
+from sparkdl.data.streams.index import RowIndex
+from sparkdl.data.streams.order import StreamOrder, Window
+
+#: The groups that a rank reads at once.
+_THREADS = 4
+
+
+@dataclass(frozen=True)
+class Block:
+    """Rows that follow each other in a rank's stream, in memory."""
+
+    #: The position of the first.
+    position: int
+    rows: pa.RecordBatch
+    #: The order in which `rows` come.
+    order: Array
+
+
+Blocks = Generator[Block, None, None]
+
+
+def shuffled_blocks(
+    index: RowIndex,
+    order: StreamOrder,
+    rank: int,
+    position: int,
+    *,
+    cache_folder: str | None,
+    cache_bytes: int,
+    stop: threading.Event,
+    on_progress: Callable[[], None],
+) -> Blocks:
+    """The bucket that has this position, and all that follow. Setting `stop` ends any waiting."""
+    cache = Cache(tempfile.mkdtemp(prefix="rows-", dir=cache_folder), cache_bytes, stop)
+    threads = ThreadPoolExecutor(_THREADS, "sparkdl-fetch")
+    windows = order.windows(rank, position)
+
+    def begin(window: Window, first_bucket: int) -> _Fetch:
+        return _Fetch(index, window, first_bucket, cache, threads, on_progress)
+
+    try:
+        window = next(windows)
+        fetch = begin(window, window.bucket_at(position))
+        while True:
+            fetch.wait()
+            window = fetch.window
+            fetched = fetch.cached
+            if fetched.buckets.stop < window.bucket_count:
+                fetch = begin(window, fetched.buckets.stop)
+            else:
+                fetch = begin(next(windows), 0)
+            for bucket in fetched.buckets:
+                start = int(window.bucket_edges[bucket])
+                yield Block(start, fetched.pop(bucket), window.order_in(bucket))
+    finally:
+        with cache.changed:
+            stop.set()
+            cache.changed.notify_all()
+        threads.shutdown(cancel_futures=True)
+        shutil.rmtree(cache.folder, ignore_errors=True)
+
+
+class _Fetch:
+    """Making one starts to fetch a window, from one of its buckets on."""
+
+    def __init__(
+        self,
+        index: RowIndex,
+        window: Window,
+        first_bucket: int,
+        cache: Cache,
+        threads: ThreadPoolExecutor,
+        on_progress: Callable[[], None],
+    ) -> None:
+        self.window = window
+        self.cached = CachedBuckets(cache, index.schema, range(first_bucket, window.bucket_count))
+        self._index = index
+        self._stop = cache.stop
+        self._on_progress = on_progress
+        self._reads = []
+        place = 0
+        for group, spans in window.slices.by_group().items():
+            self._reads.append(threads.submit(self._read, group, spans, place))
+            place += sum(map(len, spans))
+
+    def wait(self) -> None:
+        """Raises the first error of any read. Once `stop` is set, every read ends with one."""
+        done, _ = wait(self._reads, return_when=FIRST_EXCEPTION)
+        for read in done:
+            read.result()
+
+    def _read(self, group: int, spans: Sequence[range], place: int) -> None:
+        """`place` is the number in the window of the first of these rows."""
+        with closing(self._index.read(group, spans, self._stop)) as chunks:
+            for chunk in chunks:
+                self._deal(chunk, place)
+                place += len(chunk)
+                self._on_progress()
+
+    def _deal(self, chunk: pa.RecordBatch, place: int) -> None:
+        buckets = self.window.buckets_of(range(place, place + len(chunk)))
+        by_bucket = np.argsort(buckets, kind="stable")
+        edges = np.searchsorted(buckets[by_bucket], np.arange(self.window.bucket_count + 1))
+        dealt = chunk.take(by_bucket)
+        for bucket in self.cached.buckets:
+            if count := edges[bucket + 1] - edges[bucket]:
+                self.cached.add(bucket, place, dealt.slice(edges[bucket], count))
