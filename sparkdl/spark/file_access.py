@@ -13,6 +13,7 @@ from sparkdl.storage.paths import local_path
 #: These say where the name nodes are, and how a client talks to them and to the data nodes.
 _HDFS_PREFIXES = ("fs.defaultFS", "dfs.", "ipc.client.", "hadoop.rpc.")
 _KEY_STORES = "hadoop.security.credential.provider.path"
+_REDACTED = "*********(redacted)"
 
 
 def file_access_of(session: Any, uri: str) -> FileAccess:
@@ -26,7 +27,7 @@ def file_access_of(session: Any, uri: str) -> FileAccess:
             return FileAccess(hdfs_settings=tuple(sorted(hadoop.chosen(_HDFS_PREFIXES).items())))
         settings = hadoop.chosen(["fs.s3"])
         settings.update(hadoop.stored_secrets(authority))
-    return FileAccess(s3=s3_access(settings, scheme, authority))
+    return FileAccess(s3=s3_access(settings, scheme, authority, hides_keys=is_connect(session)))
 
 
 class _ClassicSettings:
@@ -60,10 +61,10 @@ class _ClassicSettings:
 
 
 class _ConnectSettings:
-    """A client sees the server's spark.hadoop.* and the session's settings, but no XML file."""
+    """A client sees the server's spark.hadoop.* and the session's settings, but no secrets."""
 
     def __init__(self, session: Any) -> None:
-        values = session.conf.getAll
+        values = {name: value for name, value in session.conf.getAll.items() if value != _REDACTED}
         prefix = "spark.hadoop."
         self._values = {
             name.removeprefix(prefix): value
@@ -73,7 +74,7 @@ class _ConnectSettings:
         self._values.update(values)
         warn_once(
             "over Spark Connect, streaming takes Hadoop's settings from spark.hadoop.* and from "
-            "spark.conf. It does not see the server's core-site.xml, nor its key stores."
+            "spark.conf. It does not see the server's core-site.xml."
         )
 
     def chosen(self, prefixes: Iterable[str]) -> dict[str, str]:

@@ -58,9 +58,11 @@ _AMAZON_REGION = re.compile(
 )
 
 
-def s3_access(settings: Mapping[str, str], scheme: str, bucket: str) -> S3Access:
-    """`settings` are Hadoop's, by their full names."""
-    own = _BucketSettings(settings, bucket)
+def s3_access(
+    settings: Mapping[str, str], scheme: str, bucket: str, hides_keys: bool = False
+) -> S3Access:
+    """`settings` are Hadoop's, by their full names. A Connect server `hides_keys` among them."""
+    own = _BucketSettings(settings, bucket, hides_keys)
     _refuse_unsupported(own)
     access = _credentials(own, _PROVIDERS)
     if scheme != "s3a" and "S3A" not in settings.get(f"fs.{scheme}.impl", ""):
@@ -79,9 +81,10 @@ def s3_access(settings: Mapping[str, str], scheme: str, bucket: str) -> S3Access
 class _BucketSettings:
     """The settings below fs.s3a., among which those of one bucket take precedence."""
 
-    def __init__(self, settings: Mapping[str, str], bucket: str) -> None:
+    def __init__(self, settings: Mapping[str, str], bucket: str, hides_keys: bool) -> None:
         self._settings = settings
         self.bucket = bucket
+        self.hides_keys = hides_keys
 
     def full_name(self, name: str) -> str:
         own = f"fs.s3a.bucket.{self.bucket}.{name}"
@@ -117,6 +120,13 @@ def _credentials(own: _BucketSettings, setting: str) -> S3Access:
     keys = S3Access(access_key=own.get("access.key"), secret_key=own.get("secret.key"))
     has_keys = keys.access_key and keys.secret_key
     for place, name in enumerate(names):
+        if name in (_TEMPORARY, _SIMPLE) and own.hides_keys:
+            warn_once(
+                "a Spark Connect server keeps its S3 keys to itself. To stream from the bucket "
+                f'"{own.bucket}", this client and each executor use their own AWS credentials, '
+                "such as AWS_ACCESS_KEY_ID or the machine's role."
+            )
+            return S3Access()
         if name == _TEMPORARY:
             if has_keys and own.get("session.token"):
                 return replace(keys, session_token=own.get("session.token"))

@@ -19,9 +19,17 @@ from sparkdl.ml import (
     TextGenerator,
     TorchEstimator,
 )
+from sparkdl.spark.file_access import file_access_of
 from tests.cluster import tasks
 from tests.models.text.tiny import reviews
 from tests.support import images_and_labels, png, refusal
+
+
+def access_to_a_bucket(session):
+    settings = {"endpoint": "http://127.0.0.1:1", "access.key": "id", "secret.key": "secret"}
+    for name, value in settings.items():
+        session.conf.set(f"fs.s3a.bucket.own.{name}", value)
+    return file_access_of(session, "s3a://own/rows").s3
 
 
 def numbers(session):

@@ -165,3 +165,9 @@ def test_the_trainers_end_with_a_client_that_is_killed(server, client):
     shown = client.submit(driver.with_output, tasks.fit).result()[1]
     assert "a killed one keeps them until its timeout has passed" in shown
     wait_until(lambda: not trainer_processes())
+
+
+def test_streaming_takes_the_endpoint_and_says_that_it_lacks_the_keys(client):
+    access, shown = client.submit(driver.with_output, over_connect.access_to_a_bucket).result()
+    assert (access.endpoint, access.access_key) == ("http://127.0.0.1:1", None)
+    assert "their own AWS credentials" in shown

@@ -86,6 +86,12 @@ def test_a_fallback_that_is_not_made_is_announced(caplog):
     assert "does not fall back to SimpleAWSCredentialsProvider" in caplog.text
 
 
+def test_hidden_keys_are_announced_and_no_visible_part_of_them_is_used(caplog):
+    settings = {f"fs.s3a.{name}": value for name, value in KEYS.items()}
+    assert s3_access(settings, "s3a", "data", hides_keys=True) == S3Access()
+    assert "use their own AWS credentials" in caplog.text
+
+
 def test_s3_has_its_own_keys_unless_s3a_serves_it():
     settings = KEYS | {"fs.s3.awsAccessKeyId": "old", "fs.s3.awsSecretAccessKey": "older"}
     assert translated(settings, "s3") == S3Access(access_key="old", secret_key="older")
