@@ -8,6 +8,7 @@ from sparkdl.config.flags import parse_flags, parse_mapping
 from sparkdl.config.settings import (
     Setting,
     boolean,
+    byte_size,
     choice,
     given_settings,
     name_or_number,
@@ -163,6 +164,11 @@ class Config:
         "persistent", boolean, False, "Persist the source's RDD, and features, on disk.")
     shuffle = Setting[bool | None](
         "noShuffle", boolean, None, "Train on records in their stored order.", switch_to=False)
+    stream = Setting(
+        "stream", boolean, False, "Trainers read parquet sources themselves, with no copy first.")
+    cacheSize = Setting(
+        "cacheSize", byte_size, 4 << 30,
+        "With -stream: the disk space in which each trainer shuffles, as in 20g.", "SIZE")
     resize = Setting(
         "resize", boolean, False, "Resize images to the data layer's height and width.")
     imageRoot = Setting[str | None](

@@ -33,7 +33,7 @@ class ColumnNames:
 
 def describe_columns(schema: T.StructType, layer: pb.LayerParameter, names: ColumnNames) -> str:
     """Says which columns the layer reads, in words for the user."""
-    selector = _Selector(schema, names)
+    selector = Selector(schema, names)
     roles = {"data": "images", "label": "labels", "id": "ids"}
     layer_columns = [name for name, _ in record_columns(layer)]
     if layer.type in _NAMED_COLUMN_LAYERS:
@@ -58,7 +58,7 @@ def record_expressions(
 
     `number` is the id of a row that has none.
     """
-    selector = _Selector(schema, names)
+    selector = Selector(schema, names)
     layer_columns = record_columns(layer)
     known = ["id", *(name for name, _ in layer_columns)]
     for name in names.renamed:
@@ -87,11 +87,11 @@ def image_expression(schema: T.StructType, images: Field) -> Column:
     Bytes are image files, unless the frame has all those columns, as `convert` writes them.
     """
     if set(IMAGE_FIELDS).issubset(schema.names):
-        selector = _Selector(schema, ColumnNames())
+        selector = Selector(schema, ColumnNames())
     else:
         # A column such as "height" is then the user's own, and says nothing about the image.
         is_binary = isinstance(images.dataType, T.BinaryType)
-        selector = _Selector(T.StructType(), ColumnNames(encoded=is_binary))
+        selector = Selector(T.StructType(), ColumnNames(encoded=is_binary))
     return selector.image(images, pb.LayerParameter(), 0)
 
 
@@ -124,22 +124,22 @@ def default_image_column(schema: T.StructType) -> Field | None:
             return found
     fields = [require_column(schema, name) for name in all_names(schema)]
     typed = [
-        each for each in fields if _is_spark_image(each.dataType) or _is_hub_image(each.dataType)
+        each for each in fields if is_spark_image(each.dataType) or is_hub_image(each.dataType)
     ]
     return typed[0] if len(typed) == 1 else None
 
 
-def _is_spark_image(kind: T.DataType) -> bool:
+def is_spark_image(kind: T.DataType) -> bool:
     return isinstance(kind, T.StructType) and {"nChannels", "data"}.issubset(kind.names)
 
 
-def _is_hub_image(kind: T.DataType) -> bool:
+def is_hub_image(kind: T.DataType) -> bool:
     """Hugging Face's data sets store an image file as a struct of its bytes and its path."""
     return isinstance(kind, T.StructType) and {"bytes", "path"}.issubset(kind.names)
 
 
 @dataclass(frozen=True)
-class _Selector:
+class Selector:
     schema: T.StructType
     names: ColumnNames
 
@@ -162,7 +162,7 @@ class _Selector:
         if images and isinstance(images.dataType, T.StructType):
             if "origin" in images.dataType.names:
                 return images.values["origin"]
-            if _is_hub_image(images.dataType):
+            if is_hub_image(images.dataType):
                 return F.coalesce(images.values["path"].cast("string"), number.cast("string"))
         return number.cast("string")
 
@@ -172,7 +172,7 @@ class _Selector:
             layer.cos_data_param.top[index] if layer.type == "CoSData" else layer.memory_data_param
         )
         sizes = {name: F.lit(getattr(declared, name)) for name in ("channels", "height", "width")}
-        if _is_spark_image(source.dataType):
+        if is_spark_image(source.dataType):
             image = source.values
             sizes = {
                 "channels": image["nChannels"],
@@ -181,7 +181,7 @@ class _Selector:
             }
             return _image_struct(image["data"], sizes, encoded=F.lit(False))
         data, is_array = self._image_data(source)
-        if _is_hub_image(source.dataType):
+        if is_hub_image(source.dataType):
             return _image_struct(data, sizes, encoded=F.lit(True))
         if isinstance(declared, pb.CoSDataParameter.TopBlob):
             is_encoded = declared.type != pb.CoSDataParameter.RAW_IMAGE
@@ -203,7 +203,7 @@ class _Selector:
         kind = source.dataType
         data = source.values
         if isinstance(kind, T.StructType):
-            inner = "bytes" if _is_hub_image(kind) else "image"
+            inner = "bytes" if is_hub_image(kind) else "image"
             if inner in kind.names:
                 kind = kind[inner].dataType
                 data = data[inner]

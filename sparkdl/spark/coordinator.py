@@ -8,6 +8,7 @@ from pyspark.sql import DataFrame
 
 from sparkdl.config import Config
 from sparkdl.data.sources.columns import FrameDataset
+from sparkdl.data.sources.streamed import StreamedDataset
 from sparkdl.engine.coordinator import Coordinator, layout_for
 from sparkdl.errors import SparkdlError
 from sparkdl.gang.protocol import Event
@@ -20,6 +21,7 @@ from sparkdl.models.caffe.training.outputs import SolverOutputs
 from sparkdl.models.caffe.training.program import CaffeProgram
 from sparkdl.models.caffe.training.state import TrainingState, assemble, describe, starting_notes
 from sparkdl.models.caffe.training.store import as_resume
+from sparkdl.models.caffe.training.streams import check_streams
 from sparkdl.report.events import Validation
 from sparkdl.spark.cluster import Cluster
 from sparkdl.spark.frames import Frames
@@ -41,6 +43,7 @@ class SolverCoordinator(Coordinator):
         self._job = job
         self._frames = frames
         state = assemble(job, torch.device("cpu"))
+        check_streams(job, state.shuffle, conf.clusterSize * conf.devices)
         for text in summarize_training_sources(job, state):
             log.info("%s", text)
         self._shard_plans = _shard_plans(job, state, frames)
@@ -125,7 +128,9 @@ def _plans_of_net(
     plans = [
         ShardPlan(each.dataset.token, frame, readers, each.spec.batch_size, in_order, trains)
         for each in net.inputs
-        if isinstance(each.dataset, FrameDataset) and (frame := frames.of(each.dataset))
+        if isinstance(each.dataset, FrameDataset)
+        and not isinstance(each.dataset, StreamedDataset)
+        and (frame := frames.of(each.dataset))
     ]
     if 0 < len(plans) < len(net.inputs):
         raise SparkdlError(

@@ -39,6 +39,7 @@ from sparkdl.spark.session import is_local, prepare_workers
 from sparkdl.spark.sharding import distribute
 from sparkdl.spark.storage import HadoopStorage, escape_pattern, is_pattern, spark_uri
 from sparkdl.spark.stored import repeated_if_rows_are_lost
+from sparkdl.spark.streamed_sources import check_streamable, streamed
 from sparkdl.storage.paths import display, local_path
 
 RECORD_SCHEMA = (
@@ -116,7 +117,11 @@ class Frames:
             raise SparkdlError(
                 "the records come from a DataFrame, so remove imageRoot and labelFile."
             )
+        # Any other job has Spark read the files in place.
+        wants_stream = options.streams and self._stores
         if user_frame:
+            if wants_stream:
+                check_streamable(None, options.training)
             frame = user_frame.frame
             if persisted is not None:
                 frame = _persist(persisted, "user", frame)
@@ -124,6 +129,7 @@ class Frames:
             names = _with_label_column(names, replacement.label_column)
             return self._describe("the DataFrame", frame, layer.proto, names, options)
         origin = replacement.origin_of(layer, options.storage, options.named_in)
+        streams = wants_stream and check_streamable(origin, options.training)
         if origin.kind not in ("frame", "sequence"):
             return open_dataset(origin, layer.proto, options)
         path = self._find(origin, options)
@@ -136,16 +142,17 @@ class Frames:
             uri = escape_pattern(uri)
         with explained(f"read {display(path)}"):
             frame, start = self._read(origin, uri, options)
-        if persisted is not None:
+        if persisted is not None and not streams:
             frame = _persist(persisted, (origin, path, options.skips_bad_records), frame)
         names = ColumnNames(encoded=origin.encoded, base64=origin.reader == "json")
         names = _with_label_column(names, origin.label_column)
+        dataset = self._describe(display(path), frame, layer.proto, names, options, start, streams)
+        if streams:
+            dataset = streamed(dataset, frame, path, layer.proto, names, options.cache_bytes)
         if names.renamed.get("label", "label") != "label":
             # The names that `convert` saves are those of the column "label".
-            return self._describe(display(path), frame, layer.proto, names, options, start)
-        return with_saved_classes(
-            self._describe(display(path), frame, layer.proto, names, options, start), path, options
-        )
+            return dataset
+        return with_saved_classes(dataset, path, options)
 
     def _find(self, origin: Origin, options: ReadOptions) -> str:
         """A plain path that is not on the driver is on Spark's default file system."""
@@ -189,17 +196,21 @@ class Frames:
         names: ColumnNames,
         options: ReadOptions,
         start: DataFrame | None = None,
+        streams: bool = False,
     ) -> FrameDataset:
+        """Rows that a job `streams` are neither stored nor counted."""
+        counted = self._counted and not streams
+        stores = self._stores and not streams
         records = select_records(source, layer, names)
-        if source.isStreaming and self._counted:
+        if source.isStreaming and counted:
             raise SparkdlError("a streaming DataFrame has no end, so it can only give features.")
-        frame: Frame = StoredFrame(records, name) if self._stores else LazyFrame(records)
+        frame: Frame = StoredFrame(records, name) if stores else LazyFrame(records)
         token = f"frame{next(_tokens)}"
         self._frames[token] = frame
         sampled = frame if start is None else LazyFrame(select_records(start, layer, names))
         store = _sample(sampled, name)
-        count = sum(frame.counts.values()) if self._counted else 0
-        if self._counted and not count:
+        count = sum(frame.counts.values()) if counted else 0
+        if counted and not count:
             raise SparkdlError(f"{name} has no rows.")
         named = layer.type not in ("CoSData", "HDF5Data") and _has_names(store, options.classes)
         return FrameDataset(

@@ -55,6 +55,8 @@ class Inputs:
             attached=net.definition.files.contents,
             skips_bad_records=conf.onBadRecord == "skip",
             classes=classes,
+            streams=conf.stream,
+            cache_bytes=conf.cacheSize,
         )
         trains = beside_training or conf.isTraining
         replacement = Replacement(

@@ -118,6 +118,8 @@ class DeviceLoader:
         return inputs, next(iter(batches), None)
 
     def close(self) -> None:
+        for source in self._sources:
+            source.stop_reading()
         for prefetcher in self._prefetchers:
             prefetcher.close()
         for source in self._sources:

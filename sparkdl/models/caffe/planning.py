@@ -5,7 +5,7 @@ import secrets
 from collections.abc import Sequence
 from dataclasses import replace
 
-from sparkdl.config import Config
+from sparkdl.config import Config, given_settings
 from sparkdl.config.storage import storage_of_config
 from sparkdl.engine.devices import DeviceRequest
 from sparkdl.engine.strategies.sync import Sync, plan_sync
@@ -42,6 +42,8 @@ def validates(conf: Config) -> bool:
 def plan_training(inputs: Inputs, validation: Inputs | None) -> TrainingJob:
     """Plans a training run. The test nets of `validation`, if it is given, validate the run."""
     conf = inputs.conf
+    if "cacheSize" in given_settings(conf) and not conf.stream:
+        raise SettingError("-cacheSize limits the cache of -stream. Add that, or remove it.")
     definition = files_of(conf).solver()
     solver = pb.SolverParameter()
     solver.CopyFrom(definition.proto)
@@ -57,6 +59,8 @@ def plan_training(inputs: Inputs, validation: Inputs | None) -> TrainingJob:
     train_net = files_of(conf).train_net()
     classes = saved_classes(conf, models[0].name) if resume else ()
     train = inputs.open(train_net, training_data=True, classes=classes)
+    if conf.stream and not train.inputs:
+        raise SettingError(f"{train_net.definition.title} has no data layer. Remove -stream.")
     tests = []
     if validation:
         beside_training = validation.conf is conf

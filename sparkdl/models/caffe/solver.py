@@ -42,6 +42,8 @@ class Solver:
                 raise SettingError(
                     f"Solver is one trainer, so it takes no {name}. Use CaffeOnSpark for several."
                 )
+        if conf.stream:
+            raise SettingError("Solver reads no parquet, so it cannot stream. Use CaffeOnSpark.")
         began = time.monotonic()
         job = plan_training(Inputs(conf), Inputs(conf) if validates(conf) else None)
         self._job = job

@@ -1,6 +1,8 @@
 """What a job prints about its sources before it runs."""
 
+from sparkdl.data.sources.streamed import StreamedDataset
 from sparkdl.data.summary import summarize
+from sparkdl.errors import format_count
 from sparkdl.models.caffe.jobs import NetWithInputs, TrainingJob
 from sparkdl.models.caffe.net.net import Net
 from sparkdl.models.caffe.training.state import TrainingState
@@ -16,7 +18,11 @@ def summarize_sources(title: str, net_with_inputs: NetWithInputs, net: Net) -> l
             each for top in net_input.spec.tops for each in label_ranges.get(top.name, {}).values()
         ]
         scored_classes = min((each.classes for each in ranges), default=None)
-        texts.append(summarize(title, net_input.dataset, scored_classes))
+        dataset = net_input.dataset
+        more = {}
+        if isinstance(dataset, StreamedDataset):
+            more["streamed"] = f"from {format_count(len(dataset.index.files), 'file')}"
+        texts.append(summarize(title, dataset, scored_classes, more))
     return texts
 
 

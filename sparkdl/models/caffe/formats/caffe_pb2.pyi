@@ -956,6 +956,7 @@ class ResumeState(_message.Message):
     TEMPORARY_FIELD_NUMBER: _builtins.int
     MODEL_SHA256_FIELD_NUMBER: _builtins.int
     CHECKSUM_FIELD_NUMBER: _builtins.int
+    STREAM_ORDER_FIELD_NUMBER: _builtins.int
     version: _builtins.int
     """The version of this message. A reader refuses one that is newer than it knows."""
     seed: _builtins.int
@@ -967,6 +968,10 @@ class ResumeState(_message.Message):
     checksum: _builtins.bytes
     """"sparkdl-sha256:" and the SHA-256 of this state's whole file, taken with zeros in place of
     these 64 digits. Older states have neither checksum.
+    """
+    stream_order: _builtins.bytes
+    """From version 2, if the training records were streamed: a hash, in hexadecimal, of what else
+    decides their order.
     """
     @_builtins.property
     def records_read(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
@@ -981,10 +986,11 @@ class ResumeState(_message.Message):
         temporary: _builtins.bool | None = ...,
         model_sha256: _builtins.bytes | None = ...,
         checksum: _builtins.bytes | None = ...,
+        stream_order: _builtins.bytes | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["checksum", b"checksum", "model_sha256", b"model_sha256", "seed", b"seed", "temporary", b"temporary", "version", b"version"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["checksum", b"checksum", "model_sha256", b"model_sha256", "seed", b"seed", "stream_order", b"stream_order", "temporary", b"temporary", "version", b"version"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["checksum", b"checksum", "model_sha256", b"model_sha256", "records_read", b"records_read", "seed", b"seed", "temporary", b"temporary", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["checksum", b"checksum", "model_sha256", b"model_sha256", "records_read", b"records_read", "seed", b"seed", "stream_order", b"stream_order", "temporary", b"temporary", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

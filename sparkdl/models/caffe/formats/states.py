@@ -16,6 +16,8 @@ from sparkdl.storage import checksums
 from sparkdl.storage.impostors import refuse_impostor
 
 RESUME_VERSION = 1
+#: Only a run that streams writes this one. An older release would go on in another order.
+STREAMED_RESUME_VERSION = 2
 
 
 @dataclass(frozen=True)
@@ -44,10 +46,10 @@ def parse_state(data: bytes, name: str) -> State:
     if not is_intact and checksums.is_sealed(data):
         raise _damaged(name)
     state = _parse_hdf5(data, name) if hdf5.is_hdf5(data) else _parse_binary(data, name)
-    if state.resume and state.resume.version > RESUME_VERSION:
+    if state.resume and state.resume.version > STREAMED_RESUME_VERSION:
         raise SparkdlError(
             f"{name} has format version {state.resume.version}, and this sparkdl reads up to "
-            f"{RESUME_VERSION}. Upgrade sparkdl."
+            f"{STREAMED_RESUME_VERSION}. Upgrade sparkdl."
         )
     if state.resume and state.resume.HasField("checksum"):
         # The damage may be in the checksum itself.

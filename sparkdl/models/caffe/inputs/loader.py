@@ -1,10 +1,11 @@
 """Reads and decodes the batches of a data layer."""
 
 from dataclasses import dataclass, replace
+from typing import Protocol, runtime_checkable
 
 from sparkdl.data.images.batches import DecodePool
 from sparkdl.data.order import Order
-from sparkdl.data.records import Dataset
+from sparkdl.data.records import Dataset, Records
 from sparkdl.errors import SparkdlError
 from sparkdl.models.caffe.inputs.batches import Batch, LabelRanges, assemble
 from sparkdl.models.caffe.inputs.specs import DataSpec
@@ -18,6 +19,39 @@ class NetInput:
     dataset: Dataset
     #: Where `dataset` is only one trainer's shard: the number of records in all shards.
     whole: int | None = None
+
+
+class RecordSeries(Protocol):
+    """The records of endless epochs, by their positions."""
+
+    def read(self, position: int, count: int) -> Records: ...
+
+    def close(self) -> None: ...
+
+
+@runtime_checkable
+class _OrdersItself(Protocol):
+    """A dataset that cannot be read by index."""
+
+    def open_stream(self, seed: int | None) -> RecordSeries: ...
+
+
+class _IndexedSeries:
+    def __init__(self, dataset: Dataset, seed: int | None) -> None:
+        self._order = Order(dataset.blocks, seed)
+        self._read = dataset.open(seed is not None)
+
+    def read(self, position: int, count: int) -> Records:
+        return self._read(self._order.indices(position, count).tolist())
+
+    def close(self) -> None:
+        """Its files are closed when nothing refers to them."""
+
+
+def _open_series(dataset: Dataset, seed: int | None) -> RecordSeries:
+    if isinstance(dataset, _OrdersItself):
+        return dataset.open_stream(seed)
+    return _IndexedSeries(dataset, seed)
 
 
 class BatchSource:
@@ -40,8 +74,7 @@ class BatchSource:
         self._labels = labels
         self._seed = seed
         self._refill = refill
-        self._order = Order(net_input.dataset.blocks, seed[0] if shuffle else None)
-        self._read = net_input.dataset.open(shuffle)
+        self._records = _open_series(net_input.dataset, seed[0] if shuffle else None)
         self._decoders = DecodePool(threads)
 
     def batch(self, positions: range) -> Batch:
@@ -50,7 +83,7 @@ class BatchSource:
         # A batch with no good record at all takes the next records.
         for start in range(positions.start, positions.start + len(self._input.dataset), size):
             batch = assemble(
-                records=self._read(self._order.indices(start, size).tolist()),
+                records=self._records.read(start, size),
                 spec=self._input.spec,
                 labels=self._labels,
                 seed=(1, *self._seed, start),
@@ -63,5 +96,10 @@ class BatchSource:
         place, cause = next(iter(skipped.items()))
         raise SparkdlError(f"every record is bad. The first is {place}: {cause}")
 
+    def stop_reading(self) -> None:
+        """Any thread may call it, so that a batch which waits for a stream ends at once."""
+        self._records.close()
+
     def close(self) -> None:
+        self.stop_reading()
         self._decoders.close()

@@ -21,3 +21,6 @@ class ReadOptions:
     attached: Mapping[str, bytes] = field(default_factory=dict)
     #: The model's classes. They take the place of those that a source has.
     classes: Classes = ()
+    #: Whether trainers stream the source, and the limit of each one's cache.
+    streams: bool = False
+    cache_bytes: int = 0

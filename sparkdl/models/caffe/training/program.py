@@ -1,10 +1,12 @@
 """What each trainer of a Caffe job runs."""
 
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 
 from sparkdl.arrays import Array
+from sparkdl.data.sources.streamed import Cache
 from sparkdl.engine.joining import joined_world
 from sparkdl.engine.loop import TrainLoop
 from sparkdl.engine.skips import SkipReporter
@@ -12,6 +14,7 @@ from sparkdl.engine.strategies.choice import create_strategy
 from sparkdl.engine.world import World
 from sparkdl.gang.program import Worker
 from sparkdl.gang.protocol import Emit, Rows
+from sparkdl.gang.scratch import scratch_space, temporary_folder
 from sparkdl.models.caffe.jobs import TrainingJob
 from sparkdl.models.caffe.net import pycaffe
 from sparkdl.models.caffe.shipping import unpack
@@ -20,6 +23,7 @@ from sparkdl.models.caffe.training.shards import with_shards
 from sparkdl.models.caffe.training.snapshots import SnapshotWriter
 from sparkdl.models.caffe.training.state import TrainingState, assemble, timetable_of
 from sparkdl.models.caffe.training.step import SolverStep
+from sparkdl.models.caffe.training.streams import shuffles_stream, stream_order, with_streams
 from sparkdl.models.caffe.training.validation import validate_all
 from sparkdl.report.events import Note
 
@@ -36,9 +40,20 @@ class CaffeProgram:
             virtual_rank: with_shards(job, worker.shards, virtual_rank) if worker.shards else job
             for virtual_rank in range(worker.rank, worker.virtual_world_size, worker.size)
         }
-        with joined_world(worker, job.devices) as world:
+        with joined_world(worker, job.devices) as world, ExitStack() as stack:
             state = assemble(jobs[worker.rank], world.device)
-            return SolverRun(jobs, state, world, worker.send, worker.began).solve(worker.stop_asked)
+            ranks = worker.virtual_world_size
+            cache = Cache()
+            if shuffles_stream(job, state.shuffle):
+                folder = stack.enter_context(temporary_folder(scratch_space()))
+                cache = Cache(folder, shared_by=len(jobs))
+            jobs = {
+                rank: with_streams(own, state.shuffle, rank, ranks, cache, worker.heartbeat.tick)
+                for rank, own in jobs.items()
+            }
+            order = stream_order(job, state.shuffle, ranks)
+            run = SolverRun(jobs, state, world, worker.send, worker.began, order)
+            return run.solve(worker.stop_asked)
 
 
 class SolverRun:
@@ -51,6 +66,7 @@ class SolverRun:
         world: World,
         emit: Emit,
         began: float,
+        stream_order: bytes = b"",
     ) -> None:
         """`jobs` has the job of each virtual rank. `began` is `time.monotonic()` before set-up."""
         job = jobs[world.rank]
@@ -65,7 +81,7 @@ class SolverRun:
         loader = TrainLoader(jobs, state, world, on_skip)
         step = SolverStep(jobs, state, world, loader)
         step.clock.end_setup(began)
-        self.writer = SnapshotWriter(job, state, loader.records_read, emit)
+        self.writer = SnapshotWriter(job, state, loader.records_read, emit, stream_order)
         self.loop = TrainLoop(
             strategy=create_strategy(step, job.sync),
             validate=partial(validate_all, state.validators, jobs, world, on_skip, emit_once),

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from sparkdl.data.shards import Shard
 from sparkdl.data.sources.columns import FrameDataset, ShardDataset
+from sparkdl.data.sources.streamed import StreamedDataset
 from sparkdl.models.caffe.inputs.loader import NetInput
 from sparkdl.models.caffe.jobs import NetWithInputs, TrainingJob
 
@@ -19,7 +20,7 @@ def _net_with_shards(net: NetWithInputs, folder: str, virtual_rank: int) -> NetW
     inputs: list[NetInput] = []
     for net_input in net.inputs:
         frame = net_input.dataset
-        if isinstance(frame, FrameDataset):
+        if isinstance(frame, FrameDataset) and not isinstance(frame, StreamedDataset):
             shard = ShardDataset.of(Shard.open(folder, frame.token, virtual_rank), frame.name)
             # Equally long shards stay paired only if they are shuffled in the same blocks.
             twin = next((each.dataset for each in inputs if len(each.dataset) == len(shard)), shard)

@@ -13,7 +13,12 @@ from sparkdl.gang.protocol import Emit, Saved
 from sparkdl.models.caffe.formats import caffe_pb2 as pb
 from sparkdl.models.caffe.formats import models
 from sparkdl.models.caffe.formats.models import SavedLayer, serialize_model
-from sparkdl.models.caffe.formats.states import RESUME_VERSION, State, serialize_state
+from sparkdl.models.caffe.formats.states import (
+    RESUME_VERSION,
+    STREAMED_RESUME_VERSION,
+    State,
+    serialize_state,
+)
 from sparkdl.models.caffe.jobs import TrainingJob
 from sparkdl.models.caffe.layers.modules import ModuleLayer
 from sparkdl.models.caffe.net.net import Net
@@ -37,6 +42,7 @@ class SnapshotWriter(Checkpointer):
         state: TrainingState,
         records_read: Callable[[int], Sequence[int]],
         emit: Emit,
+        stream_order: bytes,
     ) -> None:
         """`records_read` gives, for an iteration, how far each data layer has got."""
         super().__init__(emit, job.outputs.recovery_interval_s)
@@ -44,6 +50,7 @@ class SnapshotWriter(Checkpointer):
         self._net = state.net
         self._updater = state.updater
         self._records_read = records_read
+        self._stream_order = stream_order
 
     def capture(self, iteration: int, optimizer_state: Any, temporary: bool) -> Callable[[], Saved]:
         solver = self._job.solver
@@ -52,10 +59,11 @@ class SnapshotWriter(Checkpointer):
         as_hdf5 = solver.snapshot_format == solver.HDF5 or self._outgrows_protobuf(copies)
         model_path, _ = self._job.outputs.snapshot_paths(iteration, as_hdf5)
         resume = pb.ResumeState(
-            version=RESUME_VERSION,
+            version=STREAMED_RESUME_VERSION if self._stream_order else RESUME_VERSION,
             seed=self._job.seed,
             records_read=self._records_read(iteration),
             temporary=temporary or None,
+            stream_order=self._stream_order or None,
         )
         history, current_step = optimizer_state
         state = State(iteration, model_path, history, current_step, resume)

@@ -54,6 +54,13 @@ def test_saved_states_with_checksums_still_open_and_know_their_models(suffix):
     assert_is_the_state(state)
 
 
+def test_the_saved_state_of_a_streamed_run_still_opens():
+    state = parse_state((FIXTURES / "version_2.solverstate").read_bytes(), "s")
+    assert state.resume == pb.ResumeState(
+        version=2, seed=5, records_read=[28], stream_order=b"ab12"
+    )
+
+
 @in_each_format
 def test_no_damage_to_a_state_goes_unnoticed(as_hdf5):
     data = serialize_state(STATE, as_hdf5, b"model")
@@ -69,7 +76,7 @@ def test_no_damage_to_a_state_goes_unnoticed(as_hdf5):
 
 @in_each_format
 def test_a_state_from_a_later_release_is_refused(as_hdf5):
-    later = serialize_state(replace(STATE, resume=pb.ResumeState(version=2)), as_hdf5)
+    later = serialize_state(replace(STATE, resume=pb.ResumeState(version=3)), as_hdf5)
     assert "Upgrade sparkdl" in refusal(parse_state, later, "s")
 
 
