@@ -76,6 +76,10 @@ def format_count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{ending}"
 
 
+def format_bytes(size: float) -> str:
+    return f"{size / 1e9:,.1f} GB" if size >= 1e9 else f"{size / 1e6:,.0f} MB"
+
+
 def first_line(error: BaseException) -> str:
     """Returns the first line of an error's message, to quote in one of ours."""
     return str(error).strip().partition("\n")[0]

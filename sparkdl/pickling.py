@@ -88,13 +88,21 @@ class _Unpickler(pickle.Unpickler):
         return super().find_class(module, name)
 
 
-def deep_copy(value: T, what: str, shared: Iterable[object] = ()) -> T:
+def deep_copy(
+    value: T, what: str, shared: Iterable[object] = (), shares_weights: bool = False
+) -> T:
     """A deep copy that has the objects `shared` in common with the original.
 
     `copy.deepcopy` would drop the hooks of parameters, and leave a module's lambdas and hooks
-    working on the original module.
+    working on the original module. With `shares_weights`, `value` is a module, and its copy has
+    parameters of its own on the same memory.
     """
     memo: dict[int, Any] = {id(each): each for each in shared}
+    if shares_weights:
+        assert isinstance(value, nn.Module)
+        plain = [each for each in value.parameters() if type(each) is nn.Parameter]
+        memo |= {id(each): nn.Parameter(each.data, each.requires_grad) for each in plain}
+        memo[id(memo)] = plain
     with user_code.running(f"copying {what}"):
         copied = copy.deepcopy(value, memo)
     restore = _make_hook_restorer()

@@ -10,8 +10,9 @@ import torch
 import torch.distributed as dist
 
 from sparkdl.engine.accelerator import Accelerator
+from sparkdl.engine.checkpoint.assembly import Assembler
 from sparkdl.engine.world import World
-from sparkdl.gang.protocol import Saved
+from sparkdl.gang.protocol import FilePiece, PartSaved, Saved
 from sparkdl.report.events import TrainerSummary, Validation
 from sparkdl.report.history import History
 
@@ -36,13 +37,34 @@ def _call(folder, device, train, arguments):
     return weights, events
 
 
+def _assembled(events_of_ranks):
+    """A task's files. As on their way to a driver, no rank is ahead of another by a whole file."""
+    assembler = Assembler(None)
+    queues = [
+        [each for each in events if isinstance(each, FilePiece | PartSaved)]
+        for events in events_of_ranks
+    ]
+    completed = []
+    while any(queues):
+        for queue in filter(None, queues):
+            while isinstance(queue[0], FilePiece):
+                assembler.take(queue.pop(0))
+            completed.append(assembler.take(queue.pop(0)))
+    return [each for each in completed if each]
+
+
 class Run:
     def __init__(self, results):
         #: Each rank's at the end.
         self.weights = [weights for weights, _ in results]
         self.events = [event for _, events in results for event in events]
+        #: The checkpoints, and then the final model.
         self.saved = [each for each in self.events if isinstance(each, Saved)]
-        self.model = self.saved[-1].model
+        if self.saved:
+            self.model = self.saved[-1].model
+        else:
+            self.saved = _assembled([events for _, events in results])
+            self.model = self.saved[-1].weights
         self.validations = [each for each in self.events if isinstance(each, Validation)]
         history = History()
         for summary in (each for each in self.events if isinstance(each, TrainerSummary)):

@@ -4,7 +4,16 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any
 
-from sparkdl.config.settings import above_zero, choice, names, number, positive, text, whole
+from sparkdl.config.settings import (
+    above_zero,
+    boolean,
+    choice,
+    names,
+    number,
+    positive,
+    text,
+    whole,
+)
 from sparkdl.errors import SettingError
 
 #: Sees each epoch's row of the history, on the driver. If it returns True, the training stops.
@@ -63,6 +72,16 @@ class TrainingOptions:
     frozenLayers: Sequence[str] = _option(
         names, [], "Layers or submodules that do not learn. * is a wildcard."
     )
+    sharding: str = _option(
+        choice("none", "full"),
+        "none",
+        "full splits the weights, the gradients and the optimizer's state over the trainers.",
+    )
+    activationCheckpointing: bool = _option(
+        boolean,
+        False,
+        "Compute each block's activations again in the backward pass, to save memory.",
+    )
     validationIndicatorCol: str | None = _option(
         text, None, "True for the rows that validate each epoch."
     )
@@ -109,11 +128,13 @@ class TrainingOptions:
     def _check_together(self) -> None:
         if self.monitorMode and not self.monitor:
             raise SettingError("monitorMode means nothing without monitor. Set that, or remove it.")
-        if self.watched_score and not self.validationIndicatorCol:
+
+    def require_validation(self, has_validation: bool) -> None:
+        if self.watched_score and not has_validation:
             name = "monitor" if self.monitor else "patience"
             raise SettingError(
                 f"{name} watches the validation {self.watched_score}, so it needs a "
-                "validationIndicatorCol."
+                "validationIndicatorCol, or Shards with validation."
             )
 
 

@@ -8,14 +8,14 @@ from typing import Any
 
 from sparkdl.config import CONNECTION_RDMA, Config
 from sparkdl.engine.background import Background
-from sparkdl.engine.devices import DeviceRequest, HostDevices, place
+from sparkdl.engine.devices import DeviceRequest, HostDevices, Placement, place
 from sparkdl.engine.outputs import RunOutputs
 from sparkdl.engine.stopping import StopRequests
 from sparkdl.engine.versions import check_torch
 from sparkdl.gang.footprint import Footprint
 from sparkdl.gang.gang import Gang, Layout
 from sparkdl.gang.program import Program
-from sparkdl.gang.protocol import Event, Saved
+from sparkdl.gang.protocol import Event, Fetched, Saved
 from sparkdl.logs import warn_once
 from sparkdl.report.events import Plan
 
@@ -41,7 +41,7 @@ class Coordinator(ABC):
         self._plan = plan
         self._notes = notes
         self._publisher = Background("publish", depth=2)
-        #: The newest checkpoint, which is kept in memory for a restart, and the final model.
+        #: A solver's newest snapshot, which is kept in memory for a restart, and its final model.
         self.checkpoint: Saved | None = None
         self.final: Saved | None = None
         self._has_begun = False
@@ -49,6 +49,9 @@ class Coordinator(ABC):
     @abstractmethod
     def program(self) -> Program:
         """What the trainers run. It goes on from `checkpoint`, if there is one."""
+
+    def check_room(self, facts: list[dict[str, Any]], placement: Placement) -> None:  # noqa: B027
+        """Raises if the trainers' devices are too small for the model."""
 
     def run(self, stop: StopRequests) -> None:
         """Raises Stopped if the user has stopped the run."""
@@ -75,6 +78,7 @@ class Coordinator(ABC):
         )
         hosts = [HostDevices(each["host"], each["gpus"]) for each in facts]
         placement = place(self._devices, hosts)
+        self.check_room(facts, placement)
         if not self._has_begun:
             self._has_begun = True
             plan = replace(
@@ -96,15 +100,19 @@ class Coordinator(ABC):
             "port": facts[0]["port"],
         }
 
-    def take(self, event: Event) -> None:
+    def take(self, event: Event) -> Fetched | None:
         if not isinstance(event, Saved):
             self.outputs.take(event)
-            return
+            return None
         if event.state is None:
             self.final = event
         else:
             self.checkpoint = event
-        self._publisher.submit(lambda: self.outputs.take(event))
+        self.publish_later(event)
+        return None
+
+    def publish_later(self, saved: object) -> None:
+        self._publisher.submit(lambda: self.outputs.store.publish(saved))
 
     def wants_to_stop(self) -> bool:
         # This raises if a checkpoint could not be written.
@@ -113,5 +121,5 @@ class Coordinator(ABC):
 
 
 def layout_for(conf: Config, footprint: Footprint, cores: int | None = None) -> Layout:
-    # A checkpoint holds the optimizer's state and the best weights beside the present ones.
+    # A solver's snapshot comes whole, with the optimizer's state beside the weights.
     return Layout.of(conf, message_limit=8 * footprint.model_bytes + (1 << 30), cores=cores)

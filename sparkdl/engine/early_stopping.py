@@ -1,7 +1,7 @@
 """Keeps the epoch with the best validation score, and says when patience has run out."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from sparkdl.config.training import TrainingOptions
@@ -49,16 +49,14 @@ class EarlyStopping:
         self._sign = 1 if mode == "min" else -1
         self._patience = patience
         self.best_iteration: int | None = None
-        self.best_weights = b""
         self._best_score = math.nan
         self._epochs_since_best = 0
 
-    def note(self, iteration: int, score: float, weights: Callable[[], bytes]) -> bool:
+    def note(self, iteration: int, score: float) -> bool:
         """Returns True if the training should end. A score of NaN is never the best."""
         is_first = self.best_iteration is None and not math.isnan(score)
         if is_first or self._sign * score < self._sign * self._best_score:
             self.best_iteration = iteration
-            self.best_weights = weights()
             self._best_score = score
             self._epochs_since_best = 0
         else:
@@ -68,13 +66,11 @@ class EarlyStopping:
     def state(self) -> dict[str, Any]:
         return {
             "iteration": self.best_iteration,
-            "weights": self.best_weights,
             "score": self._best_score,
             "epochs_since": self._epochs_since_best,
         }
 
     def load_state(self, state: Mapping[str, Any]) -> None:
         self.best_iteration = state["iteration"]
-        self.best_weights = state["weights"]
         self._best_score = state["score"]
         self._epochs_since_best = state["epochs_since"]

@@ -3,6 +3,7 @@
 import copy
 import math
 import time
+import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -13,20 +14,28 @@ from sparkdl.config import Config, given_settings
 from sparkdl.config.storage import storage_of_config
 from sparkdl.config.training import TrainingOptions
 from sparkdl.engine.bundle import TaskBundle
+from sparkdl.engine.capacity import check_devices, check_room_here
+from sparkdl.engine.checkpoint.assembly import Assembler
+from sparkdl.engine.checkpoint.files import Checkpoint
 from sparkdl.engine.checkpoint.store import TaskCheckpointStore
-from sparkdl.engine.coordinator import Coordinator
+from sparkdl.engine.coordinator import Coordinator, layout_for
+from sparkdl.engine.devices import Placement
 from sparkdl.engine.outputs import RunOutputs, describe_settings
+from sparkdl.engine.packing import pack
 from sparkdl.engine.planning import rehearse
 from sparkdl.engine.program import TaskProgram, TaskRun
 from sparkdl.engine.row_facts import RowFacts
 from sparkdl.engine.seeds import host_generators_restored
 from sparkdl.engine.stopping import StopRequests
+from sparkdl.engine.strategies.sync import Sync
 from sparkdl.engine.task import Task
 from sparkdl.engine.trainer_shards import TrainerShards
 from sparkdl.engine.world import World
-from sparkdl.errors import SparkdlError
+from sparkdl.errors import SettingError, SparkdlError, format_count
 from sparkdl.extras import require_extra
-from sparkdl.gang.gang import Gang
+from sparkdl.gang.footprint import Footprint
+from sparkdl.gang.gang import Gang, Layout
+from sparkdl.gang.protocol import Event, Fetch, Fetched, FilePiece, PartSaved
 from sparkdl.logs import log, warn_once
 from sparkdl.report.events import Plan
 from sparkdl.report.history import History
@@ -34,6 +43,7 @@ from sparkdl.report.mlflow_run import logged_to_mlflow
 from sparkdl.report.progress import Reporter
 from sparkdl.report.run_report import Review
 from sparkdl.report.waiting import skippable_wait
+from sparkdl.storage.large_files import LargeFile
 from sparkdl.storage.paths import absolute, display
 
 
@@ -49,12 +59,12 @@ class TaskFit:
         self._options = options
         self._conf = conf
         self.rehearsal = rehearse(task, options, conf, rows)
-        self.job = self.rehearsal.job
         storage = storage_of_config(conf)
         folder = None
         if options.checkpointDir:
             folder = f"{absolute(options.checkpointDir)}/{self.rehearsal.fingerprint}"
-        self.store = TaskCheckpointStore(storage, folder)
+        self._trainers = conf.clusterSize * conf.devices
+        self.store = TaskCheckpointStore(storage, folder, self._trainers)
         self.outputs = RunOutputs(conf, storage, self.store, Reporter(self.store.history))
         self.stop = StopRequests(storage, None)
         self.notes = list(self.rehearsal.notes)
@@ -65,6 +75,32 @@ class TaskFit:
                 "Starting afresh: the checkpoints in checkpointDir are of other code, starting "
                 "weights, Params or rows."
             )
+        if self.store.trainers != self._trainers:
+            self._keep_batches_of(self.store.trainers)
+        self.job = self.rehearsal.job
+
+    @property
+    def has_one_process(self) -> bool:
+        """Whether `run_here` can train it."""
+        return self._trainers == self.store.trainers == 1
+
+    def layout(self, footprint: Footprint, cores: int | None = None) -> Layout:
+        layout = layout_for(self._conf, footprint, cores)
+        return replace(layout, virtual_world_size=self.store.trainers)
+
+    def _keep_batches_of(self, earlier: int) -> None:
+        """A run that goes on with another number of trainers makes the same updates."""
+        began = f"The run began on {format_count(earlier, 'trainer')}"
+        if self._trainers > earlier and replace(self.rehearsal.job.sync, weighted=False) != Sync():
+            raise SettingError(
+                f"{began}, and under {self.rehearsal.job.sync} it cannot go on with more. Use as "
+                "many as before, or another checkpointDir."
+            )
+        self.rehearsal = self.rehearsal.for_virtual_ranks(earlier)
+        note = f"{began}, and keeps their batches."
+        if self._trainers > earlier:
+            note += " So the further trainers get no rows, and it is no faster."
+        self.notes.append(note)
 
     @property
     def plan(self) -> Plan:
@@ -99,12 +135,19 @@ class TaskFit:
             # Nothing would be left to recover a process that dies.
             job = replace(job, recovery_interval_s=math.inf)
         world = World.of_this_process(job.devices)
+        check_room_here(self.rehearsal.need, world.device)
         outputs = self.outputs
+        assembler = Assembler(self.store.resumed)
+
+        def take(event: Event) -> None:
+            if not isinstance(event, FilePiece | PartSaved):
+                outputs.take(event)
+            elif completed := assembler.take(event):
+                self.store.publish(completed)
+
         with host_generators_restored(), self.stop, outputs:
             outputs.reporter.begin(replace(self.plan, devices=[str(world.device)]), self.notes)
-            run = TaskRun(
-                job, model, shards, world, outputs.take, self.store.resumed, self.run_callbacks
-            )
+            run = TaskRun(job, model, shards, world, take, self.store.resumed, self.run_callbacks)
             if not run.train(self.stop.made, began):
                 raise self.stop.outcome(self.store.how_to_go_on())
         return self._result()
@@ -153,20 +196,47 @@ class TaskFit:
                 final.iteration,
                 watched,
             )
-        return Fit(TaskBundle(self.job.task, self._options.seed, final.model), history)
+        return Fit(TaskBundle(self.job.task, self._options.seed, final.weights), history)
 
 
 class _TaskCoordinator(Coordinator):
     def __init__(self, fit: TaskFit, gang: Gang) -> None:
         super().__init__(gang, fit.job.devices, fit.plan, fit.notes, fit.outputs)
         self._fit = fit
-        self._pickled_job = fit.rehearsal.pickled_job
-        self.checkpoint = fit.store.resumed
+        #: The newest whole checkpoint, which is kept for a restart.
+        self._newest = fit.store.resumed
+        self._assembler = Assembler(self._newest)
+        #: The large files that the present attempt's trainers may fetch, by their keys.
+        self._served: dict[str, LargeFile] = {}
+
+    @property
+    def restart_iteration(self) -> int:
+        return self._newest.iteration if self._newest else 0
 
     def program(self) -> TaskProgram:
-        return TaskProgram(self._pickled_job, self.checkpoint)
+        self._assembler = Assembler(self._newest)
+        job, job_files = self._fit.rehearsal.packed_job
+        checkpoint, checkpoint_files = pack(self._newest, "the checkpoint")
+        start, start_files = pack(self._fit.rehearsal.start, "the weights")
+        self._served = {each.key: each for each in (*job_files, *checkpoint_files, *start_files)}
+        return TaskProgram(job, checkpoint, start)
 
     def meet(self, facts: list[dict[str, Any]]) -> dict[str, Any]:
         if facts[0].get("epoch_ended"):
             return {"stop": self._fit.run_callbacks()}
-        return super().meet(facts)
+        return {} if facts[0].get("stopped") else super().meet(facts)
+
+    def check_room(self, facts: list[dict[str, Any]], placement: Placement) -> None:
+        check_devices(self._fit.rehearsal.need, facts, placement.devices)
+
+    def take(self, event: Event) -> Fetched | None:
+        if isinstance(event, Fetch):
+            data = self._served[event.key][event.offset : event.offset + event.size]
+            return Fetched(event.rank, zlib.crc32(data), data)
+        if not isinstance(event, FilePiece | PartSaved):
+            return super().take(event)
+        if completed := self._assembler.take(event):
+            if isinstance(completed, Checkpoint):
+                self._newest = completed
+            self.publish_later(completed)
+        return None

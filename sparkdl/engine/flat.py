@@ -112,7 +112,7 @@ class ModuleServerOptimizer:
                     views[id(parameter)].sub_(velocity, alpha=reach * group["lr"] * self._fraction)
 
     def state(self) -> Any:
-        return self.optimization.state()
+        return self.optimization.copied_state()
 
 
 def sparse_parameters(module: nn.Module) -> list[Tensor]:

@@ -1,8 +1,7 @@
 """An estimate of what the fit of a task takes on its hosts."""
 
-from collections.abc import Collection
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from weakref import WeakSet
 
 import pyarrow as pa
@@ -13,6 +12,7 @@ from torch.autograd.graph import saved_tensors_hooks
 from sparkdl.engine.accelerator import CPU
 from sparkdl.engine.batches import make_batch, uses_global_generators
 from sparkdl.engine.bundle import TaskBundle
+from sparkdl.engine.capacity import WeightSizes
 from sparkdl.engine.job import TaskJob
 from sparkdl.engine.losses import compute_loss
 from sparkdl.engine.preparation import prepare_model
@@ -20,34 +20,18 @@ from sparkdl.engine.seeds import seeded
 from sparkdl.errors import SparkdlError
 from sparkdl.gang.footprint import MEGABYTE, Footprint, Forks, Sizes
 from sparkdl.gang.packages import Packages
+from sparkdl.storage.large_files import LARGE_BYTES
 
 #: What importing and using each adds to a process.
 _LIBRARY_MB = {"transformers": 200, "timm": 100, "peft": 50, "torchmetrics": 100}
 #: The backward pass adds the gradients of a few of them at a time.
 _ACTIVATION_FACTOR = 1.25
-
-
-@dataclass(frozen=True)
-class WeightSizes:
-    """In bytes."""
-
-    #: Those that are checkpointed, and those of them that learn.
-    saved: int
-    trained: int
-    #: Those that are neither, such as the base model's under LoRA.
-    fixed: int
-
-    @staticmethod
-    def of(model: nn.Module, fixed: Collection[str]) -> "WeightSizes":
-        """A lazy layer that the loss never calls still has no size, and is left out."""
-        named = (*model.named_parameters(), *model.named_buffers())
-        tensors = {name: each for name, each in named if not nn.parameter.is_lazy(each)}
-        sizes = {name: each.numel() * each.element_size() for name, each in tensors.items()}
-        return WeightSizes(
-            saved=sum(size for name, size in sizes.items() if name not in fixed),
-            trained=sum(size for name, size in sizes.items() if tensors[name].requires_grad),
-            fixed=sum(size for name, size in sizes.items() if name in fixed),
-        )
+#: Of a sharded model's gathered weights: as they arrive, in place, their gradients, and the sum.
+_GATHERED_COPIES = 4
+#: The driver has the model as it was given, and the copies that it tries out.
+_TRIAL_COPIES = 3
+#: What reading Shards adds to a trainer.
+_STREAM_MB = 100
 
 
 def estimate(
@@ -57,17 +41,27 @@ def estimate(
     activation_bytes: int,
     packages: Packages,
     on_gpu: bool,
+    gathered_bytes: int | None,
 ) -> Footprint:
-    """It takes the optimizer to keep two values for each weight, as Adam does."""
-    best = weights.saved if job.options.watched_score else 0
-    # Beside the optimizer's two: the gradient, DDP's bucket, and two while the update is made.
-    training = 6 * weights.trained
-    training += int(_ACTIVATION_FACTOR * activation_bytes)
+    """It takes the optimizer to keep two values for each weight, as Adam does.
+
+    `gathered_bytes` is set for a sharded model.
+    """
+    if gathered_bytes is None:
+        # Beside the optimizer's two: the gradient, DDP's bucket, and two while the update is made.
+        computing = weights.total + 6 * weights.trained
+    else:
+        trainers = len(job.training.shard_sizes)
+        computing = (weights.total + 3 * weights.trained) // trainers
+        computing += _GATHERED_COPIES * gathered_bytes
     sizes = Sizes(
         model=weights.saved,
         job=job_bytes,
-        checkpoint=weights.saved + 2 * weights.trained + best,
-        computing=weights.saved + weights.fixed + training,
+        # Only the small files of a checkpoint are ever in memory.
+        checkpoint=sum(min(size, LARGE_BYTES) for size in (weights.saved, 2 * weights.trained)),
+        computing=computing + int(_ACTIVATION_FACTOR * activation_bytes),
+        trial=_TRIAL_COPIES * weights.total if gathered_bytes is None else gathered_bytes,
+        reading=_STREAM_MB * MEGABYTE if job.streamed else 0,
         libraries=sum(_LIBRARY_MB.get(name, 0) for name in packages.needed) * MEGABYTE,
     )
     footprint = Footprint.of(sizes, on_gpu, loading_cores=1)

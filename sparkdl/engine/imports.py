@@ -29,6 +29,7 @@ import torch
 from sparkdl import user_code
 from sparkdl.gang.packages import Packages
 from sparkdl.pickling import CodePickler
+from sparkdl.storage.large_files import LargeFile
 from sparkdl.syntax import parse_statements
 
 #: The name of a module that will be imported, or a function that will be called.
@@ -73,7 +74,7 @@ class _Recorder(CodePickler):
 
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
-        if kind in (torch.TypedStorage, torch.UntypedStorage):
+        if kind in (torch.TypedStorage, torch.UntypedStorage, LargeFile):
             # The weights themselves name nothing, and would only be copied.
             return tuple, ()
         if hasattr(kind, "_late_imports"):

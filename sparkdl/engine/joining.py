@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 
 from sparkdl.engine.accelerator import Accelerator
+from sparkdl.engine.capacity import local_memory
 from sparkdl.engine.devices import DeviceRequest, local_devices
 from sparkdl.engine.world import COLLECTIVE_TIMEOUT, World
 from sparkdl.errors import first_line
@@ -30,6 +31,7 @@ def joined_world(worker: Worker, request: DeviceRequest) -> Iterator[World]:
             "address": worker.address,
             "port": store.port if store else 0,
             "gpus": list(gpus),
+            "memory": local_memory(len(gpus)),
             "threads": torch.get_num_threads(),
             "infiniband": any(Path("/sys/class/infiniband").glob("*")),
             "torch": str(torch.__version__),

@@ -15,7 +15,7 @@ from sparkdl.report.events import TrainerSummary
 
 
 class TrainLoop:
-    """Every rank makes the same calls in the same order. Only rank 0 reports and saves."""
+    """Every rank makes the same calls in the same order. Only rank 0 reports."""
 
     def __init__(
         self,
@@ -38,7 +38,8 @@ class TrainLoop:
         self.iteration = timetable.first_iteration
         self._last_validated = -1
         self._last_saved = -1
-        keep_freed_memory()
+        if not strategy.is_sharded:
+            keep_freed_memory()
 
     def train(self, stop_asked: Callable[[], bool]) -> bool:
         """Train to the end. Returns False if `stop_asked` ended it sooner, with a checkpoint."""
@@ -87,7 +88,7 @@ class TrainLoop:
         """Begin to write a checkpoint. A temporary one is only for recovery."""
         if not temporary:
             self._last_saved = self.iteration
-        if self._world.rank == 0:
+        if self._world.rank == 0 or self._strategy.is_sharded:
             self._checkpointer.save(self.iteration, self._strategy.optimizer_state(), temporary)
 
     def _advance(self, pause: int, end: int, stop_asked: Callable[[], bool] | None) -> bool:
@@ -99,8 +100,10 @@ class TrainLoop:
         paused = self.iteration == pause
         is_watched = stop_asked is not None and self._world.rank == 0
         stopping = is_watched and self.iteration < end and bool(stop_asked and stop_asked())
-        saving = stopping or (paused and self._timetable.checkpoints_at(self.iteration))
         overdue = is_watched and self._has_unsaved_work() and self._checkpointer.is_overdue
+        if self._strategy.is_sharded:
+            stopping, overdue = self._world.gather((stopping, overdue))[0]
+        saving = stopping or (paused and self._timetable.checkpoints_at(self.iteration))
         progress = self._meter.end_step(self.iteration, loss, rate, paused or saving or overdue)
         if progress and self._world.rank == 0:
             self._emit(progress)

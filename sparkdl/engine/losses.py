@@ -1,14 +1,20 @@
 """Calls a task's loss, and checks what it returns."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from numbers import Real
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
 from sparkdl import user_code
+from sparkdl.engine.sharding.parts import is_sharded
 from sparkdl.engine.task import Task
 from sparkdl.errors import SparkdlError, format_names, format_shape
+
+OUTSIDE_BLOCK_ADVICE = (
+    "Under sharding, a block's weights can be used only while its forward runs. Name blocks that "
+    "are only called in the task's model_blocks. For a penalty on all weights, use weightDecay."
+)
 
 
 class Loss(NamedTuple):
@@ -37,6 +43,8 @@ def compute_loss(
     if "loss" not in parts:
         names = format_names(map(str, parts))
         raise SparkdlError(f'{method} returned a dict without the key "loss". It has {names}.')
+    if any(map(is_sharded, parts.values())):
+        raise SparkdlError(f"{method} computes with sharded weights. {OUTSIDE_BLOCK_ADVICE}")
     value = parts.pop("loss")
     if not (isinstance(value, Tensor) and value.numel() == 1):
         fix = "Take the mean over the batch" if isinstance(value, Tensor) else "Leave out item()"
@@ -57,22 +65,24 @@ def compute_loss(
     return Loss(value.reshape(()), logged)
 
 
-def count_outside_weights(loss: Tensor, model: nn.Module) -> int:
-    """How many parameters get a gradient from `loss`, and are not the model's."""
-    own = set(map(id, model.parameters()))
+def count_outside_weights(loss: Tensor, own: Iterable[Tensor]) -> int:
+    """How many parameters get a gradient from `loss`, and are not among the model's `own`."""
+    known = set(map(id, own))
+    return sum(isinstance(each, nn.Parameter) and id(each) not in known for each in leaves_of(loss))
+
+
+def leaves_of(loss: Tensor) -> Iterator[Tensor]:
+    """The tensors that get a gradient from `loss`."""
     seen: set[Any] = set()
     waiting: list[Any] = [loss.grad_fn]
-    count = 0
     while waiting:
         node = waiting.pop()
         if node is None or node in seen:
             continue
         seen.add(node)
-        leaf = getattr(node, "variable", None)
-        if isinstance(leaf, nn.Parameter) and id(leaf) not in own:
-            count += 1
+        if hasattr(node, "variable"):
+            yield node.variable
         waiting.extend(parent for parent, _ in node.next_functions)
-    return count
 
 
 def _describe(value: object) -> str:

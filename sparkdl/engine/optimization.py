@@ -1,6 +1,7 @@
 """A task's optimizer, its scheduler and the clipping of its gradients."""
 
 import math
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -12,10 +13,14 @@ from torch.utils._pytree import tree_map_only
 
 from sparkdl import user_code
 from sparkdl.config.training import TrainingOptions
+from sparkdl.engine.sharding.parts import own_part
 from sparkdl.engine.task import BuiltInTask, Task
 from sparkdl.errors import SettingError, SparkdlError
 
 _OPTIMIZER_OPTIONS = ("optimizer", "learningRate", "weightDecay", "schedule")
+
+#: Gives the norm of some gradients together.
+TotalNorm = Callable[[list[Tensor]], Tensor]
 
 
 class Optimization:
@@ -40,6 +45,15 @@ class Optimization:
         return float(self.optimizer.param_groups[0].get("lr") or 0)
 
     @property
+    def kind(self) -> str | None:
+        """It is "adam" for Adam and AdamW, "sgd" for SGD with momentum, and otherwise None."""
+        optimizer = self.optimizer
+        if type(optimizer) in (torch.optim.Adam, torch.optim.AdamW):
+            return "adam"
+        has_momentum = type(optimizer) is torch.optim.SGD and optimizer.defaults["momentum"]
+        return "sgd" if has_momentum else None
+
+    @property
     def plateau_mode(self) -> str | None:
         """Set if the scheduler watches a validation score: "min" or "max"."""
         return self._scheduler.mode if isinstance(self._scheduler, ReduceLROnPlateau) else None
@@ -61,14 +75,14 @@ class Optimization:
         if isinstance(self._scheduler, ReduceLROnPlateau):
             self._scheduler.step(score)
 
-    def apply(self) -> None:
+    def apply(self, total_norm: TotalNorm = nn.utils.get_total_norm) -> None:
         """Update the weights from their gradients, and clear those."""
         for parameter in self._parameters:
             if parameter.grad is not None and parameter.grad.is_sparse:
                 sparse = parameter.grad.coalesce()
                 parameter.grad = sparse.to_dense() if self._needs_dense_gradients else sparse
         if self._max_norm:
-            self._clip(self._max_norm)
+            self._clip(self._max_norm, total_norm)
         with user_code.running("the optimizer"):
             self.optimizer.step()
         self.clear_gradients()
@@ -78,14 +92,21 @@ class Optimization:
             parameter.grad = None
 
     def state(self) -> dict[str, Any]:
-        """A copy on the CPU."""
-        state = {
+        """Its tensors are the optimizer's own, which the next update changes."""
+        return {
             "iteration": self._iteration,
             "optimizer": self.optimizer.state_dict(),
             "scheduler": self._scheduler.state_dict() if self._scheduler else None,
         }
-        copied: dict[str, Any] = tree_map_only(Tensor, _copy_to_cpu, state)
+
+    def copied_state(self) -> dict[str, Any]:
+        """A copy on the CPU."""
+        copied: dict[str, Any] = tree_map_only(Tensor, _copy_to_cpu, self.state())
         return copied
+
+    def numbered_parameters(self) -> list[Tensor]:
+        """In the order in which the optimizer's state numbers them."""
+        return [each for group in self.optimizer.param_groups for each in group["params"]]
 
     def load_state(self, state: dict[str, Any]) -> None:
         self._iteration = state["iteration"]
@@ -93,13 +114,13 @@ class Optimization:
         if self._scheduler:
             self._scheduler.load_state_dict(state["scheduler"])
 
-    def _clip(self, max_norm: float) -> None:
+    def _clip(self, max_norm: float, total_norm: TotalNorm) -> None:
         """As `clip_grad_norm_` does, which takes no sparse gradients."""
         gradients = [each.grad for each in self._parameters if each.grad is not None]
         values = [each.values() if each.is_sparse else each for each in gradients]
         if values:
-            norm = nn.utils.get_total_norm(values)
-            torch._foreach_mul_(values, torch.clamp(max_norm / (norm + 1e-6), max=1.0))
+            factor = torch.clamp(max_norm / (total_norm(values) + 1e-6), max=1.0)
+            torch._foreach_mul_([own_part(each) for each in values], factor)
 
 
 def _copy_to_cpu(tensor: Tensor) -> Tensor:
@@ -153,7 +174,9 @@ def _from_options(
         "sgd": partial(torch.optim.SGD, momentum=0.9),
     }
     kind = kinds[options.optimizer]
-    optimizer = kind(groups, lr=rate, weight_decay=options.weightDecay, foreach=True)
+    # Updating all tensors at once is faster, but takes as much memory again as the weights.
+    foreach = options.sharding == "none"
+    optimizer = kind(groups, lr=rate, weight_decay=options.weightDecay, foreach=foreach)
     if options.schedule == "constant":
         return optimizer, None
     return optimizer, LambdaLR(optimizer, lambda step: _warm_cosine(step, steps))

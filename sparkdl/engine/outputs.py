@@ -6,7 +6,7 @@ from sparkdl.config import Config
 from sparkdl.engine.checkpoint.base import CheckpointStore
 from sparkdl.errors import SparkdlError
 from sparkdl.extras import require_extra
-from sparkdl.gang.protocol import Event, Rows, Saved, Saving
+from sparkdl.gang.protocol import Event, Fetch, FilePiece, PartSaved, Rows, Saved, Saving
 from sparkdl.gang.script_events import ScriptEvent
 from sparkdl.logs import log
 from sparkdl.report.events import Progress, Validation
@@ -54,7 +54,7 @@ class RunOutputs:
         """A Saved may come from another thread than the rest."""
         if isinstance(event, Saved):
             self.store.publish(event)
-        elif not isinstance(event, Rows | Saving | ScriptEvent):
+        elif not isinstance(event, Rows | Saving | FilePiece | PartSaved | Fetch | ScriptEvent):
             self.reporter.report(event)
         if self._board and isinstance(event, Progress | Validation):
             self._board.add(event)

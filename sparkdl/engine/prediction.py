@@ -3,11 +3,12 @@
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from torch import nn
 
 from sparkdl import user_code
 from sparkdl.engine.accelerator import CPU, Accelerator
@@ -50,9 +51,12 @@ class SampledTypes:
 class TaskPredictor:
     """A task's module on its device. It keeps nothing from one call to the next."""
 
-    def __init__(self, bundle: TaskBundle, accelerator: Accelerator, copies: bool = False) -> None:
-        """In the user's own process, `copies` keeps their task and their modules as they are."""
-        self._task, self._module = bundle.build_copy() if copies else (bundle.task, bundle.build())
+    def __init__(
+        self, bundle: TaskBundle, accelerator: Accelerator, module: nn.Module | None = None
+    ) -> None:
+        """`module` is the bundle's, if it has been built already."""
+        self._task = bundle.task
+        self._module = bundle.build() if module is None else module
         self._seed = bundle.seed
         self._accelerator = accelerator
         self._evaluator = Evaluator(accelerator)
@@ -162,7 +166,8 @@ class TaskPredictor:
 
 def copied_predictor(bundle: TaskBundle) -> TaskPredictor:
     """A predictor on the CPU, for trials that must leave the user's task as it is."""
-    return TaskPredictor(bundle, CPU, copies=True)
+    task, module = bundle.build_copy()
+    return TaskPredictor(replace(bundle, task=task), CPU, module)
 
 
 def check_predict(bundle: TaskBundle, sample: pa.RecordBatch) -> None:

@@ -1,5 +1,7 @@
 """Makes a task's fresh module ready for its optimizer."""
 
+from typing import Any
+
 from torch import nn
 
 from sparkdl.engine.accelerator import Accelerator
@@ -17,7 +19,7 @@ def prepare_model(job: TaskJob, model: nn.Module, accelerator: Accelerator) -> l
     Those are the ones of frozenLayers, and those that `model()` has both frozen and put in it.
     """
     frozen = [part for part in model.modules() if not part.training and _is_frozen(part)]
-    if job.sample is not None:
+    if is_lazy(model):
         _make_lazy_weights(job, model, accelerator)
     return frozen + freeze_layers(job.task, model, job.options.frozenLayers)
 
@@ -31,12 +33,19 @@ def _is_frozen(part: nn.Module) -> bool:
     return bool(learns) and not any(learns)
 
 
+def sample_batch(job: TaskJob, training: bool) -> Any:
+    """A new batch of the job's sample rows, on the host."""
+    seed = job.options.seed
+    with seeded(seed):
+        batch = make_batch(job.task, job.sample, training, seed)
+    if not batch.kept:
+        raise bad_row_error(describe_row(job.sample, 0), batch.errors[0])
+    return batch.values
+
+
 def _make_lazy_weights(job: TaskJob, model: nn.Module, accelerator: Accelerator) -> None:
     """A lazy module makes its weights when it sees its first batch."""
     seed = job.options.seed
+    values = accelerator.upload(sample_batch(job, training=True))
     with seeded(seed):
-        batch = make_batch(job.task, job.sample, True, seed)
-        if not batch.kept:
-            raise bad_row_error(describe_row(job.sample, 0), batch.errors[0])
-        values = accelerator.upload(batch.values)
         Evaluator(accelerator).run([seed], lambda: compute_loss(job.task, model.eval(), values))

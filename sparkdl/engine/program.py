@@ -1,22 +1,27 @@
 """What each trainer of a task runs."""
 
-import pickle
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cache, partial
 from importlib import import_module
 
 from torch import nn
 
 from sparkdl import user_code
-from sparkdl.engine.bundle import TaskBundle
-from sparkdl.engine.checkpoint.task import TaskCheckpointer, check_weights
-from sparkdl.engine.checkpoint.weights import serialize_weights
+from sparkdl.engine.accelerator import CPU
+from sparkdl.engine.bundle import TaskBundle, build_for_loading
+from sparkdl.engine.checkpoint.files import Checkpoint
+from sparkdl.engine.checkpoint.task import TaskCheckpointer
+from sparkdl.engine.checkpoint.weights import load_weights
 from sparkdl.engine.early_stopping import EarlyStopping, score_mode, single_score
+from sparkdl.engine.fetching import FetchedFile
 from sparkdl.engine.job import TaskJob
 from sparkdl.engine.joining import joined_world
 from sparkdl.engine.loop import TrainLoop
 from sparkdl.engine.metrics import create_metrics
+from sparkdl.engine.packing import Packed
 from sparkdl.engine.preparation import prepare_model
+from sparkdl.engine.recomputation import recompute_blocks
 from sparkdl.engine.strategies.choice import create_strategy
 from sparkdl.engine.task import BuiltInTask, fixed_weights
 from sparkdl.engine.task_step import TaskStep
@@ -27,31 +32,50 @@ from sparkdl.engine.world import World
 from sparkdl.errors import SparkdlError
 from sparkdl.gang.allocator import importing
 from sparkdl.gang.program import Worker
-from sparkdl.gang.protocol import Emit, Saved
+from sparkdl.gang.protocol import Emit
 from sparkdl.report.events import Note, Validation
+from sparkdl.storage.large_files import Contents
 
 
 @dataclass(frozen=True)
 class TaskProgram:
-    #: A TaskJob, as `pickling.dumps` gives it.
-    pickled_job: bytes
-    checkpoint: Saved | None
+    #: A TaskJob, the Checkpoint that it goes on from, and a sharded model's starting weights.
+    job: Packed
+    checkpoint: Packed
+    start: Packed
 
     def run(self, worker: Worker) -> bool:
-        with importing(), user_code.running("loading the task"):
-            # torch.optim would import this at its first use.
-            import_module("torch._dynamo")
-            job: TaskJob = pickle.loads(self.pickled_job)
-        if isinstance(job.task, BuiltInTask):
-            job.task.set_rank(worker.rank, worker.size)
+        fetch = cache(partial(FetchedFile, worker))
+
+        def load_job() -> TaskJob:
+            with user_code.running("loading the task"):
+                job: TaskJob = self.job.unpack(fetch)
+            if isinstance(job.task, BuiltInTask):
+                job.task.set_rank(worker.rank, worker.size)
+            return job
 
         def ask_callbacks() -> bool:
             return bool(worker.meet({"epoch_ended": True})["stop"])
 
+        with importing():
+            # torch.optim would import this at its first use.
+            import_module("torch._dynamo")
+            job = load_job()
         with opened_shards(job, worker) as shards, joined_world(worker, job.devices) as world:
-            model = TaskBundle(job.task, job.options.seed).build()
-            run = TaskRun(job, model, shards, world, worker.send, self.checkpoint, ask_callbacks)
-            return run.train(worker.stop_asked, worker.began)
+            seed = job.options.seed
+            start = self.start.unpack(fetch) if world.size > 1 else None
+            if start is None:
+                model = TaskBundle(job.task, seed).build()
+            else:
+                task, model = build_for_loading(lambda: load_job().task, seed, loads_fixed=True)
+                job = replace(job, task=task)
+            checkpoint = self.checkpoint.unpack(fetch)
+            run = TaskRun(job, model, shards, world, worker.send, checkpoint, ask_callbacks, start)
+            finished = run.train(worker.stop_asked, worker.began)
+            if start is not None and not finished:
+                # The ranks are ended once rank 0 returns, so all their parts must have arrived.
+                worker.meet({"stopped": True})
+            return finished
 
 
 class TaskRun:
@@ -64,24 +88,38 @@ class TaskRun:
         shards: TrainerShards,
         world: World,
         emit: Emit,
-        checkpoint: Saved | None,
+        checkpoint: Checkpoint | None,
         ask_callbacks: Callable[[], bool],
+        start: Contents | None = None,
     ) -> None:
-        """`ask_callbacks` runs the user's callbacks, and returns True if one asks to stop."""
+        """`ask_callbacks` runs the user's callbacks, and returns True if one asks to stop.
+
+        With `start`, the model is sharded, and its weights are loaded from there.
+        """
         for rank, shard in shards.training.items():
             assert len(shard) == job.training.shard_sizes[rank], "a shard has lost or gained rows"
         self._job = job
         self._world = world
         self._emit = emit
         self._ask_callbacks = ask_callbacks
-        self._model = model.to(world.device)
-        fixed = fixed_weights(job.task, self._model)
-        frozen = prepare_model(job, self._model, world.accelerator)
+        self._model = model.to(world.device) if start is None else model
+        fixed = fixed_weights(job.task, model)
+        frozen = prepare_model(job, model, world.accelerator if start is None else CPU)
+        if job.options.activationCheckpointing:
+            recompute_blocks(job.task, model)
+        sharded = None
+        if start is not None:
+            # FSDP is slow to import.
+            from sparkdl.engine.sharding.model import ShardedModel
+
+            sharded = ShardedModel(job.task, model, world)
+            if fixed or not checkpoint:
+                load_weights(model, start)
         first_iteration = checkpoint.iteration if checkpoint else 0
         self._step = TaskStep(
-            job, self._model, frozen, fixed, shards.training, world, first_iteration, emit
+            job, model, frozen, fixed, shards.training, world, first_iteration, emit, sharded
         )
-        self._validator = TaskValidator(job, self._model, shards.validation, world, emit)
+        self._validator = TaskValidator(job, model, shards.validation, world, emit, sharded)
         metrics = create_metrics(job.task) if job.options.monitor else {}
         self._early_stopping = EarlyStopping(score_mode(job.options, metrics), job.options.patience)
         self._checkpointer = TaskCheckpointer(self._step, self._early_stopping, emit)
@@ -104,8 +142,8 @@ class TaskRun:
         if not loop.train(stop_asked):
             return False
         loop.validate_if_due()
-        if self._world.rank == 0:
-            self._emit(self._final_model(loop.iteration))
+        self._require_best_epoch()
+        self._checkpointer.send_final(loop.iteration)
         return True
 
     def _end_epoch(self, iteration: int) -> bool:
@@ -133,19 +171,17 @@ class TaskRun:
         watched = self._job.options.watched_score
         score = single_score(watched or "loss", scores)
         self._step.note_score(score)
-        return bool(watched) and self._early_stopping.note(iteration, score, self._weights_to_keep)
+        if not watched:
+            return False
+        ends = self._early_stopping.note(iteration, score)
+        if self._early_stopping.best_iteration == iteration:
+            self._checkpointer.keep_best(iteration)
+        return ends
 
-    def _weights_to_keep(self) -> bytes:
-        return serialize_weights(self._model, self._step.fixed) if self._world.rank == 0 else b""
-
-    def _final_model(self, iteration: int) -> Saved:
-        best = self._early_stopping
-        if best.best_iteration is not None:
-            return Saved(best.best_iteration, "safetensors", best.best_weights)
-        if watched := self._job.options.watched_score:
+    def _require_best_epoch(self) -> None:
+        watched = self._job.options.watched_score
+        if watched and self._early_stopping.best_iteration is None:
             raise SparkdlError(
                 f'the validation score "{watched}" was NaN in every epoch, so none is the best. '
                 "Check the validation rows, or watch another score."
             )
-        check_weights(self._model, iteration)
-        return Saved(iteration, "safetensors", serialize_weights(self._model, self._step.fixed))

@@ -30,17 +30,27 @@ def seed_python_and_numpy(seed: int) -> None:
     np.random.seed(seed % 2**32)
 
 
+class HostGenerators:
+    """The present state of the global generators of torch's CPU, of Python and of NumPy."""
+
+    def __init__(self) -> None:
+        self._torch = torch.get_rng_state()
+        self._python = random.getstate()
+        self._numpy = np.random.get_state()
+
+    def restore(self) -> None:
+        torch.set_rng_state(self._torch)
+        random.setstate(self._python)
+        np.random.set_state(self._numpy)
+
+
 @contextmanager
 def host_generators_restored() -> Iterator[None]:
-    """The global generators of torch's CPU, of Python and of NumPy are put back afterwards."""
-    python_state = random.getstate()
-    numpy_state = np.random.get_state()
+    generators = HostGenerators()
     try:
-        with torch.random.fork_rng(devices=[]):
-            yield
+        yield
     finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
+        generators.restore()
 
 
 @contextmanager

@@ -104,7 +104,7 @@ class TrainStep(ABC):
 
     @abstractmethod
     def optimizer_state(self) -> Any:
-        """A copy on the CPU of what a checkpoint needs beside the weights."""
+        """What a checkpoint needs beside the weights, in the form that its Checkpointer takes."""
 
     @abstractmethod
     def stop_reading(self) -> None:

@@ -1,7 +1,7 @@
 """Task: what is learned. The engine does everything else."""
 
 import inspect
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import pyarrow as pa
@@ -56,6 +56,13 @@ class Task:
         """An Optimizer, or one and an LRScheduler, for a run of `steps` updates.
 
         None leaves the choice to the Params.
+        """
+        return None
+
+    def model_blocks(self, model: Any) -> Iterable[nn.Module] | None:
+        """The submodules that sharding gathers, and activationCheckpointing repeats, one at a time.
+
+        None takes a transformer's blocks, or the members of the model's lists of layers.
         """
         return None
 
@@ -160,7 +167,16 @@ def require_task(value: object) -> Task:
         raise SparkdlError(
             f"task must be an instance of a subclass of sparkdl.Task, not a {type(value).__name__}."
         )
-    for method in ("model", "loss", "predict", "collate", "optimizer", "metrics", "evaluate"):
+    for method in (
+        "model",
+        "loss",
+        "predict",
+        "collate",
+        "optimizer",
+        "model_blocks",
+        "metrics",
+        "evaluate",
+    ):
         _check_signature(value, method)
     return value
 

@@ -2,10 +2,11 @@
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils import get_total_norm
 
 from sparkdl import user_code
 from sparkdl.engine.clock import Clock
@@ -14,9 +15,10 @@ from sparkdl.engine.flat import ModuleBuffers, ModuleServerOptimizer
 from sparkdl.engine.freezing import recurrent_layers, training_without_dropout
 from sparkdl.engine.job import TaskJob
 from sparkdl.engine.loader import LoadedBatch, StepLoader, load_training
-from sparkdl.engine.losses import compute_loss, count_outside_weights
+from sparkdl.engine.losses import Loss, compute_loss, count_outside_weights
 from sparkdl.engine.metrics import Mean
 from sparkdl.engine.optimization import Optimization
+from sparkdl.engine.preparation import sample_batch
 from sparkdl.engine.seeds import mix_seed, seed_python_and_numpy
 from sparkdl.engine.skips import SkipReporter
 from sparkdl.engine.step import TrainStep
@@ -30,6 +32,9 @@ from sparkdl.errors import SparkdlError, format_count
 from sparkdl.gang.protocol import Emit
 from sparkdl.pickling import deep_copy
 from sparkdl.report.events import Note
+
+if TYPE_CHECKING:
+    from sparkdl.engine.sharding.model import ShardedModel
 
 DIVERGENCE_ADVICE = (
     "Check the data for NaN and for its scale. Lower learningRate, or set clipGradNorm."
@@ -49,6 +54,7 @@ class TaskStep(TrainStep):
         world: World,
         first_iteration: int,
         emit: Emit,
+        sharded: "ShardedModel | None" = None,
     ) -> None:
         """`frozen` are the submodules that stay in evaluation mode. `shards` is by virtual rank.
 
@@ -63,6 +69,7 @@ class TaskStep(TrainStep):
         self.model = model
         self.optimization = Optimization(job.task, model, job.options, job.max_iteration)
         self.fixed = fixed
+        self.sharded = sharded
         self.skips = SkipReporter(emit)
         self.truncations = TruncationCounter("training", emit)
         #: The rows that it has trained on.
@@ -98,6 +105,11 @@ class TaskStep(TrainStep):
             part.eval()
 
     def synchronous_strategy(self, sync: Sync) -> Strategy:
+        if self.sharded:
+            # FSDP is slow to import.
+            from sparkdl.engine.strategies.sharded import ShardedDataParallel
+
+            return ShardedDataParallel(self, sync, self.sharded)
         return DataParallel(self, sync) if self.world.size > 1 else OneProcess(self, sync)
 
     def next_batches(self) -> list[LoadedBatch]:
@@ -117,13 +129,7 @@ class TaskStep(TrainStep):
 
     def weighted_loss(self, batch: LoadedBatch, factor: float) -> Tensor:
         """The task's mean loss, times the batch's weight, times `factor`."""
-        accelerator = self.world.accelerator
-        self._seed(batch.seed)
-        values = accelerator.upload(batch.values)
-        with accelerator.autocast(), training_without_dropout(self._frozen_recurrent):
-            loss = compute_loss(self.job.task, self.model, values, self._compiled_loss)
-        if not loss.value.requires_grad:
-            raise self._no_gradient()
+        loss = self._loss(batch.values, batch.seed)
         if self.batches == 0 and self.world.rank == 0:
             self._warn_of_outside_weights(loss.value)
         for name, value in loss.logged.items():
@@ -133,6 +139,10 @@ class TaskStep(TrainStep):
         # Half-precision types would round the weight.
         value = loss.value if loss.value.dtype == torch.float64 else loss.value.float()
         return value * (batch.weight * factor)
+
+    def filler_loss(self) -> Tensor:
+        """A loss whose gradients are zero, for a trainer that has no rows in this step."""
+        return 0 * self._loss(sample_batch(self.job, training=True), self.job.options.seed).value
 
     def backward(self, loss: Tensor) -> None:
         with user_code.running("the backward pass"):
@@ -161,7 +171,7 @@ class TaskStep(TrainStep):
         self._seed(mix_seed(self.job.options.seed, iteration))
         self.optimization.advance_to(iteration)
         rate = self.optimization.rate
-        self.optimization.apply()
+        self.optimization.apply(self.sharded.total_norm if self.sharded else get_total_norm)
         self.optimization.advance_to(iteration + 1)
         self.clock.lap("updates")
         return rate
@@ -194,7 +204,7 @@ class TaskStep(TrainStep):
         job = self.job
         model = deep_copy(self.model, "the model for the parameter server").cpu()
         optimization = Optimization(job.task, model, job.options, job.max_iteration)
-        optimization.load_state(self.optimization.state())
+        optimization.load_state(self.optimization.copied_state())
         self._server = ModuleServerOptimizer(model, optimization)
         return self._server
 
@@ -233,12 +243,23 @@ class TaskStep(TrainStep):
         self._logged = {}
         return means
 
+    def _loss(self, values: Any, seed: int) -> Loss:
+        accelerator = self.world.accelerator
+        self._seed(seed)
+        uploaded = accelerator.upload(values)
+        with accelerator.autocast(), training_without_dropout(self._frozen_recurrent):
+            loss = compute_loss(self.job.task, self.model, uploaded, self._compiled_loss)
+        if not loss.value.requires_grad:
+            raise self._no_gradient()
+        return loss
+
     def _seed(self, seed: int) -> None:
         self.world.accelerator.seed(seed)
         seed_python_and_numpy(seed)
 
     def _warn_of_outside_weights(self, loss: Tensor) -> None:
-        if count := count_outside_weights(loss, self.model):
+        own = self.sharded.gathered_parameters() if self.sharded else self.model.parameters()
+        if count := count_outside_weights(loss, own):
             text = (
                 f"Warning: the loss uses {format_count(count, 'parameter')} outside the model, "
                 "where nothing learns or is saved. Make such layers part of the module that "

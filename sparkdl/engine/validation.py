@@ -2,10 +2,10 @@
 
 import copy
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
@@ -21,6 +21,7 @@ from sparkdl.engine.metrics import (
     scores_of,
     state_of,
 )
+from sparkdl.engine.preparation import sample_batch
 from sparkdl.engine.seeds import seed_host_generators
 from sparkdl.engine.skips import SkipReporter
 from sparkdl.engine.task import BuiltInTask
@@ -29,6 +30,9 @@ from sparkdl.engine.truncations import TruncationCounter
 from sparkdl.engine.world import World
 from sparkdl.errors import SparkdlError
 from sparkdl.gang.protocol import Emit
+
+if TYPE_CHECKING:
+    from sparkdl.engine.sharding.model import ShardedModel
 
 Scores = dict[str, list[float]]
 
@@ -41,10 +45,12 @@ class TaskValidator:
         shards: Mapping[int, RankRows],
         world: World,
         emit: Emit,
+        sharded: "ShardedModel | None" = None,
     ) -> None:
         self._job = job
         self._model = model
         self._shards = shards
+        self._sharded = sharded
         self._world = world
         self._truncations = TruncationCounter("validation", emit)
         self._evaluator = Evaluator(world.accelerator, world.heartbeat.tick)
@@ -52,21 +58,48 @@ class TaskValidator:
     def run(self, skips: SkipReporter) -> Scores:
         """The loss, what it logs, and the metrics. Every rank calls this, and gets the same."""
         self._model.eval()
-        metrics = create_metrics(self._job.task)
-        for metric in metrics.values():
-            metric.to(self._world.device)
+        metrics = self._new_metrics()
         means: dict[str, Mean] = defaultdict(Mean)
         rows = 0
         with closing(load_validation(self._job, self._shards)) as loader:
-            for batch in (each for batches in loader for each in batches):
-                skips(batch.skipped)
-                self._truncations.add(batch)
-                rows += batch.rows
-                if batch.rows:
-                    self._evaluator.run([batch.seed], partial(self._score, batch, means, metrics))
+            for batches in loader:
+                fillers = self._count_fillers(batches)
+                for batch in batches:
+                    skips(batch.skipped)
+                    self._truncations.add(batch)
+                    rows += batch.rows
+                    if batch.rows:
+                        self._run(batch, means, metrics)
+                for _ in range(fillers):
+                    self._run_filler()
         skips.require_good_rows(self._world, rows, "validation")
         self._truncations.end_pass(self._world)
         return self._merge(means, metrics)
+
+    def _new_metrics(self) -> dict[str, Any]:
+        metrics = create_metrics(self._job.task)
+        for metric in metrics.values():
+            metric.to(self._world.device)
+        return metrics
+
+    def _run(self, batch: LoadedBatch, means: dict[str, Mean], metrics: dict[str, Any]) -> None:
+        score: Callable[[], None] = partial(self._score, batch, means, metrics)
+        if self._sharded:
+            score = partial(self._sharded.evaluate, score)
+        self._evaluator.run([batch.seed], score)
+
+    def _count_fillers(self, batches: Sequence[LoadedBatch]) -> int:
+        """Under sharding, every trainer runs the model as often as the busiest."""
+        if not self._sharded:
+            return 0
+        count = sum(1 for batch in batches if batch.rows)
+        return max(self._world.gather(count)) - count
+
+    def _run_filler(self) -> None:
+        """The other trainers need this one's weights for their batch. Its scores do not count."""
+        values = sample_batch(self._job, training=False)
+        filler = LoadedBatch(values, rows=1, weight=1, truncated=0, seed=0, skipped={})
+        self._run(filler, defaultdict(Mean), self._new_metrics())
 
     def _score(self, batch: LoadedBatch, means: dict[str, Mean], metrics: dict[str, Any]) -> None:
         task = self._job.task

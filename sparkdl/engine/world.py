@@ -13,6 +13,7 @@ from torch import Tensor
 
 from sparkdl.engine.accelerator import Accelerator
 from sparkdl.engine.devices import DeviceRequest, local_devices, place
+from sparkdl.engine.sharding.parts import is_sharded
 from sparkdl.gang.failures import PeerError
 from sparkdl.gang.protocol import Heartbeat
 from sparkdl.logs import log
@@ -74,11 +75,11 @@ class World:
         self.traffic.sent += 2 * size * (self.size - 1) // self.size
 
     def share(self, tensors: Iterable[Tensor]) -> None:
-        """Give every rank the values of rank 0."""
+        """Give every rank the values of rank 0. Sharded tensors are left out."""
         if self.size == 1:
             return
         small: dict[object, list[Tensor]] = defaultdict(list)
-        for tensor in (each.detach() for each in tensors):
+        for tensor in (each.detach() for each in tensors if not is_sharded(each)):
             if tensor.nbytes < _SMALL_BYTES or not tensor.is_contiguous():
                 small[tensor.dtype, tensor.device].append(tensor)
             else:

@@ -1,7 +1,7 @@
 """Follows one attempt from the driver: admits its slots, and acts on what they send."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from multiprocessing.connection import Connection, wait
 from typing import TYPE_CHECKING, Any
@@ -16,10 +16,12 @@ from sparkdl.gang.protocol import (
     Done,
     Event,
     Failed,
+    Fetched,
     Gathered,
     Heartbeat,
     Joined,
     Message,
+    PartSaved,
     Saved,
     Saving,
     Stop,
@@ -70,8 +72,8 @@ class Follower:
         self._stop_sent = False
         #: Why the program has been stopped, if it is to go on elsewhere.
         self._reason_to_move: str | None = None
-        #: The iterations of the checkpoints that rank 0 has begun, and that have not yet arrived.
-        self._saving: set[int] = set()
+        #: The rank and the iteration of each checkpoint that has been begun, and has not arrived.
+        self._saving: set[tuple[int, int]] = set()
         #: A failure that is raised at the deadline, unless its cause is reported first.
         self._symptom: RetryableError | None = None
         self._symptom_deadline = 0.0
@@ -189,42 +191,52 @@ class Follower:
             self._watchdog.dismiss(message.rank)
         elif isinstance(message, Failed):
             self._handle_failure(message)
-        elif not isinstance(message, Joined | Gathered | Begin | Answer | Stop):
+        elif not isinstance(message, Joined | Gathered | Begin | Answer | Fetched | Stop):
             self._take(message)
 
     def _take(self, event: Event) -> None:
         if isinstance(event, Saving):
-            self._saving.add(event.iteration)
+            self._saving.add((event.rank, event.iteration))
             return
         if isinstance(event, Saved):
-            self._saving.discard(event.iteration)
+            self._saving.discard((0, event.iteration))
+        if isinstance(event, PartSaved) and event.purpose == "checkpoint":
+            self._saving.discard((event.rank, event.iteration))
         self._watchdog.under_way |= isinstance(event, Progress | Started)
-        self._client.take(event)
+        if answer := self._client.take(event):
+            self._send(
+                [each for each, ranks in self._slots.items() if answer.rank in ranks], answer
+            )
 
     def _handle_failure(self, report: Failed) -> None:
         error = as_error(report, self._layout.trainers)
         if isinstance(error, PeerError):
             self._note_symptom(error)
             return
-        if report.rank != 0:
-            self._wait_for_checkpoints()
+        self._wait_for_checkpoints({report.rank})
         raise error
 
-    def _wait_for_checkpoints(self) -> None:
-        """Another rank's error may overtake a checkpoint that rank 0 took before it."""
-        slot = next((each for each, ranks in self._slots.items() if 0 in ranks), None)
+    def _wait_for_checkpoints(self, failed: set[int]) -> None:
+        """One rank's error may overtake a checkpoint that the others took before it."""
         deadline = self._clock() + self._layout.network.timeout_s
-        while slot and (self._saving or slot.poll()) and self._clock() < deadline:
-            if not slot.poll(_POLL_S):
-                continue
-            try:
-                message = receive(slot, self._layout.message_limit)
-            except (EOFError, OSError):
+        while self._clock() < deadline:
+            awaited = {rank for rank, _ in self._saving} - failed
+            # Rank 0's word that it has begun one may itself be on its way.
+            saving_ranks = awaited | ({0} - failed)
+            slots = [each for each, ranks in self._slots.items() if saving_ranks & set(ranks)]
+            ready: list[Any] = wait(slots, _POLL_S if awaited else 0)
+            if not slots or not (ready or awaited):
                 return
-            if isinstance(message, Failed) and message.rank == 0:
-                return
-            if isinstance(message, Event):
-                self._take(message)
+            for slot in ready:
+                try:
+                    message = receive(slot, self._layout.message_limit)
+                except (EOFError, OSError):
+                    failed.update(self._slots[slot])
+                    continue
+                if isinstance(message, Failed):
+                    failed.add(message.rank)
+                elif isinstance(message, Event):
+                    self._take(message)
 
     def _meet_if_complete(self) -> None:
         if len(self._arrived) == self._layout.trainers:
@@ -233,7 +245,10 @@ class Follower:
             self._has_met = True
 
     def _send_to_all(self, message: Message) -> None:
-        for slot in self._slots:
+        self._send(self._slots, message)
+
+    def _send(self, slots: Iterable[Connection], message: Message) -> None:
+        for slot in slots:
             # A slot that has gone is noticed when it is next read.
             with suppress(OSError):
                 send(slot, message)

@@ -31,6 +31,8 @@ class Sizes:
     checkpoint: int
     #: What a step keeps on the device: weights, gradients, the optimizer's state and activations.
     computing: int
+    #: The models that the driver builds, beyond those in the job.
+    trial: int = 0
     #: The batches that are read ahead.
     reading: int = 0
     #: Libraries other than torch.
@@ -84,7 +86,8 @@ class Footprint:
         if not on_gpu:
             held += sizes.computing
         # Two checkpoints wait to be written, while a third arrives and is copied once.
-        driver = 4 * sizes.checkpoint + _DRIVER_JOB_COPIES * sizes.job + sizes.libraries
+        driver = 4 * sizes.checkpoint + _DRIVER_JOB_COPIES * sizes.job
+        driver += sizes.trial + sizes.libraries
         return Footprint(
             megabytes=_TRAINER_MB + _SLOT_MB + held / MEGABYTE + (_CUDA_MB if on_gpu else 0),
             cores=1 + loading_cores if on_gpu else 1,

@@ -17,7 +17,7 @@ from sparkdl.gang.cores import usable_cores
 from sparkdl.gang.failures import NoSlots, PartialGang, RetryableError, StartPostponed
 from sparkdl.gang.follower import Follower
 from sparkdl.gang.program import Program
-from sparkdl.gang.protocol import Event
+from sparkdl.gang.protocol import Event, Fetched
 from sparkdl.gang.slot import SlotSpec
 from sparkdl.logs import log
 
@@ -31,8 +31,8 @@ class Client(Protocol):
     def meet(self, facts: list[dict[str, Any]]) -> dict[str, Any]:
         """Answers `Worker.meet`. The facts are in rank order, and the answer goes to all ranks."""
 
-    def take(self, event: Event) -> None:
-        """Takes what a rank has sent. Each rank's events come in order."""
+    def take(self, event: Event) -> Fetched | None:
+        """Takes what a rank has sent, and answers a Fetch. Each rank's events come in order."""
 
     def wants_to_stop(self) -> bool:
         """Before an attempt's first meeting, True ends it at once. Later, the ranks are asked."""

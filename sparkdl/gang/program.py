@@ -4,6 +4,7 @@ import os
 import queue
 import threading
 import time
+import zlib
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -13,12 +14,14 @@ from typing import Any, Protocol
 
 from sparkdl.errors import SparkdlError
 from sparkdl.gang.addresses import Network
-from sparkdl.gang.failures import error_report
+from sparkdl.gang.failures import RetryableError, error_report
 from sparkdl.gang.protocol import (
     Answer,
     Arrived,
     Begin,
     Event,
+    Fetch,
+    Fetched,
     Heartbeat,
     Message,
     Stop,
@@ -63,6 +66,8 @@ class Link:
         self.heartbeat = Heartbeat(rank)
         self.stop_asked = threading.Event()
         self.answers: queue.SimpleQueue[dict[str, Any]] = queue.SimpleQueue()
+        self._fetched: queue.SimpleQueue[Fetched] = queue.SimpleQueue()
+        self._fetching = threading.Lock()
         self._slot = slot
         self._interval_s = min(2, spec.network.timeout_s / 5)
         self._message_limit = spec.message_limit
@@ -85,6 +90,11 @@ class Link:
             # Waiting for a message that has bytes bounds the memory that such messages hold.
             sent.result()
             self.heartbeat.tick()
+
+    def fetch(self, request: Fetch) -> Fetched:
+        with self._fetching:
+            self.send(request)
+            return self._fetched.get()
 
     def send_heartbeat(self) -> None:
         self._sender.submit(forward, self._slot, encode(self.heartbeat)).result()
@@ -113,6 +123,8 @@ class Link:
                     self._may_begin.set()
                 elif isinstance(message, Answer):
                     self.answers.put(message.facts)
+                elif isinstance(message, Fetched):
+                    self._fetched.put(message)
                 elif isinstance(message, Stop):
                     self.stop_asked.set()
         os._exit(0)
@@ -155,6 +167,14 @@ class Worker:
         finally:
             self.heartbeat.tick()
             self.heartbeat.waiting = False
+
+    def fetch(self, key: str, offset: int, size: int) -> bytes:
+        """Returns some bytes of a large file that the client has."""
+        fetched = self._link.fetch(Fetch(self.rank, key, offset, size))
+        if zlib.crc32(fetched.data) != fetched.crc32:
+            raise RetryableError("a piece of the weights was damaged on its way from the driver.")
+        self.heartbeat.tick()
+        return fetched.data
 
     def start_thread(self, work: Callable[[], object]) -> threading.Thread:
         """An error in the thread fails the attempt, as one in the program's own thread does."""

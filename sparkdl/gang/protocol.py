@@ -76,22 +76,69 @@ class Stop:
 
 @dataclass(frozen=True)
 class Saving:
-    """Rank 0 has begun a checkpoint, and its Saved will follow."""
+    """A rank has begun a checkpoint, and its Saved or its PartSaved will follow."""
 
     iteration: int
+    rank: int = 0
 
 
 @dataclass(frozen=True)
 class Saved:
-    """A checkpoint or, with no `state`, the final model."""
+    """A Caffe solver's snapshot or, with no `state`, its final model."""
 
     iteration: int
-    #: That of `model`: "protobuf", "hdf5" or "safetensors".
+    #: That of `model`: "protobuf" or "hdf5".
     format: str
     model: bytes
     state: bytes | None = None
     #: It is only for recovery, and the next checkpoint replaces it.
     temporary: bool = False
+
+
+@dataclass(frozen=True)
+class FilePiece:
+    """Some bytes of a file that a task's trainers are saving."""
+
+    #: With `iteration`, it says which of the PartSaved events the file belongs to.
+    purpose: str
+    iteration: int
+    name: str
+    offset: int
+    crc32: int
+    data: bytes
+
+
+@dataclass(frozen=True)
+class PartSaved:
+    """A rank has sent all its pieces of some files."""
+
+    #: "checkpoint", "best" or "final".
+    purpose: str
+    iteration: int
+    rank: int
+    #: The number of ranks that send pieces of these files.
+    parts: int
+    #: The size of each whole file, by its name.
+    sizes: dict[str, int]
+
+
+@dataclass(frozen=True)
+class Fetch:
+    """A trainer asks for some bytes of a large file that the driver has."""
+
+    rank: int
+    key: str
+    offset: int
+    size: int
+
+
+@dataclass(frozen=True)
+class Fetched:
+    """From the driver, to the trainer that has sent a Fetch."""
+
+    rank: int
+    crc32: int
+    data: bytes
 
 
 @dataclass(frozen=True)
@@ -134,11 +181,32 @@ class Failed:
 
 #: What a program may send to its client. An event is a dataclass of JSON values and of bytes.
 Event: TypeAlias = (
-    Progress | Validation | Note | Skipped | TrainerSummary | Saving | Saved | Rows | ScriptEvent
+    Progress
+    | Validation
+    | Note
+    | Skipped
+    | TrainerSummary
+    | Saving
+    | Saved
+    | FilePiece
+    | PartSaved
+    | Fetch
+    | Rows
+    | ScriptEvent
 )
 Emit: TypeAlias = Callable[[Event], object]
 Message: TypeAlias = (
-    Event | Joined | Gathered | Begin | Arrived | Answer | Heartbeat | Stop | Done | Failed
+    Event
+    | Joined
+    | Gathered
+    | Begin
+    | Arrived
+    | Answer
+    | Fetched
+    | Heartbeat
+    | Stop
+    | Done
+    | Failed
 )
 _KINDS = {kind.__name__: kind for kind in get_args(Message)}
 _MAX_PAYLOADS = max(len(fields(kind)) for kind in _KINDS.values())
@@ -166,6 +234,12 @@ def receive_frames(connection: Connection, limit: int | None = None) -> Frames:
     with _well_formed():
         count = min(len(json.loads(header)["payloads"]), _MAX_PAYLOADS)
     return [header, *(connection.recv_bytes(limit) for _ in range(count))]
+
+
+def addressee(frames: Frames) -> int | None:
+    """The rank that a message from the driver is for, unless it is for all."""
+    header = json.loads(frames[0])
+    return int(header["values"]["rank"]) if header["kind"] == Fetched.__name__ else None
 
 
 def receive(connection: Connection, limit: int | None = None) -> Message:

@@ -1,19 +1,17 @@
 """A temporary folder that does not outlive its process, even one that is killed."""
 
-import os
 import shutil
 import subprocess
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
+from sparkdl.storage.large_files import scratch_space
+
+__all__ = ["removed_afterwards", "scratch_space", "temporary_folder"]
+
 #: The shell waits for the end of its input, which comes when the owner closes it or dies.
 _REMOVE_AT_END_OF_INPUT = 'read -r line; rm -rf -- "$0"'
-
-
-def scratch_space() -> str | None:
-    """In a Spark task and its children, the executor's folder for temporary files."""
-    return os.environ.get("SPARK_LOCAL_DIRS", "").split(",")[0] or None
 
 
 @contextmanager

@@ -24,6 +24,7 @@ from sparkdl.gang.protocol import (
     Frames,
     Gathered,
     Joined,
+    addressee,
     encode,
     forward,
     receive,
@@ -115,15 +116,15 @@ class Slot:
     def relay(self, release_shards: Callable[[], object] = lambda: None) -> None:
         """Lets the program run, and returns when the driver hangs up.
 
-        The driver first speaks when all trainers have met, and so have opened their shards. Then
-        `release_shards` is called.
+        The driver first speaks to all trainers when they have met, and so have opened their shards.
+        Then `release_shards` is called.
         """
         self._send_to_trainers(encode(Begin()))
-        frames = self._receive_from_driver()
+        frames = self._receive_for_all()
         release_shards()
         while frames:
             self._send_to_trainers(frames)
-            frames = self._receive_from_driver()
+            frames = self._receive_for_all()
 
     def fail(self, error: SparkdlError) -> None:
         """Reports an error of the slot's own, and returns when the driver hangs up."""
@@ -135,6 +136,15 @@ class Slot:
         # The driver must not take the ending of the trainers for the cause of a failure.
         hang_up(self._driver)
         self._cleanup.close()
+
+    def _receive_for_all(self) -> Frames | None:
+        """Meanwhile it passes on the messages that are for one trainer."""
+        while frames := self._receive_from_driver():
+            rank = addressee(frames)
+            if rank is None:
+                break
+            self._trainers[self._ranks.index(rank)].send(frames)
+        return frames
 
     def _receive_from_driver(self) -> Frames | None:
         # A read has a time limit, but the driver may be silent for as long as training takes.

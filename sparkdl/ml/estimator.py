@@ -11,7 +11,7 @@ from pyspark.sql import types as T
 
 from sparkdl.config.settings import choice, column_names, text
 from sparkdl.engine.bundle import TaskBundle
-from sparkdl.engine.checkpoint.weights import load_weights
+from sparkdl.engine.checkpoint.weights import map_weights
 from sparkdl.engine.seeds import seeded
 from sparkdl.errors import SettingError, format_count, format_names
 from sparkdl.logs import warn_once
@@ -37,6 +37,7 @@ from sparkdl.models.modules.outputs import (
 from sparkdl.models.modules.planning import plan_fit
 from sparkdl.models.modules.saving import load_task, task_files
 from sparkdl.models.modules.task import ModuleTask
+from sparkdl.storage.large_files import Contents
 from sparkdl.storage.stages import SavedStage
 
 #: The rows whose commonest shapes become those of the columns.
@@ -117,7 +118,7 @@ class TorchModel(_ReadsColumns, Fitted, Model):
             self._applied = applied
         return applied
 
-    def _saved_state(self) -> tuple[dict[str, bytes], Any]:
+    def _saved_state(self) -> tuple[dict[str, Contents], Any]:
         return task_files(self._task) if self._stored_bundle else ({}, None)
 
     def _load_state(self, saved: SavedStage) -> None:
@@ -189,7 +190,7 @@ class TorchEstimator(_ReadsColumns, Supervised, Persistent, Estimator[TorchModel
             self._extra_columns(task.outputs)
             fit = fit_task(self, task, rows)
         assert fit.bundle.weights is not None
-        load_weights(task.model(), fit.bundle.weights)
+        map_weights(task.model(), fit.bundle.weights)
         model: TorchModel = self._copyValues(TorchModel())
         model.clear(model.getParam("transform_thread_per_device"))
         model._bundle = TaskBundle(ModuleTask(module, task.inputs, task.outputs))

@@ -18,6 +18,7 @@ from sparkdl.models.vision.saving import ImageModel
 from sparkdl.models.vision.tasks import VALUES
 from sparkdl.spark.connect import storage_of
 from sparkdl.storage.files import Storage
+from sparkdl.storage.large_files import Contents
 from sparkdl.storage.stages import SavedStage
 
 #: The Params that, beside `model`, decide what the backbone is.
@@ -78,7 +79,7 @@ class ImageFeaturizer(AddsFeatures, HasImageModel, HoldsImageModel, Transformer)
         params = super()._saved_params()
         return params if isinstance(params.get("model"), str) else params | {"model": None}
 
-    def _saved_state(self) -> tuple[dict[str, bytes], Any]:
+    def _saved_state(self) -> tuple[dict[str, Contents], Any]:
         return self._held_model().to_files()
 
     def _load_state(self, saved: SavedStage) -> None:

@@ -14,6 +14,7 @@ from sparkdl.models.lora import ADAPTER_CONFIG, Adapter, rank_or_config
 from sparkdl.spark.connect import storage_of
 from sparkdl.storage.drafts import clear_drafts, drafting
 from sparkdl.storage.files import Storage
+from sparkdl.storage.large_files import Contents
 from sparkdl.storage.paths import display
 from sparkdl.storage.protection import refuse_to_replace
 
@@ -49,7 +50,7 @@ def require_adapter(adapter: Adapter | None, option: str) -> Adapter:
 
 
 def write_pretrained(
-    stage: Persistent, files: Mapping[str, bytes], path: str | os.PathLike[str], overwrite: bool
+    stage: Persistent, files: Mapping[str, Contents], path: str | os.PathLike[str], overwrite: bool
 ) -> None:
     """Write the folder of a stage's savePretrained, whole or not at all."""
     session = SparkSession.getActiveSession()

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+from collections.abc import Mapping
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -24,6 +25,7 @@ from sparkdl.spark.session import is_connect
 from sparkdl.spark.storage import HadoopStorage
 from sparkdl.storage.drafts import clear_drafts, drafting
 from sparkdl.storage.files import Storage
+from sparkdl.storage.large_files import Contents
 from sparkdl.storage.paths import absolute, display, local_path
 from sparkdl.storage.protection import ReadPaths, refuse_to_replace
 from sparkdl.storage.stages import (
@@ -56,7 +58,7 @@ class Persistent(Stage, MLReadable[Any], MLWritable):
                 read.add(os.fspath(value).removeprefix("hf:"))
         return read
 
-    def _saved_state(self) -> tuple[dict[str, bytes], Any]:
+    def _saved_state(self) -> tuple[Mapping[str, Contents], Any]:
         """Its own files by name, and JSON values that come back as `SavedStage.entry`."""
         return {}, None
 

@@ -22,6 +22,7 @@ from sparkdl.ml.params import Stage, param
 from sparkdl.ml.persistence import Persistent
 from sparkdl.ml.udf import apply_task
 from sparkdl.spark.compat import parse_type
+from sparkdl.storage.large_files import Contents
 from sparkdl.storage.stages import WEIGHTS, SavedStage
 
 if TYPE_CHECKING:
@@ -99,7 +100,7 @@ class TaskModel(HasTask, Fitted, Model):
     def __init__(self, **params: Any) -> None:
         super().__init__(**params)
         #: What a fit has learned.
-        self._weights: bytes | None = None
+        self._weights: Contents | None = None
         #: The output types that a fit has found, and the task that they are of.
         self._recorded: tuple[Task, StructType] | None = None
         #: What the stored bundle was made from: the digest of the task's pickle, and the seed.
@@ -181,7 +182,7 @@ class TaskModel(HasTask, Fitted, Model):
                 "makes its own batches. Remove it."
             )
 
-    def _saved_state(self) -> tuple[dict[str, bytes], Any]:
+    def _saved_state(self) -> tuple[dict[str, Contents], Any]:
         """The task is saved as a Param."""
         files = {} if self._weights is None else {WEIGHTS: self._weights}
         outputs = self._recorded_outputs()
@@ -189,6 +190,6 @@ class TaskModel(HasTask, Fitted, Model):
 
     def _load_state(self, saved: SavedStage) -> None:
         if WEIGHTS in saved.files:
-            self._weights = saved.read(WEIGHTS)
+            self._weights = saved.read_large(WEIGHTS)
         if saved.entry["outputs"] is not None:
             self._recorded = (self._task(), StructType.fromJson(saved.entry["outputs"]))

@@ -1,5 +1,6 @@
 """A model as a column: the rows' other columns never leave the JVM."""
 
+import pickle
 import threading
 import uuid
 from collections.abc import Iterable, Mapping, Sequence
@@ -10,10 +11,10 @@ from pyspark.sql import Column, DataFrame, SparkSession
 from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
-from sparkdl import pickling
 from sparkdl.data.collate import check_collatable
 from sparkdl.engine.bundle import TaskBundle
 from sparkdl.engine.devices import DeviceRequest
+from sparkdl.engine.packing import pack
 from sparkdl.engine.task import BuiltInTask, overrides
 from sparkdl.errors import SparkdlError
 from sparkdl.ml.output_types import arrow_output_types, learn_output_types
@@ -24,6 +25,7 @@ from sparkdl.spark.checked import Checked
 from sparkdl.spark.compat import to_nullable
 from sparkdl.spark.connect import send_artifact
 from sparkdl.spark.executors import check_executors
+from sparkdl.spark.large_files import send_files
 from sparkdl.spark.memory import check_address_space
 from sparkdl.spark.python_workers import task_threads
 from sparkdl.spark.selection import select_columns
@@ -149,7 +151,8 @@ def _send(session: SparkSession, bundle: TaskBundle) -> SentBundle:
     with _sending:
         by_session = _sent_bundles.setdefault(bundle, {})
         if session not in by_session:
-            data = pickling.dumps(bundle, "the task")
+            packed, files = pack(bundle, "the task")
+            data = pickle.dumps(packed)
             packages = packages_of_prediction(bundle)
             if is_connect(session):
                 read = send_artifact(session, data)
@@ -158,8 +161,11 @@ def _send(session: SparkSession, bundle: TaskBundle) -> SentBundle:
                 check_executors(session.sparkContext, packages)
                 read = broadcast_bytes(session.sparkContext, data)
             # A worker holds the pickle, the weights that it unpacks from that, and the module.
-            check_address_space(SparkSettings.of(session).get, needed_mb=3 * len(data) / 2**20)
-            by_session[session] = SentBundle(uuid.uuid4().hex, read, packages)
+            # Large files are only mapped.
+            needed = 3 * len(data) + sum(map(len, files))
+            check_address_space(SparkSettings.of(session).get, needed_mb=needed / 2**20)
+            sent_files = send_files(session, files)
+            by_session[session] = SentBundle(uuid.uuid4().hex, read, sent_files, packages)
         return by_session[session]
 
 

@@ -20,6 +20,7 @@ from sparkdl.engine.checkpoint.weights import load_weights
 from sparkdl.errors import SettingError, SparkdlError, first_line
 from sparkdl.extras import require_extra
 from sparkdl.logs import log
+from sparkdl.storage.large_files import Contents
 
 #: peft's own names for an adapter's files.
 ADAPTER_CONFIG = "adapter_config.json"
@@ -90,7 +91,7 @@ class Adapter:
         self._wrapped(base)
         return base
 
-    def after_training(self, base: nn.Module, weights: bytes) -> tuple["Adapter", nn.Module]:
+    def after_training(self, base: nn.Module, weights: Contents) -> tuple["Adapter", nn.Module]:
         """The trained adapter, and the plain module with it merged in. `weights` are the fit's."""
         wrapped = self._wrapped(base)
         load_weights(base, weights, fixed_weights(base))
@@ -118,9 +119,11 @@ class Adapter:
         }
 
     @staticmethod
-    def from_files(files: Mapping[str, bytes], base_checksum: str) -> "Adapter":
-        config = json.loads(files[ADAPTER_CONFIG]) | {"task_type": None}
-        return Adapter(config=config, weights=files[ADAPTER_WEIGHTS], base_checksum=base_checksum)
+    def from_files(files: Mapping[str, Contents], base_checksum: str) -> "Adapter":
+        config = json.loads(bytes(files[ADAPTER_CONFIG])) | {"task_type": None}
+        return Adapter(
+            config=config, weights=bytes(files[ADAPTER_WEIGHTS]), base_checksum=base_checksum
+        )
 
     def _wrapped(self, base: nn.Module) -> Any:
         peft = _peft()

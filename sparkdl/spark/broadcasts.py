@@ -24,15 +24,27 @@ def broadcast_bytes(context: SparkContext, data: bytes) -> Callable[[], bytes]:
     DataFrame may outlive every Python object that it was made from.
     """
     broadcast: Any = context.broadcast(data)
+    _watch(context, broadcast, broadcast._path)
+    return partial(getattr, broadcast, "value")
+
+
+def removed_when_unused(context: SparkContext, path: str) -> Callable[[], str]:
+    """Returns what gives the path in a task. The file lasts as long as something can call that."""
+    broadcast: Any = context.broadcast(path)
+    _watch(context, broadcast, broadcast._path)
+    _watch(context, broadcast, path)
+    return partial(getattr, broadcast, "value")
+
+
+def _watch(context: SparkContext, broadcast: Any, path: str) -> None:
     jvm: Any = context._jvm
     file = _BroadcastFile(
         context=context,
-        path=broadcast._path,
+        path=path,
         in_python=weakref.ref(broadcast),
         in_jvm=jvm.java.lang.ref.WeakReference(broadcast._jbroadcast),
     )
     _SWEEPER.watch(file)
-    return partial(getattr, broadcast, "value")
 
 
 @dataclass(frozen=True, eq=False)

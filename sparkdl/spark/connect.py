@@ -19,6 +19,7 @@ from sparkdl.spark.compat import refuse_old_connect
 from sparkdl.spark.session import is_connect, write_package
 from sparkdl.spark.storage import HadoopStorage
 from sparkdl.storage.files import Storage
+from sparkdl.storage.large_files import Contents
 from sparkdl.storage.paths import local_path
 
 _equipped: WeakSet[SparkSession] = WeakSet()
@@ -40,6 +41,9 @@ class _ConnectStorage(Storage):
         if (data := self._fetch(path)) is None:
             raise SparkdlError(f"cannot read {path}: Spark finds no such file.")
         return data
+
+    def read_large(self, path: str) -> Contents:
+        return super().read_large(path) if local_path(path) else self.read(path)
 
     def _local(self, path: str) -> str:
         if local_path(path) is None:
@@ -85,17 +89,27 @@ def send_package(session: Any) -> None:
 
 def send_artifact(session: Any, data: bytes) -> Callable[[], bytes]:
     """Returns what reads it in a task. A query itself may not be as large as a model."""
+    name = f"sparkdl-{uuid.uuid4().hex}"
+    send_file_artifact(session, name, data)
+    return partial(_read_artifact, name)
+
+
+def send_file_artifact(session: Any, name: str, data: Contents) -> None:
     send_package(session)
     with tempfile.TemporaryDirectory() as folder:
-        (path := Path(folder, f"sparkdl-{uuid.uuid4().hex}")).write_bytes(data)
-        session.addArtifact(str(path), file=True)
-    return partial(_read_artifact, path.name)
+        path = str(Path(folder, name))
+        Storage().publish(path, data)
+        session.addArtifact(path, file=True)
+
+
+def artifact_path(name: str) -> Path:
+    """In a task, a file that Spark has sent. A stream's workers start one folder higher."""
+    root = Path(SparkFiles.getRootDirectory())
+    for path in (Path(name), root / name, *root.glob(f"*/{name}")):
+        if path.exists():
+            return path
+    raise SparkdlError("the model has not reached this executor. Load it again in this session.")
 
 
 def _read_artifact(name: str) -> bytes:
-    """A stream's workers start one folder above that of its session."""
-    root = Path(SparkFiles.getRootDirectory())
-    for path in (Path(name), root / name, *root.glob(f"*/{name}")):
-        with suppress(FileNotFoundError):
-            return path.read_bytes()
-    raise SparkdlError("the model has not reached this executor. Load it again in this session.")
+    return artifact_path(name).read_bytes()

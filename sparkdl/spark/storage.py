@@ -14,6 +14,13 @@ from sparkdl.spark.deployment import check_outlives_driver, submitted_files
 from sparkdl.spark.failures import explained
 from sparkdl.spark.session import context_of, scratch_folder
 from sparkdl.storage.files import Storage
+from sparkdl.storage.large_files import (
+    LARGE_BYTES,
+    Contents,
+    LargeFile,
+    scratch_file,
+    writing_scratch,
+)
 from sparkdl.storage.moving import refuse_incomplete
 from sparkdl.storage.paths import absolute, contains, local_path, temporary_sibling
 
@@ -109,6 +116,23 @@ class HadoopStorage(Storage):
                     chunks.append(chunk)
                 return b"".join(chunks)
 
+    def read_large(self, path: str) -> Contents:
+        if _is_local(path):
+            return super().read_large(path)
+        with explained(f"read {path}"):
+            system, target = self._open(path)
+            if system.getFileStatus(target).getLen() < LARGE_BYTES:
+                return self.read(path)
+            with writing_scratch():
+                copy = LargeFile(scratch_file())
+            jvm = self._sc._jvm
+            with (
+                closing(system.open(target)) as stream,
+                closing(jvm.java.io.FileOutputStream(copy.path)) as local,
+            ):
+                jvm.org.apache.commons.io.IOUtils.copyLarge(stream, local)
+            return copy
+
     def names(self, folder: str) -> list[str]:
         # The folder that holds hdfs:/a is "hdfs:", which needs its slash to be a URI.
         if _is_local(f"{folder}/"):
@@ -167,20 +191,20 @@ class HadoopStorage(Storage):
                 os.replace(draft, local)
         return local
 
-    def publish(self, path: str, data: bytes) -> None:
+    def publish(self, path: str, data: Contents) -> None:
         if _is_local(path):
             super().publish(path, data)
             return
         with explained(f"write {path}"):
             system, target = self._open(path)
             if system.hasPathCapability(target, _ABORTABLE):
-                _put_object(system, target, data)
+                self._put_object(system, target, data)
                 return
             draft = temporary_sibling(path)
             created = self._hadoop_path(draft)
             try:
                 with closing(system.create(created, False)) as stream:
-                    _write_in_chunks(stream, data)
+                    self._write(stream, data)
                 if system.getClass().getSimpleName().endswith("DistributedFileSystem"):
                     self._rename_over(system, created, target)
                 else:
@@ -276,6 +300,26 @@ class HadoopStorage(Storage):
         jvm.org.apache.commons.io.IOUtils.copyLarge(stream, buffer, 0, size)
         return bytes(buffer.toByteArray())
 
+    def _write(self, stream: Any, data: Contents) -> None:
+        if isinstance(data, LargeFile):
+            # The JVM reads the file itself, which is far faster than Py4J.
+            jvm = self._sc._jvm
+            with closing(jvm.java.io.FileInputStream(data.path)) as local:
+                jvm.org.apache.commons.io.IOUtils.copyLarge(local, stream)
+            return
+        for start in range(0, len(data), _CHUNK_BYTES):
+            stream.write(bytearray(data[start : start + _CHUNK_BYTES]))
+
+    def _put_object(self, system: Any, target: Any, data: Contents) -> None:
+        """An object appears whole when its stream is closed, so it needs no draft and no copy."""
+        stream = system.create(target, True)
+        try:
+            self._write(stream, data)
+        except BaseException:
+            stream.abort()
+            raise
+        stream.close()
+
     def _rename_over(self, system: Any, source: Any, target: Any) -> None:
         """HDFS can replace a file in one step, so that there is no moment without one."""
         rename = self._sc._jvm.org.apache.hadoop.fs.Options.Rename
@@ -303,22 +347,6 @@ def is_pattern(path: str) -> bool:
 def escape_pattern(path: str) -> str:
     """Returns a pattern that matches `path` alone."""
     return _WILDCARD.sub(r"\\\g<0>", path)
-
-
-def _write_in_chunks(stream: Any, data: bytes) -> None:
-    for start in range(0, len(data), _CHUNK_BYTES):
-        stream.write(bytearray(data[start : start + _CHUNK_BYTES]))
-
-
-def _put_object(system: Any, target: Any, data: bytes) -> None:
-    """An object appears whole when its stream is closed, so it needs no draft and no copy."""
-    stream = system.create(target, True)
-    try:
-        _write_in_chunks(stream, data)
-    except BaseException:
-        stream.abort()
-        raise
-    stream.close()
 
 
 def _fingerprint(system: Any, source: Any) -> tuple[str, int]:

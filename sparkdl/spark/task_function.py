@@ -2,11 +2,13 @@
 
 import pickle
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cache
 from itertools import chain
 
 import pyarrow as pa
 from pyspark import TaskContext
+from torch import nn
 
 from sparkdl import user_code
 from sparkdl.engine.accelerator import Accelerator
@@ -14,11 +16,13 @@ from sparkdl.engine.batches import describe_row
 from sparkdl.engine.bundle import TaskBundle
 from sparkdl.engine.devices import DeviceRequest
 from sparkdl.engine.imports import Use, packages_of
+from sparkdl.engine.packing import Packed
 from sparkdl.engine.prediction import Predictions, TaskPredictor
 from sparkdl.errors import BadRecord
 from sparkdl.gang.packages import Packages
 from sparkdl.logs import log
 from sparkdl.report.skips import SkipLog, describe_truncation
+from sparkdl.spark.large_files import SentFiles
 from sparkdl.spark.python_workers import load_once, task_device
 
 #: The field of the result that says why a row is bad.
@@ -37,9 +41,25 @@ class SentBundle:
 
     #: It tells a worker whether it has loaded this bundle already.
     token: str
-    #: In a task, this gives the bundle's pickle.
+    #: In a task, this gives the pickle of the packed bundle.
     read: Callable[[], bytes]
+    files: SentFiles
     packages: Packages
+
+    def build(self) -> tuple[TaskBundle, nn.Module]:
+        """In a task: the bundle, and its module."""
+        packed: Packed = pickle.loads(self.read())
+        open_file = cache(self.files.open)
+
+        def unpack() -> TaskBundle:
+            with user_code.running("loading the task on an executor"):
+                bundle: TaskBundle = packed.unpack(open_file)
+            return bundle
+
+        bundle = unpack()
+        unused = [bundle.task]
+        task, module = bundle.build_from(lambda: unused.pop() if unused else unpack().task)
+        return replace(bundle, task=task), module
 
 
 def packages_of_prediction(bundle: TaskBundle) -> Packages:
@@ -92,10 +112,9 @@ class TaskFunction:
             log.warning("in one partition, %s", describe_truncation(truncated, rows, "input"))
 
     def _load(self) -> TaskPredictor:
-        with user_code.running("loading the task on an executor"):
-            bundle = pickle.loads(self.bundle.read())
+        bundle, module = self.bundle.build()
         device = task_device(self.devices, warns=False)
-        return TaskPredictor(bundle, Accelerator.of(device, self.devices.precision))
+        return TaskPredictor(bundle, Accelerator.of(device, self.devices.precision), module)
 
     def _report_bad_rows(self, predictions: Predictions, skips: SkipLog, start: int) -> None:
         if self.on_bad_record == "keep":

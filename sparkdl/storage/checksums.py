@@ -7,13 +7,17 @@ fills that in. So every byte is covered, and is checked before any parser has se
 import hashlib
 import re
 
+from sparkdl.storage.large_files import Contents, LargeFile
+
 _LABEL = "sparkdl-sha256:"
 _ZEROS = "0" * 64
 BLANK = _LABEL + _ZEROS
 _FIELD = re.compile(rf"{_LABEL}([0-9a-f]{{64}})".encode())
 
 
-def sha256(data: bytes) -> str:
+def sha256(data: Contents) -> str:
+    if isinstance(data, LargeFile):
+        return data.sha256
     return hashlib.sha256(data).hexdigest()
 
 

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from sparkdl.errors import DiskFull, SparkdlError
+from sparkdl.storage.large_files import PIECE_BYTES, Contents, joined, pieces
 from sparkdl.storage.paths import (
     PREVIOUS_ENDING,
     absolute,
@@ -53,6 +54,11 @@ class Storage:
         with explained_errors("read", path), open(self._local(path), "rb") as file:
             return file.read()
 
+    def read_large(self, path: str) -> Contents:
+        """Like `read`, but a large file is copied to the local disk and not into memory."""
+        with explained_errors("read", path), open(self._local(path), "rb") as file:
+            return joined(iter(lambda: file.read(PIECE_BYTES), b""))
+
     def names(self, folder: str) -> list[str]:
         """Returns the names directly in `folder`. A folder that does not exist has none."""
         with explained_errors("read", folder):
@@ -89,7 +95,7 @@ class Storage:
         with explained_errors("read", path), open(self._local(path), "rb") as file:
             return file.read(size)
 
-    def publish(self, path: str, data: bytes) -> None:
+    def publish(self, path: str, data: Contents) -> None:
         """Writes a file whole or not at all, and makes its folder."""
         with explained_errors("write", path):
             _write_atomically(self._local(path), data)
@@ -185,13 +191,13 @@ def _needs_spark(path: str) -> SparkdlError:
     )
 
 
-def _write_atomically(local: str, data: bytes) -> None:
+def _write_atomically(local: str, data: Contents) -> None:
     target = os.path.realpath(local)
     draft = temporary_sibling(target)
     os.makedirs(os.path.dirname(target), exist_ok=True)
     try:
         with open(draft, "xb") as file:
-            file.write(data)
+            file.writelines(pieces(data))
             file.flush()
             os.fsync(file.fileno())
         os.replace(draft, target)

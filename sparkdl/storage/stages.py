@@ -7,7 +7,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from sparkdl.errors import SparkdlError
+from sparkdl.storage.checksums import sha256
 from sparkdl.storage.files import Storage
+from sparkdl.storage.large_files import Contents
 from sparkdl.storage.moving import refuse_incomplete
 from sparkdl.storage.paths import display
 
@@ -38,6 +40,8 @@ class SavedStage:
     files: Sequence[str]
     #: The Python that wrote its pickles, such as "3.11". Version 1 does not say.
     python: str | None
+    #: The checksums of its files, by name. Stages that older releases saved have none.
+    sha256: Mapping[str, str]
 
     @staticmethod
     def open(storage: Storage, folder: str) -> "SavedStage":
@@ -61,7 +65,16 @@ class SavedStage:
         return str(self.metadata["class"]).rpartition(".")[2]
 
     def read(self, name: str) -> bytes:
-        return self.storage.read(f"{self.folder}/{name}")
+        return bytes(self.read_large(name))
+
+    def read_large(self, name: str) -> Contents:
+        data = self.storage.read_large(f"{self.folder}/{name}")
+        if name in self.sha256 and sha256(data) != self.sha256[name]:
+            raise SparkdlError(
+                f"{display(self.folder)} is damaged: {name} has changed since it was saved. Save "
+                "or copy the stage again."
+            )
+        return data
 
     def paths(self) -> list[str]:
         """The paths of all its files."""
@@ -71,7 +84,7 @@ class SavedStage:
 def write_stage(
     storage: Storage,
     folder: str,
-    files: Mapping[str, bytes],
+    files: Mapping[str, Contents],
     entry: Any,
     pickled_params: Sequence[str],
 ) -> None:
@@ -82,6 +95,7 @@ def write_stage(
         "state": entry,
         "pickledParams": list(pickled_params),
         "files": list(files),
+        "sha256": {name: sha256(data) for name, data in files.items() if name != METADATA},
     }
     for name, data in files.items():
         storage.publish(f"{folder}/{name}", data)
@@ -106,6 +120,7 @@ def _parse(storage: Storage, folder: str) -> SavedStage:
         pickled_params=manifest["pickledParams"],
         files=manifest["files"],
         python=manifest["python"],
+        sha256=manifest.get("sha256", {}),
     )
 
 

@@ -8,8 +8,9 @@ from pathlib import Path
 import pytest
 
 from sparkdl.engine import planning
+from sparkdl.engine.checkpoint.assembly import FinalModel
+from sparkdl.engine.checkpoint.files import STATE, WEIGHTS, Checkpoint
 from sparkdl.engine.checkpoint.store import TaskCheckpointStore
-from sparkdl.gang.protocol import Saved
 from sparkdl.storage.files import Storage
 from tests.engine.test_validation import pull
 from tests.support import FIXTURES, files_below, killed_at_change, refusal
@@ -22,11 +23,11 @@ def _fits_share_a_subfolder(monkeypatch):
 
 def go_on(folder):
     """Publishes what a fit of four epochs would, and returns the epoch that it went on from."""
-    store = TaskCheckpointStore(Storage(), folder)
+    store = TaskCheckpointStore(Storage(), folder, trainers=1)
     start = store.resumed.iteration if store.resumed else 0
     for iteration in range(start + 1, 5):
-        store.publish(Saved(iteration, "safetensors", b"weights", b"state"))
-    store.publish(Saved(4, "safetensors", b"weights"))
+        store.publish(Checkpoint(iteration, {WEIGHTS: b"weights", STATE: b"state"}))
+    store.publish(FinalModel(4, b"weights"))
     return start
 
 
@@ -45,7 +46,7 @@ def replacing(old, new):
         ("state.pkl", change_last_byte, "has changed"),
         ("state.pkl", Path.unlink, "is missing"),
         ("checkpoint.json", replacing('"iteration": 4', '"iteration": 3'), "has changed"),
-        ("checkpoint.json", replacing('"version": 2', '"version": 3'), "has changed"),
+        ("checkpoint.json", replacing('"version": 3', '"version": 4'), "has changed"),
         ("checkpoint.json", replacing("sparkdl-sha", "sparkdl-shb"), "has changed"),
         ("checkpoint.json", lambda path: path.write_bytes(bytes(9)), "cannot be read"),
     ],
@@ -89,11 +90,11 @@ def test_a_fit_that_is_killed_at_any_moment_leaves_nothing_once_it_has_gone_on()
 
 def test_a_newer_format_is_refused():
     go_on("kept")
-    Path("kept/iteration-4/checkpoint.json").write_text(json.dumps({"version": 3}))
+    Path("kept/iteration-4/checkpoint.json").write_text(json.dumps({"version": 4}))
     assert "Upgrade sparkdl" in refusal(go_on, "kept")
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_a_saved_checkpoint_of_each_version_opens(version):
     """It is from the sixth epoch, one after the best."""
     shutil.copytree(FIXTURES / f"version_{version}.checkpoint", "kept/fit")

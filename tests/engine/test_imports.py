@@ -27,7 +27,7 @@ from tests.models.vision.images import classification, load
 from tests.support import BODY, data_layer, make_solver, refusal, write_project
 
 #: What the trainers of any task import.
-ENGINE = {"cloudpickle", "numpy", "psutil", "pyarrow", "safetensors", "torch"}
+ENGINE = {"cloudpickle", "numpy", "psutil", "pyarrow", "torch"}
 
 
 def users_module(name, text):

@@ -12,9 +12,10 @@ from typing import Any
 from sparkdl.errors import SparkdlError
 from sparkdl.storage import checksums
 from sparkdl.storage.files import Storage
+from sparkdl.storage.large_files import Contents
 from sparkdl.storage.paths import display
 
-CHECKPOINT_VERSION = 2
+CHECKPOINT_VERSION = 3
 MANIFEST = "checkpoint.json"
 
 
@@ -29,9 +30,12 @@ class Manifest:
     sha256: Mapping[str, str]
     #: The rows of the run's history so far.
     history: list[dict[str, Any]]
+    #: The trainers among which the run shares out its rows. Versions 1 and 2 do not say.
+    trainers: int | None
+    version: int = CHECKPOINT_VERSION
 
     def serialize(self) -> bytes:
-        fields = {"checksum": checksums.BLANK, "version": CHECKPOINT_VERSION, **vars(self)}
+        fields = {"checksum": checksums.BLANK, **vars(self)}
         return checksums.seal(json.dumps(fields).encode())
 
 
@@ -50,16 +54,22 @@ def read_manifest(storage: Storage, path: str) -> Manifest:
         # Version 1 has no checksum of its own.
         if version > 1 and not checksums.is_sealed(data):
             raise DamagedCheckpoint(f"{MANIFEST} has changed")
-        return Manifest(fields["iteration"], fields["sha256"], fields["history"])
+        return Manifest(
+            iteration=fields["iteration"],
+            sha256=fields["sha256"],
+            history=fields["history"],
+            trainers=fields.get("trainers"),
+            version=version,
+        )
     except (ValueError, KeyError, TypeError):
         raise DamagedCheckpoint(f"{MANIFEST} cannot be read") from None
 
 
-def read_file(storage: Storage, folder: str, name: str, manifest: Manifest) -> bytes:
+def read_file(storage: Storage, folder: str, name: str, manifest: Manifest) -> Contents:
     path = f"{folder}/{name}"
     if not storage.exists(path):
         raise DamagedCheckpoint(f"{name} is missing")
-    data = storage.read(path)
+    data = storage.read_large(path)
     if checksums.sha256(data) != manifest.sha256.get(name):
         raise DamagedCheckpoint(f"{name} has changed")
     return data

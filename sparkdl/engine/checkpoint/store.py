@@ -2,6 +2,8 @@
 
 import re
 
+from sparkdl.engine.checkpoint.assembly import FinalModel
+from sparkdl.engine.checkpoint.files import Checkpoint, from_version_2
 from sparkdl.engine.checkpoint.folder import (
     MANIFEST,
     DamagedCheckpoint,
@@ -9,43 +11,42 @@ from sparkdl.engine.checkpoint.folder import (
     read_file,
     read_manifest,
 )
-from sparkdl.gang.protocol import Saved
 from sparkdl.logs import log
 from sparkdl.report.history import History
 from sparkdl.storage.checksums import sha256
 from sparkdl.storage.files import Storage
 from sparkdl.storage.paths import display, drafted_name
 
-_WEIGHTS = "weights.safetensors"
-_STATE = "state.pkl"
 _SUBFOLDER = re.compile(r"iteration-(\d+)")
 #: The older one is there in case the newer one is found to be damaged.
 _KEPT = 2
 
 
 class TaskCheckpointStore:
-    def __init__(self, storage: Storage, folder: str | None) -> None:
+    def __init__(self, storage: Storage, folder: str | None, trainers: int) -> None:
         """With no folder, nothing is written."""
         self._storage = storage
         self._folder = folder
+        #: The trainers among which the rows are shared out. A checkpoint keeps those of its run.
+        self.trainers = trainers
         #: The run so far, which each manifest records, and the checkpoint that it goes on from.
         self.history = History()
-        self.resumed: Saved | None = None
+        self.resumed: Checkpoint | None = None
         #: The model that the run has ended with.
-        self.final: Saved | None = None
+        self.final: FinalModel | None = None
         #: The iterations of the checkpoints that stay, with the newest first.
         self._kept: list[int] = []
         if folder:
             storage.check_writable(f"{folder}/{MANIFEST}")
             self._read_newest(folder)
 
-    def publish(self, saved: Saved) -> None:
-        if saved.state is None:
+    def publish(self, saved: Checkpoint | FinalModel) -> None:
+        if isinstance(saved, FinalModel):
             self.final = saved
         if not self._folder:
             return
-        if saved.state is not None and saved.iteration not in self._kept:
-            self._write(saved, saved.state)
+        if isinstance(saved, Checkpoint) and saved.iteration not in self._kept:
+            self._write(saved)
         # A run that had only its last steps left writes nothing, but still clears up.
         self._prune(self._folder)
 
@@ -59,17 +60,16 @@ class TaskCheckpointStore:
     def _subfolder(self, iteration: int) -> str:
         return f"{self._folder}/iteration-{iteration}"
 
-    def _write(self, saved: Saved, state: bytes) -> None:
+    def _write(self, saved: Checkpoint) -> None:
         subfolder = self._subfolder(saved.iteration)
         # An earlier run may have left it unfinished or damaged.
         self._storage.delete(subfolder)
-        files = {_WEIGHTS: saved.model, _STATE: state}
-        for name, data in files.items():
+        for name, data in saved.files.items():
             self._storage.publish(f"{subfolder}/{name}", data)
         # The rows are copied at once, since another thread goes on adding to them.
         rows = [dict(row) for row in list(self.history) if row["iteration"] <= saved.iteration]
-        checksums = {name: sha256(data) for name, data in files.items()}
-        manifest = Manifest(saved.iteration, checksums, rows)
+        checksums = {name: sha256(data) for name, data in saved.files.items()}
+        manifest = Manifest(saved.iteration, checksums, rows, self.trainers)
         self._storage.publish(f"{subfolder}/{MANIFEST}", manifest.serialize())
         self._kept = [saved.iteration, *self._kept][:_KEPT]
 
@@ -113,8 +113,12 @@ class TaskCheckpointStore:
         """Takes up that checkpoint, and returns its iteration."""
         manifest = read_manifest(self._storage, manifest_path)
         subfolder = self._subfolder(manifest.iteration)
-        weights = read_file(self._storage, subfolder, _WEIGHTS, manifest)
-        state = read_file(self._storage, subfolder, _STATE, manifest)
+        files = {
+            name: read_file(self._storage, subfolder, name, manifest) for name in manifest.sha256
+        }
+        if manifest.version <= 2:
+            files = from_version_2(files)
+        self.trainers = manifest.trainers or self.trainers
         self.history = History.from_json({"rows": manifest.history, "trainers": []})
-        self.resumed = Saved(manifest.iteration, "safetensors", weights, state)
+        self.resumed = Checkpoint(manifest.iteration, files)
         return manifest.iteration

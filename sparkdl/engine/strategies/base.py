@@ -20,6 +20,8 @@ class StepResult(NamedTuple):
 class Strategy(ABC):
     #: This trainer's pushes that came too late for a parameter server.
     dropped_pushes = 0
+    #: Each rank has only a part of the state, so all of them take part in a checkpoint.
+    is_sharded = False
 
     def __init__(self, step: TrainStep, sync: Sync) -> None:
         self.step = step
@@ -34,5 +36,5 @@ class Strategy(ABC):
         """
 
     def optimizer_state(self) -> Any:
-        """On rank 0, what a checkpoint needs beside the weights."""
+        """On a rank that saves, what a checkpoint needs beside the weights."""
         return self.step.optimizer_state()

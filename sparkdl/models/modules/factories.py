@@ -7,6 +7,7 @@ from typing import Any
 from torch import nn
 
 from sparkdl import user_code
+from sparkdl.engine.building.guard import build_if_it_fits
 from sparkdl.errors import SparkdlError
 
 
@@ -16,7 +17,9 @@ def make_module(model: Any, classes: int | None = None) -> nn.Module:
         raise SparkdlError(
             f"model is a {type(model).__name__}, not a torch module or a function that makes one."
         )
-    module = model if isinstance(model, nn.Module) else _call_factory(model, classes)
+    if isinstance(model, nn.Module):
+        return model
+    module = build_if_it_fits(lambda: _call_factory(model, classes))
     if not isinstance(module, nn.Module):
         raise SparkdlError(
             f"the model's factory returned a {type(module).__name__}, not a torch module."

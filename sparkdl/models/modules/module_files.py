@@ -6,17 +6,18 @@ import torch
 from torch import Tensor, nn
 
 from sparkdl import pickling, user_code
-from sparkdl.engine.checkpoint.weights import load_weights, serialize_weights
+from sparkdl.engine.checkpoint.weights import map_weights, serialize_weights
 from sparkdl.errors import SparkdlError, first_line
 from sparkdl.models.caffe.formats.stages import ModelBundle
 from sparkdl.models.caffe.net.pickling import load_architecture
+from sparkdl.storage.large_files import Contents
 from sparkdl.storage.stages import WEIGHTS, SavedStage
 
 ARCHITECTURE = "module.pkl"
 
 
-def module_files(module: nn.Module) -> dict[str, bytes]:
-    architecture = pickling.deep_copy(module, "the model")
+def module_files(module: nn.Module) -> dict[str, Contents]:
+    architecture = pickling.deep_copy(module, "the model", shares_weights=True)
     for tensor in _dense_state(architecture):
         # One zero stands for all the values, so that the pickle keeps only the shape.
         tensor.data = tensor.new_zeros(()).expand(tensor.shape)
@@ -29,8 +30,8 @@ def module_files(module: nn.Module) -> dict[str, bytes]:
 def load_module(saved: SavedStage) -> nn.Module:
     module: nn.Module = pickling.load_pickle(saved, ARCHITECTURE)
     for tensor in _dense_state(module):
-        tensor.data = tensor.new_zeros(tensor.shape)
-    load_weights(module, saved.read(WEIGHTS))
+        tensor.data = tensor.new_empty(tensor.shape)
+    map_weights(module, saved.read_large(WEIGHTS))
     return module
 
 

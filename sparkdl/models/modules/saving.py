@@ -11,10 +11,11 @@ from sparkdl.models.modules.columns import FLOAT, WHOLE, TensorColumn
 from sparkdl.models.modules.module_files import load_layer_module, load_module, module_files
 from sparkdl.models.modules.outputs import BINARY, ExtraOutput, Outputs
 from sparkdl.models.modules.task import Inputs, ModuleTask
+from sparkdl.storage.large_files import Contents
 from sparkdl.storage.stages import SavedStage
 
 
-def task_files(task: ModuleTask) -> tuple[dict[str, bytes], dict[str, Any]]:
+def task_files(task: ModuleTask) -> tuple[dict[str, Contents], dict[str, Any]]:
     entry = {"inputs": asdict(task.inputs), "outputs": asdict(task.outputs)}
     return module_files(task.module), entry
 

@@ -8,10 +8,10 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 import pyarrow as pa
-import safetensors.torch
 import torch
 from torch import Tensor, nn
 
+from sparkdl.engine.checkpoint.weights import parse_state_dict
 from sparkdl.models.text.pretrained import Pretrained
 from sparkdl.models.text.sentence_files import (
     MODEL_SETTINGS,
@@ -32,6 +32,7 @@ from sparkdl.models.text.tokens import (
     encode_texts,
     read_texts,
 )
+from sparkdl.storage.large_files import Contents
 
 _widths: "WeakKeyDictionary[Pretrained, int]" = WeakKeyDictionary()
 
@@ -83,7 +84,7 @@ class TextEmbedding(TextTask):
 
 
 def build_encoder(pretrained: Pretrained) -> SentenceEncoder:
-    _, pooling, *later = json.loads(pretrained.files[MODULES])
+    _, pooling, *later = json.loads(bytes(pretrained.files[MODULES]))
     settings = pretrained.read_json(step_file(pooling, "config.json"))
     stated = settings.get("pooling_mode")
     flagged = [mode for mode, flag in POOLING_FLAGS.items() if settings.get(flag)]
@@ -175,10 +176,10 @@ def _with_weights(layer: nn.Module, pretrained: Pretrained, step: Mapping[str, A
     return layer
 
 
-def read_weights(path: str, data: bytes) -> dict[str, Tensor]:
+def read_weights(path: str, data: Contents) -> dict[str, Tensor]:
     """The tensors in one of a model's files. Most files have none."""
     if path.endswith(".safetensors"):
-        return safetensors.torch.load(data)
+        return parse_state_dict(data)
     if path.endswith(".bin"):
-        return dict(torch.load(io.BytesIO(data), map_location="cpu", weights_only=True))
+        return dict(torch.load(io.BytesIO(bytes(data)), map_location="cpu", weights_only=True))
     return {}

@@ -4,11 +4,13 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from torch import nn
 
+from sparkdl.engine.building.guard import build_if_it_fits
 from sparkdl.engine.seeds import seeded
 from sparkdl.errors import SettingError, SparkdlError, first_line, format_names
 from sparkdl.logs import log
@@ -170,7 +172,8 @@ def _download(
         # A language model scores the last token that is not this one.
         config.pad_token_id = tokenizer.pad_token_id
         config.get_text_config().pad_token_id = tokenizer.pad_token_id
-    module, fresh = load_module(transformers, role, source, config, subfolder=subfolder)
+    load = partial(load_module, transformers, role, source, config, subfolder=subfolder)
+    module, fresh = build_if_it_fits(load, module_of=lambda loaded: loaded[0])
     return _Download(module, tokenizer, fresh)
 
 

@@ -13,9 +13,12 @@ from weakref import WeakKeyDictionary
 import torch
 
 from sparkdl import user_code
+from sparkdl.engine.building.on_meta import is_building_on_meta
 from sparkdl.engine.seeds import own_torch_generator
 from sparkdl.errors import SettingError
 from sparkdl.models.hub_libraries import quiet_transformers
+from sparkdl.storage.files import Storage
+from sparkdl.storage.large_files import Contents, LargeFile, writing_scratch
 
 #: What a model is used as.
 CLASSIFIER = "classifier"
@@ -38,7 +41,7 @@ class Pretrained:
     #: The hub's commit of it.
     revision: str | None = None
     #: The contents of each file, by its path in the folder.
-    files: Mapping[str, bytes] = field(repr=False)
+    files: Mapping[str, Contents] = field(repr=False)
     #: The most tokens that the model can take, if it has a limit.
     position_limit: int | None
     #: The number of tokens at which its own files cut a text.
@@ -61,7 +64,7 @@ class Pretrained:
 
     def read_json(self, name: str) -> dict[str, Any]:
         """A file that it lacks gives an empty dict."""
-        values: dict[str, Any] = json.loads(self.files.get(name, b"{}"))
+        values: dict[str, Any] = json.loads(bytes(self.files.get(name, b"{}")))
         return values
 
     def max_length(self, asked: int | None) -> int:
@@ -79,11 +82,19 @@ class Pretrained:
         # While it loads, transformers patches its own classes. The generator's lock keeps two
         # threads from doing that at once, which would leave the patches in place.
         with quiet_transformers() as transformers, own_torch_generator(), user_code.running(doing):
-            with _as_folder(self.files) as folder:
+            # A trainer of a sharded model never fetches the whole of the weights.
+            is_empty = is_building_on_meta()
+            with _as_folder(self.without_weights() if is_empty else self.files) as folder:
                 config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
                 name = self.source if from_source else folder
                 revision = self.revision if from_source else None
-                module, _ = load_module(transformers, self.role, name, config, revision=revision)
+                if is_empty:
+                    kind = _model_class(transformers, self.role, config)
+                    module = kind.from_config(config, dtype=torch.float32).eval()
+                else:
+                    module, _ = load_module(
+                        transformers, self.role, name, config, revision=revision
+                    )
             module.name_or_path = self.source
             module.config.name_or_path = self.source
         return module
@@ -101,7 +112,7 @@ class Pretrained:
                 _tokenizers[self] = self.load_tokenizer()
             yield _tokenizers[self]
 
-    def without_weights(self) -> dict[str, bytes]:
+    def without_weights(self) -> dict[str, Contents]:
         return {name: data for name, data in self.files.items() if not _holds_weights(name)}
 
     def with_weights_of(self, module: Any) -> "Pretrained":
@@ -134,13 +145,15 @@ def load_module(
     return module, sorted([*loading["missing_keys"], *mismatched])
 
 
-def files_of(*parts: Any) -> dict[str, bytes]:
+def files_of(*parts: Any) -> dict[str, Contents]:
     """What a module and a tokenizer write."""
-    with quiet_transformers(), tempfile.TemporaryDirectory() as folder:
+    with quiet_transformers(), writing_scratch(), tempfile.TemporaryDirectory() as folder:
         for part in parts:
             part.save_pretrained(folder)
         paths = sorted(path for path in Path(folder).rglob("*") if path.is_file())
-        return {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
+        return {
+            path.relative_to(folder).as_posix(): Storage().read_large(str(path)) for path in paths
+        }
 
 
 def _model_class(transformers: Any, role: str, config: Any) -> Any:
@@ -161,10 +174,13 @@ def _holds_weights(name: str) -> bool:
 
 
 @contextmanager
-def _as_folder(files: Mapping[str, bytes]) -> Iterator[str]:
+def _as_folder(files: Mapping[str, Contents]) -> Iterator[str]:
     with tempfile.TemporaryDirectory() as folder:
         for name, data in files.items():
             path = Path(folder, name)
             path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_bytes(data)
+            if isinstance(data, LargeFile):
+                path.symlink_to(data.path)
+            else:
+                path.write_bytes(data)
         yield folder

@@ -10,6 +10,7 @@ from sparkdl.models.lora import Adapter
 from sparkdl.models.targets.labels import Targets
 from sparkdl.models.text.pretrained import CLASSIFIER, ENCODER, GENERATOR, Pretrained
 from sparkdl.models.text.sentence_files import TRANSFORMER_SETTINGS
+from sparkdl.storage.large_files import Contents
 from sparkdl.storage.stages import SavedStage
 
 #: The classes of the stages that are saved in this way.
@@ -30,7 +31,7 @@ class TextModel:
     targets: Targets | None = None
     adapter: Adapter | None = None
 
-    def to_files(self, adapter_only: bool) -> tuple[dict[str, bytes], dict[str, Any]]:
+    def to_files(self, adapter_only: bool) -> tuple[dict[str, Contents], dict[str, Any]]:
         pretrained = self.pretrained
         own = pretrained.without_weights() if adapter_only else pretrained.files
         files = {_PRETRAINED + name: data for name, data in own.items()}
@@ -70,7 +71,7 @@ class TextModel:
         targets = entry["targets"] and Targets.from_json(entry["targets"])
         return TextModel(pretrained, targets, adapter)
 
-    def pretrained_files(self, max_length: int, adapter_only: bool) -> Mapping[str, bytes]:
+    def pretrained_files(self, max_length: int, adapter_only: bool) -> Mapping[str, Contents]:
         """For savePretrained. With `truncation=True`, its tokenizer cuts where the stage does."""
         pretrained = self.pretrained
         if pretrained.role != GENERATOR:
@@ -96,6 +97,6 @@ class TextModel:
         return self.adapter.files(self.pretrained.source, task_type, self.pretrained.revision)
 
 
-def _read_folder(saved: SavedStage, folder: str) -> dict[str, bytes]:
+def _read_folder(saved: SavedStage, folder: str) -> dict[str, Contents]:
     names = [name for name in saved.files if name.startswith(folder)]
-    return {name.removeprefix(folder): saved.read(name) for name in names}
+    return {name.removeprefix(folder): saved.read_large(name) for name in names}

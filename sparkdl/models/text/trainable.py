@@ -6,13 +6,14 @@ from typing import Any
 
 from torch import nn
 
-from sparkdl.engine.checkpoint.weights import load_weights
+from sparkdl.engine.checkpoint.weights import map_weights
 from sparkdl.engine.freezing import freeze
 from sparkdl.engine.seeds import own_torch_generator
 from sparkdl.models import lora
 from sparkdl.models.lora import Adapter
 from sparkdl.models.text.pretrained import Pretrained
 from sparkdl.models.text.tokens import TextTask
+from sparkdl.storage.large_files import Contents
 
 
 @dataclass(frozen=True)
@@ -23,7 +24,7 @@ class Trainable:
     #: Under LoRA, the adapter as it starts.
     adapter: Adapter | None
 
-    def after_training(self, weights: bytes | None) -> tuple[Pretrained, Adapter | None]:
+    def after_training(self, weights: Contents | None) -> tuple[Pretrained, Adapter | None]:
         """From the fit's weights: the model, with any adapter merged in, and that adapter."""
         assert weights is not None
         adapter = None
@@ -32,7 +33,7 @@ class Trainable:
             if self.adapter:
                 adapter, module = self.adapter.after_training(module, weights)
             else:
-                load_weights(module, weights)
+                map_weights(module, weights)
         return self.pretrained.with_weights_of(module), adapter
 
 

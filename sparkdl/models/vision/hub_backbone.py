@@ -8,13 +8,15 @@ from typing import Any
 from torch import Tensor, nn
 
 from sparkdl import hubs, user_code
-from sparkdl.engine.checkpoint.weights import load_weights, serialize_weights
+from sparkdl.engine.building.on_meta import is_building_on_meta
+from sparkdl.engine.checkpoint.weights import map_weights, serialize_weights
 from sparkdl.errors import SparkdlError
 from sparkdl.models.targets.labels import Targets
 from sparkdl.models.vision.module_backbone import ModuleBackbone, first_tensor
 from sparkdl.models.vision.processor import Processor
 from sparkdl.models.vision.timm_processor import TimmProcessor
 from sparkdl.models.vision.transformers_processor import TransformersProcessor
+from sparkdl.storage.large_files import Contents
 
 #: The function that makes an architecture of each library.
 FACTORIES = {"transformers": hubs.transformers_model, "timm": hubs.timm_model}
@@ -36,14 +38,15 @@ class HubBackbone(ModuleBackbone):
     #: It is None with an imageTransform, and in stages that were saved before version 3.
     processor: Processor | None = None
     #: As `serialize_weights` gives them.
-    weights: bytes = field(repr=False)
+    weights: Contents = field(repr=False)
 
     def _late_imports(self) -> list[str]:
         return [self.library]
 
     def build(self, batch_size: int) -> nn.Module:
         module = self.build_untrained()
-        load_weights(module, self.weights)
+        if not is_building_on_meta():
+            map_weights(module, self.weights)
         return module
 
     def build_untrained(self) -> nn.Module:

@@ -14,6 +14,7 @@ from sparkdl.models.vision.net_form import caffe_backbone, from_net, to_net
 from sparkdl.models.vision.own_backbone import OwnBackbone
 from sparkdl.models.vision.own_transform import OwnTransform
 from sparkdl.models.vision.preprocessing import Preprocessing
+from sparkdl.storage.large_files import Contents
 from sparkdl.storage.stages import WEIGHTS, SavedStage
 
 #: The classes of the stages that are saved in this way.
@@ -31,7 +32,7 @@ class ImageModel:
     #: After a hub model's fit with LoRA. It is merged into the backbone's weights already.
     adapter: HubAdapter | None = None
 
-    def to_files(self, adapter_only: bool = False) -> tuple[dict[str, bytes], dict[str, Any]]:
+    def to_files(self, adapter_only: bool = False) -> tuple[dict[str, Contents], dict[str, Any]]:
         files, model = _backbone_files(self.backbone)
         if self.adapter:
             files |= self.adapter.files()
@@ -83,7 +84,7 @@ def rounds_crop(saved: SavedStage) -> bool:
     return bool(preprocessing.get("roundsCrop"))
 
 
-def _backbone_files(backbone: Backbone) -> tuple[dict[str, bytes], dict[str, Any]]:
+def _backbone_files(backbone: Backbone) -> tuple[dict[str, Contents], dict[str, Any]]:
     files, entry = _model_files(backbone)
     entry["transform"] = None
     if isinstance(backbone.transform, OwnTransform):
@@ -95,7 +96,7 @@ def _backbone_files(backbone: Backbone) -> tuple[dict[str, bytes], dict[str, Any
     return files, entry
 
 
-def _model_files(backbone: Backbone) -> tuple[dict[str, bytes], dict[str, Any]]:
+def _model_files(backbone: Backbone) -> tuple[dict[str, Contents], dict[str, Any]]:
     if isinstance(backbone, HubBackbone):
         return {WEIGHTS: backbone.weights}, {
             "kind": backbone.library,
@@ -108,7 +109,8 @@ def _model_files(backbone: Backbone) -> tuple[dict[str, bytes], dict[str, Any]]:
         entry = {"kind": "module", "preprocessing": backbone.preprocessing.to_json()}
         return module_files(backbone.module), entry
     # A net stays in files that Caffe's tools take. Its first layer has the preprocessing.
-    files, net_entry = to_net(backbone).files()
+    net_files, net_entry = to_net(backbone).files()
+    files: dict[str, Contents] = dict(net_files)
     return files, {"kind": "prototxt", "net": net_entry}
 
 
@@ -138,5 +140,5 @@ def _load_model(saved: SavedStage, entry: dict[str, Any]) -> Backbone:
         library=entry["kind"],
         arguments=entry["arguments"],
         output=entry["output"],
-        weights=saved.read(WEIGHTS) if WEIGHTS in saved.files else b"",
+        weights=saved.read_large(WEIGHTS) if WEIGHTS in saved.files else b"",
     )

@@ -1,0 +1,1 @@
+"""Builds a model that is too large for one process's memory."""

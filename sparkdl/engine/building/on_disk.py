@@ -1,0 +1,91 @@
+"""Runs any code that makes weights, with the large tensors in files and not in memory.
+
+The values are exactly those of an ordinary build, whether they are drawn, loaded or computed.
+"""
+
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
+
+from sparkdl.engine.building.pages import (
+    has_plain_storage,
+    is_on_disk,
+    release_pages,
+    storage_on_disk,
+)
+
+#: Each tensor on the disk takes one of the process's mappings, of which Linux allows 65,530.
+_LEAST_BYTES = 1 << 20
+#: The results of these have no values yet.
+_EMPTY_MAKERS = (torch.empty, torch.empty_like, Tensor.new_empty)
+
+
+@contextmanager
+def tensors_on_disk() -> Iterator[None]:
+    """Inside, this thread's memory holds little more than the tensors of one operation."""
+    thread = threading.get_ident()
+
+    def move_parameter(module: nn.Module, name: str, parameter: nn.Parameter | None) -> None:
+        """transformers loads weights in other threads, which the mode does not see."""
+        if threading.get_ident() == thread and parameter is not None:
+            with torch._C.DisableTorchFunction():
+                _move_parameter(parameter)
+
+    with register_module_parameter_registration_hook(move_parameter), _OnDisk():
+        yield
+
+
+class _OnDisk(TorchFunctionMode):
+    def __torch_function__(
+        self, function: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        result = function(*args, **(kwargs or {}))
+        # An attribute, such as `grad`, reads no values and gives no new tensor.
+        if getattr(function, "__name__", None) == "__get__":
+            return result
+        given = [each for each in tree_leaves((args, kwargs)) if has_plain_storage(each)]
+        if has_plain_storage(result) and not any(_shares_storage(result, each) for each in given):
+            _move_to_disk(result, has_values=function not in _EMPTY_MAKERS)
+        for tensor in given:
+            release_pages(tensor)
+        return result
+
+
+def _move_parameter(parameter: nn.Parameter) -> None:
+    """One that maps another's file moves too, since any change to it would stay in memory."""
+    if not has_plain_storage(parameter) or is_on_disk(parameter) or parameter.nbytes < _LEAST_BYTES:
+        return
+    original = parameter.data
+    if not original.untyped_storage().resizable():
+        parameter.data = original.clone()
+        release_pages(original)
+    _move_to_disk(parameter, has_values=True)
+
+
+def _shares_storage(first: Tensor, second: Tensor) -> bool:
+    return first.untyped_storage() is second.untyped_storage()
+
+
+def _move_to_disk(tensor: Tensor, has_values: bool) -> None:
+    if not has_plain_storage(tensor) or tensor.grad_fn is not None:
+        return
+    in_memory = tensor.untyped_storage()
+    # One that cannot be resized is mapped already, or belongs to another library.
+    if in_memory.nbytes() < _LEAST_BYTES or not in_memory.resizable():
+        return
+    # A view of a part would lose touch with the rest.
+    if in_memory.nbytes() != tensor.nbytes:
+        return
+    on_disk = storage_on_disk(in_memory.nbytes())
+    if has_values:
+        on_disk.copy_(in_memory)
+    moved = tensor.new_empty(0, requires_grad=False)
+    tensor.data = moved.set_(on_disk, tensor.storage_offset(), tensor.shape, tensor.stride())
+    release_pages(tensor)

@@ -1,0 +1,89 @@
+"""Builds a module with its parameters on torch's meta device, where they have no values."""
+
+import gc
+import threading
+import warnings
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
+
+_is_on_meta = ContextVar("is_on_meta", default=False)
+
+
+def is_building_on_meta() -> bool:
+    """Whether any weights that are loaded now would be thrown away."""
+    return _is_on_meta.get()
+
+
+@contextmanager
+def parameters_on_meta() -> Iterator[None]:
+    """Inside, each new parameter loses its values when this thread gives it to a module.
+
+    Buffers and other tensors stay real, since no file of weights may hold them. So do scalars.
+    """
+    thread = threading.get_ident()
+    # Holding these also keeps their ids from being used again.
+    existing = {id(each): each for each in gc.get_objects() if type(each) is nn.Parameter}
+
+    def drop_values(module: nn.Module, name: str, parameter: nn.Parameter | None) -> None:
+        is_new = type(parameter) is nn.Parameter and id(parameter) not in existing
+        if threading.get_ident() == thread and is_new:
+            assert parameter is not None
+            if parameter.ndim and not parameter.is_meta:
+                replace_values(parameter, torch.empty_like(parameter, device="meta"))
+
+    token = _is_on_meta.set(True)
+    try:
+        with register_module_parameter_registration_hook(drop_values), warnings.catch_warnings():
+            # torch warns that load_state_dict has no effect.
+            warnings.filterwarnings("ignore", message=".*meta parameter")
+            yield
+    finally:
+        _is_on_meta.reset(token)
+
+
+def replace_values(tensor: Tensor, values: Tensor) -> None:
+    """Unlike setting `data`, it can leave the meta device. All who hold the tensor see it."""
+    if isinstance(tensor, nn.Parameter):
+        values = nn.Parameter(values, tensor.requires_grad)
+    vars(values).update(vars(tensor))
+    torch.utils.swap_tensors(tensor, values)
+
+
+def build_on_meta(
+    build: Callable[[], nn.Module], unsaved: Callable[[nn.Module], Collection[str]]
+) -> nn.Module | None:
+    """The module, if loading its weights will make it equal to one that is built as usual.
+
+    `unsaved` names the entries of its state_dict that will not be loaded. Call it with torch's
+    generator seeded, and put back afterwards.
+    """
+    before = _meta_tensors()
+    generator_state = torch.get_rng_state()
+    try:
+        with parameters_on_meta():
+            module = build()
+    except Exception:
+        # It may have needed a weight's values. Any other fault shows in the usual build.
+        return None
+    # The draws of the weights were skipped, so any other draw has given different numbers.
+    if not torch.equal(generator_state, torch.get_rng_state()):
+        return None
+    left_out = unsaved(module)
+    state = module.state_dict(keep_vars=True)
+    loaded = {id(each) for name, each in state.items() if name not in left_out}
+    if any(map(nn.parameter.is_lazy, state.values())):
+        return None
+    del state
+    gc.collect()
+    return None if _meta_tensors().keys() - before.keys() - loaded else module
+
+
+def _meta_tensors() -> dict[int, Tensor]:
+    """`isinstance` would run code of arbitrary objects, such as proxies."""
+    tensors = (each for each in gc.get_objects() if type(each) in (Tensor, nn.Parameter))
+    return {id(each): each for each in tensors if each.is_meta}

@@ -1,0 +1,56 @@
+"""Tensors whose values lie in a file, and take memory only while they are used."""
+
+import ctypes
+import mmap
+import os
+from weakref import WeakSet
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from sparkdl.storage.large_files import path_of, scratch_file, writing_scratch
+
+#: A smaller tensor is never mapped. It would save little, and a mapped one cannot be resized.
+LEAST_MAPPED_BYTES = 64 << 10
+#: Linux's advice to reclaim pages. Unlike MADV_DONTNEED, it never loses a private change.
+_MADV_PAGEOUT = 21
+
+_madvise = ctypes.CDLL(None).madvise
+_madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
+#: The storages that `storage_on_disk` has made.
+_on_disk: WeakSet[UntypedStorage] = WeakSet()
+
+
+def storage_on_disk(size: int) -> UntypedStorage:
+    """It is full of zeros, and its file goes with it."""
+    with writing_scratch(), scratch_file() as file:
+        # A disk that fills up under a mapping would kill the process.
+        os.posix_fallocate(file.fileno(), 0, size)
+        storage = UntypedStorage.from_file(path_of(file.fileno()), True, size)
+    assert isinstance(storage, UntypedStorage)
+    _on_disk.add(storage)
+    return storage
+
+
+def is_on_disk(tensor: Tensor) -> bool:
+    return tensor.untyped_storage() in _on_disk
+
+
+def release_pages(tensor: Tensor) -> None:
+    """Gives back the memory of a mapped tensor. Its values are read again when they are used."""
+    if not has_plain_storage(tensor):
+        return
+    storage = tensor.untyped_storage()
+    if storage.resizable() or storage.nbytes() < LEAST_MAPPED_BYTES:
+        return
+    start = storage.data_ptr() - storage.data_ptr() % mmap.PAGESIZE
+    size = storage.data_ptr() + storage.nbytes() - start
+    _madvise(start, size, mmap.MADV_DONTNEED if is_on_disk(tensor) else _MADV_PAGEOUT)
+
+
+def has_plain_storage(tensor: object) -> bool:
+    """Whether it is an ordinary, dense tensor on the CPU."""
+    if not isinstance(tensor, Tensor) or type(tensor) not in (Tensor, torch.nn.Parameter):
+        return False
+    is_special = tensor.is_quantized or tensor.is_nested or not torch._C._has_storage(tensor)
+    return tensor.is_cpu and tensor.layout == torch.strided and not is_special

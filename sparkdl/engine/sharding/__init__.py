@@ -1,0 +1,1 @@
+"""Splits a model's weights, gradients and optimizer state over the trainers."""
