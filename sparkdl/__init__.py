@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from sparkdl.config import Config
+    from sparkdl.data.streams.source import Shards
     from sparkdl.engine.task import Task
     from sparkdl.engine.trainer import Trainer
     from sparkdl.errors import SparkdlError
@@ -28,6 +29,7 @@ __all__ = [
     "Net",
     "Search",
     "SearchTrialSpec",
+    "Shards",
     "Solver",
     "SparkdlError",
     "Task",
@@ -49,6 +51,7 @@ _HOMES = {
     "Search": "sparkdl.search.search",
     "SearchTrialSpec": "sparkdl.search.specs",
     "TrainTrialSpec": "sparkdl.search.specs",
+    "Shards": "sparkdl.data.streams.source",
     "Solver": "sparkdl.models.caffe.solver",
     "SparkdlError": "sparkdl.errors",
     "Task": "sparkdl.engine.task",

@@ -1,7 +1,7 @@
 """Makes the items of a series ahead of their use, in a thread."""
 
 from collections import deque
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Generic, TypeVar
 
@@ -15,7 +15,14 @@ class Prefetcher(Generic[T]):
     refers to the prefetcher any more.
     """
 
-    def __init__(self, items: Generator[T, None, None], depth: int) -> None:
+    def __init__(
+        self,
+        items: Generator[T, None, None],
+        depth: int,
+        interrupt: Callable[[], None] = lambda: None,
+    ) -> None:
+        """`close` calls `interrupt` first, which may end the wait for an item."""
+        self._interrupt = interrupt
         self._items = items
         self._worker = ThreadPoolExecutor(1, "sparkdl-read")
         self._ahead: deque[Future[T]] = deque()
@@ -33,6 +40,7 @@ class Prefetcher(Generic[T]):
         return item
 
     def close(self) -> None:
+        self._interrupt()
         self._worker.shutdown(cancel_futures=True)
         self._items.close()
 

@@ -93,8 +93,8 @@ def _as_table(data: object, needed: list[str] | None) -> pa.Table:
     if not isinstance(data, str | os.PathLike):
         raise SparkdlError(
             f"fit takes a pyarrow Table or a parquet path, not a {type(data).__name__}. Convert a "
-            "dict or a pandas DataFrame with pyarrow.table(data). For a Spark DataFrame, use "
-            "sparkdl.ml.TaskEstimator."
+            "dict or a pandas DataFrame with pyarrow.table(data). Files that are too large for "
+            "memory go in sparkdl.Shards. For a Spark DataFrame, use sparkdl.ml.TaskEstimator."
         )
     path = Storage().find(os.fspath(data), "parquet file")
     try:

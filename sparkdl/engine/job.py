@@ -8,6 +8,7 @@ import pyarrow as pa
 
 from sparkdl.config.training import TrainingOptions
 from sparkdl.data.batching import BatchPlan
+from sparkdl.data.streams.streamed_rows import StreamedRows
 from sparkdl.engine.devices import DeviceRequest
 from sparkdl.engine.strategies.sync import Sync
 from sparkdl.engine.task import Task
@@ -26,7 +27,7 @@ class TaskJob:
     training: BatchPlan
     validation: BatchPlan | None
     #: Set if the trainers read the rows from the user's files themselves.
-    streamed: None = None
+    streamed: StreamedRows | None = None
     #: For a lazy module, a batch of training rows from which it learns its shapes.
     sample: pa.RecordBatch | None
     devices: DeviceRequest

@@ -3,12 +3,14 @@
 import pickle
 import signal
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from functools import partial
 from itertools import count
 from typing import Any, NamedTuple
 
 import cloudpickle
+import pyarrow as pa
 import torch
 from torch.utils.data import DataLoader, Dataset
 
@@ -18,6 +20,7 @@ from sparkdl.data.batching import BatchPlan
 from sparkdl.data.order import Blocks, Order
 from sparkdl.data.prefetch import Prefetcher
 from sparkdl.data.shards import Shard
+from sparkdl.data.streams.rank_stream import RankStream
 from sparkdl.engine.batches import (
     Batch,
     bad_row_error,
@@ -29,6 +32,7 @@ from sparkdl.engine.batches import (
 )
 from sparkdl.engine.job import TaskJob
 from sparkdl.engine.seeds import mix_seed
+from sparkdl.engine.trainer_shards import RankRows
 from sparkdl.errors import SparkdlError, first_line
 from sparkdl.gang.failures import RetryableError
 
@@ -56,60 +60,80 @@ class LoadedBatch:
 class _Request(NamedTuple):
     virtual_rank: int
     indices: Array
+    #: A stream's rows. The trainer reads them, since a forked process has none of its threads.
+    rows: pa.RecordBatch | None
     #: Where the batch is in the run. All draws for it are a function of this.
     place: tuple[int, ...]
 
 
+#: Gives a request's indices and rows, for some positions of one virtual rank.
+_Chooser = Callable[[range], tuple[Array, pa.RecordBatch | None]]
 #: The batches of each step.
 StepLoader = Prefetcher[list[LoadedBatch]]
 
 
-def load_training(job: TaskJob, shards: Mapping[int, Shard], first_step: int) -> StepLoader:
+def load_training(job: TaskJob, shards: Mapping[int, RankRows], first_step: int) -> StepLoader:
     """`shards` is by virtual rank. The steps never end, and each epoch has an order of its own."""
-    orders = {}
-    for virtual_rank, shard in shards.items():
-        blocks = Blocks.sized_for(len(shard), shard.nbytes / max(1, len(shard)))
-        orders[virtual_rank] = Order(blocks, mix_seed(job.options.seed, virtual_rank))
-    requests = _requests(job.training, orders, count(first_step), job.options.seed, training=True)
-    return _load(job, shards, requests, training=True)
+    return _load(job, shards, job.training, count(first_step), training=True)
 
 
-def load_validation(job: TaskJob, shards: Mapping[int, Shard]) -> StepLoader:
+def load_validation(job: TaskJob, shards: Mapping[int, RankRows]) -> StepLoader:
     """Each row once, in the stored order."""
     assert job.validation
-    orders = {rank: Order(Blocks.sized_for(len(shard), 1), None) for rank, shard in shards.items()}
     steps = range(job.validation.steps_per_epoch)
-    requests = _requests(job.validation, orders, steps, job.options.seed, training=False)
-    return _load(job, shards, requests, training=False)
+    return _load(job, shards, job.validation, steps, training=False)
+
+
+def _load(
+    job: TaskJob,
+    shards: Mapping[int, RankRows],
+    plan: BatchPlan,
+    steps: Iterable[int],
+    training: bool,
+) -> StepLoader:
+    seed = job.options.seed
+    readers = ExitStack()
+    choosers: dict[int, _Chooser] = {}
+    for rank, shard in shards.items():
+        if isinstance(shard, RankStream):
+            choosers[rank] = partial(shard.read, readers.enter_context(closing(shard.open())))
+        else:
+            choosers[rank] = _chooser_of_shard(shard, mix_seed(seed, rank) if training else None)
+    requests = _requests(plan, choosers, steps, seed, training)
+    make_step = partial(_make_step, job, shards, training)
+    if not uses_global_generators(job.task):
+        return Prefetcher((make_step(each) for each in requests), _DEPTH, readers.close)
+    workers = job.collate_workers or min(torch.get_num_threads(), _MOST_COLLATE_WORKERS)
+    return Prefetcher(_in_processes(make_step, requests, workers), _DEPTH, readers.close)
+
+
+def _chooser_of_shard(shard: Shard, seed: int | None) -> _Chooser:
+    order = Order(Blocks.sized_for(len(shard), shard.nbytes / max(1, len(shard))), seed)
+    return lambda span: (order.indices(span.start, len(span)), None)
 
 
 def _requests(
-    plan: BatchPlan, orders: Mapping[int, Order], steps: Iterable[int], seed: int, training: bool
+    plan: BatchPlan,
+    choosers: Mapping[int, _Chooser],
+    steps: Iterable[int],
+    seed: int,
+    training: bool,
 ) -> Iterator[list[_Request]]:
     for step in steps:
         yield [
-            _Request(rank, order.indices(span.start, len(span)), (seed, training, rank, span.start))
-            for rank, order in orders.items()
+            _Request(rank, *choose(span), (seed, training, rank, span.start))
+            for rank, choose in choosers.items()
             for span in plan.spans(rank, step)
         ]
 
 
-def _load(
-    job: TaskJob, shards: Mapping[int, Shard], requests: Iterator[list[_Request]], training: bool
-) -> StepLoader:
-    make_step = partial(_make_step, job, shards, training)
-    if not uses_global_generators(job.task):
-        return Prefetcher((make_step(each) for each in requests), _DEPTH)
-    workers = job.collate_workers or min(torch.get_num_threads(), _MOST_COLLATE_WORKERS)
-    return Prefetcher(_in_processes(make_step, requests, workers), _DEPTH)
-
-
 def _make_step(
-    job: TaskJob, shards: Mapping[int, Shard], training: bool, requests: list[_Request]
+    job: TaskJob, shards: Mapping[int, RankRows], training: bool, requests: list[_Request]
 ) -> list[LoadedBatch]:
     batches = []
     for request in requests:
-        rows = shards[request.virtual_rank].take(request.indices)
+        shard = shards[request.virtual_rank]
+        rows = shard.take(request.indices) if isinstance(shard, Shard) else request.rows
         batch = make_batch(job.task, rows, training, mix_seed(*request.place, 0))
         if training and job.training.joins_last_row and batch.errors and len(batch.kept) == 1:
             cause = "it is the only good row of its batch, and BatchNorm cannot train on one row."
@@ -117,11 +141,16 @@ def _make_step(
         skipped = {}
         for place, cause in batch.errors.items():
             row = describe_row(rows, place)
+            index = request.indices[place]
+            # Two rows may look the same, and each must count.
+            if isinstance(shard, RankStream):
+                row = f"{row}, which is {shard.index.describe(index)}"
+            elif job.skips_bad_rows:
+                side = "training" if training else "validation"
+                row = f"{row}, at {index} in {side} shard {request.virtual_rank}"
             if not job.skips_bad_rows:
                 raise bad_row_error(row, cause)
-            # Two rows may look the same, and each must count.
-            shard = f"{'training' if training else 'validation'} shard {request.virtual_rank}"
-            skipped[f"{row}, at {request.indices[place]} in {shard}"] = cause
+            skipped[row] = cause
         loaded = LoadedBatch(
             values=batch.values,
             rows=len(batch.kept),

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 import pyarrow as pa
 
+from sparkdl.data.streams.streamed_rows import StreamedRows
+
 
 @dataclass(frozen=True)
 class RowFacts:
@@ -16,4 +18,15 @@ class RowFacts:
     #: Gives a text that is the same only for the same rows, and may be slow.
     digest: Callable[[], str]
     #: Set if the trainers read the rows from the user's files themselves.
-    streamed: None = None
+    streamed: StreamedRows | None = None
+
+    @staticmethod
+    def of_streamed(rows: StreamedRows) -> "RowFacts":
+        return RowFacts(
+            train_count=len(rows.training),
+            validation_count=len(rows.validation or ()),
+            schema=rows.projection.schema,
+            sample=rows.sample,
+            digest=rows.digest,
+            streamed=rows,
+        )

@@ -7,12 +7,14 @@ from torch import nn
 from sparkdl.config import SYNC_SETTINGS, Config
 from sparkdl.config.settings import column_names
 from sparkdl.config.training import OPTIONS, TrainingOptions
+from sparkdl.data.streams.source import Shards
+from sparkdl.data.streams.streamed_rows import OpenedShards, StreamedRows, has_validation
 from sparkdl.data.tables import TableRows, open_table
 from sparkdl.engine.coordinator import layout_for
 from sparkdl.engine.fitting import Fit, TaskFit
 from sparkdl.engine.row_facts import RowFacts
 from sparkdl.engine.task import Task, require_task
-from sparkdl.engine.trainer_shards import TrainerShards
+from sparkdl.engine.trainer_shards import TrainerShards, opened_streams
 from sparkdl.errors import SettingError, suggest_or_list
 from sparkdl.gang.local import LocalGang
 from sparkdl.gang.scratch import temporary_folder
@@ -29,7 +31,7 @@ _SETTINGS = (
 
 
 class Trainer:
-    """Trains a task on a pyarrow Table or a parquet file. Its keywords are TaskEstimator's Params.
+    """Trains a task on a pyarrow Table, a parquet file or Shards, with TaskEstimator's Params.
 
     module = Trainer(Ranker(), epochs=3).fit(table)
 
@@ -58,29 +60,32 @@ class Trainer:
         self.history = History()
 
     def fit(self, data: Any) -> nn.Module:
-        """`data` is a pyarrow Table, or the path of a parquet file or folder.
+        """`data` is a pyarrow Table, the path of a parquet file or folder, or `sparkdl.Shards`.
 
         Returns the trained module, in evaluation mode.
         """
         options = self._options
-        rows = open_table(data, self._columns, options.validationIndicatorCol)
-        facts = RowFacts(
-            train_count=len(rows.training),
-            validation_count=len(rows.validation),
-            schema=rows.training.schema,
-            sample=rows.sample,
-            digest=rows.digest,
-        )
+        rows = self._open(data)
+        facts = _facts(rows)
         fit = TaskFit(self._task, options, self._conf, facts)
         self.history = fit.store.history
         with fit.tracked(type(self).__name__, self._params()):
             if self._conf.devices == 1:
-                result = fit.run_here(TrainerShards({0: rows.training}, {0: rows.validation}))
+                result = _run_here(fit, rows)
             else:
                 result = self._run_on_processes(fit, rows)
             fit.write_report()
         _, module = result.bundle.build_copy()
         return module.eval()
+
+    def _open(self, data: Any) -> TableRows | StreamedRows:
+        indicator = self._options.validationIndicatorCol
+        if not isinstance(data, Shards):
+            return open_table(data, self._columns, indicator)
+        has_validation(data, indicator)
+        rows = OpenedShards(data).columns(self._columns)
+        rows.announce(self._conf.devices)
+        return rows
 
     def _params(self) -> dict[str, object]:
         """Returns the value of every keyword, with the defaults."""
@@ -88,11 +93,32 @@ class Trainer:
         settings = {name: getattr(self._conf, name) for name in _SETTINGS}
         return {"task": self._task, "inputCols": self._columns, **options, **settings}
 
-    def _run_on_processes(self, fit: TaskFit, rows: TableRows) -> Fit:
+    def _run_on_processes(self, fit: TaskFit, rows: TableRows | StreamedRows) -> Fit:
         layout = layout_for(self._conf, fit.rehearsal.footprint(on_gpu=False))
+        if isinstance(rows, StreamedRows):
+            return fit.run_on(LocalGang(layout, None))
         with temporary_folder() as folder:
             rows.write_shards(folder, layout.virtual_world_size, self._options.seed)
             return fit.run_on(LocalGang(layout, folder))
+
+
+def _facts(rows: TableRows | StreamedRows) -> RowFacts:
+    if isinstance(rows, StreamedRows):
+        return RowFacts.of_streamed(rows)
+    return RowFacts(
+        train_count=len(rows.training),
+        validation_count=len(rows.validation),
+        schema=rows.training.schema,
+        sample=rows.sample,
+        digest=rows.digest,
+    )
+
+
+def _run_here(fit: TaskFit, rows: TableRows | StreamedRows) -> Fit:
+    if isinstance(rows, TableRows):
+        return fit.run_here(TrainerShards({0: rows.training}, {0: rows.validation}))
+    with opened_streams(fit.job, ranks=[0]) as streams:
+        return fit.run_here(streams)
 
 
 def _check_names(params: dict[str, Any]) -> None:

@@ -13,6 +13,7 @@ from sparkdl.arrays import Shape
 from sparkdl.config.settings import choice
 from sparkdl.data.order import Blocks
 from sparkdl.data.records import Dataset, Encoded
+from sparkdl.data.streams.projection import Computed
 from sparkdl.data.summary import summarize
 from sparkdl.engine.bundle import TaskBundle
 from sparkdl.engine.seeds import seeded
@@ -22,7 +23,7 @@ from sparkdl.ml.columns import require_frame
 from sparkdl.ml.fitted import Fitted
 from sparkdl.ml.fitting import fit_task, training_rows
 from sparkdl.ml.hub_models import SavesAdapter, TakesLora
-from sparkdl.ml.image_columns import find_images, image_columns
+from sparkdl.ml.image_columns import computed_image_columns, find_images, image_columns
 from sparkdl.ml.images import HasImageModel, HoldsImageModel, require_hub_adapter
 from sparkdl.ml.params import param
 from sparkdl.ml.review import review_classifier
@@ -40,7 +41,7 @@ from sparkdl.models.vision.tasks import VALUES, ImageClassification, ImageGuesse
 from sparkdl.report.run_report import Review
 from sparkdl.report.thumbnails import thumbnail
 from sparkdl.spark.connect import storage_of
-from sparkdl.spark.evaluated import EvaluatedFrame
+from sparkdl.spark.streamed import FitRows
 from sparkdl.storage.protection import ReadPaths
 from sparkdl.storage.stages import SavedStage
 
@@ -120,6 +121,10 @@ class ImageClassifier(HasImageModel, LearnsTargets, TakesLora, Estimator[ImageCl
         model.history = fit.history
         return model
 
+    def _computed_columns(self, frame: DataFrame) -> dict[str, Computed]:
+        images = computed_image_columns(frame, self._get("inputCol"))
+        return images | super()._computed_columns(frame)
+
     def _check_model_params(self) -> None:
         self._check_lora_params()
         model = self._get("model")
@@ -138,11 +143,11 @@ class ImageClassifier(HasImageModel, LearnsTargets, TakesLora, Estimator[ImageCl
                 "Remove it."
             )
 
-    def _announce_data(self, frame: DataFrame, rows: EvaluatedFrame, targets: Targets) -> None:
+    def _announce_data(self, frame: DataFrame, rows: FitRows, targets: Targets) -> None:
         """Without inputCol, the column of images has been chosen by its name."""
         images = find_images(frame.schema, self._get("inputCol")).name
         described = Dataset(
-            name="the DataFrame",
+            name="the Shards" if self._shards else "the DataFrame",
             blocks=Blocks.sized_for(rows.train_count, 1),
             classes=targets.names,
             column_summary=f'images in "{images}", labels in "{self._get("labelCol")}"',
@@ -150,7 +155,7 @@ class ImageClassifier(HasImageModel, LearnsTargets, TakesLora, Estimator[ImageCl
         class_count = None if targets.kind == REGRESSION else targets.count
         log.info("%s", summarize("Training data", described, class_count))
 
-    def _task(self, rows: EvaluatedFrame) -> ImageClassification:
+    def _task(self, rows: FitRows) -> ImageClassification:
         objective = self._objective(rows)
         spec = replace(
             self._model_spec(),
@@ -158,7 +163,7 @@ class ImageClassifier(HasImageModel, LearnsTargets, TakesLora, Estimator[ImageCl
             frozen=self._get("frozenLayers"),
             seed=self._get("seed"),
         )
-        loaded = load_backbone(spec, storage_of(rows.frame.sparkSession))
+        loaded = load_backbone(spec, storage_of(rows.session))
         backbone = loaded.with_targets(objective.targets)
         return ImageClassification(
             backbone=backbone,
@@ -184,7 +189,7 @@ class ImageClassifier(HasImageModel, LearnsTargets, TakesLora, Estimator[ImageCl
         return HubAdapter(adapter, lasting_name(model), self._get("seed"))
 
     def _review(
-        self, task: ImageClassification, rows: EvaluatedFrame, trained: TaskBundle
+        self, task: ImageClassification, rows: FitRows, trained: TaskBundle
     ) -> Review | None:
         targets = task.objective.targets
         if not rows.validation_count or targets.kind != CLASSIFICATION:

@@ -3,6 +3,7 @@
 from pyspark.sql import DataFrame
 from pyspark.sql import types as T
 
+from sparkdl.data.streams.source import Shards
 from sparkdl.errors import SparkdlError
 from sparkdl.logs import log
 from sparkdl.spark.compat import refuse_old_connect
@@ -12,6 +13,11 @@ from sparkdl.spark.fields import require_column
 
 def require_frame(frame: object, verb: str) -> None:
     refuse_old_connect(frame)
+    if isinstance(frame, Shards):
+        raise SparkdlError(
+            f"{verb} takes a Spark DataFrame here, and Shards are only for an estimator's own fit. "
+            "Have Spark read the files, as with spark.read.parquet."
+        )
     if not isinstance(frame, DataFrame):
         raise SparkdlError(f"{verb} takes a Spark DataFrame, not a {type(frame)}.")
 

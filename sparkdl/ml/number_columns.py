@@ -18,11 +18,11 @@ from sparkdl.models.modules.columns import (
     usual_shape,
 )
 from sparkdl.spark.compat import to_arrow
-from sparkdl.spark.evaluated import EvaluatedFrame
 from sparkdl.spark.failures import explained
 from sparkdl.spark.fields import require_column
 from sparkdl.spark.selection import find_column
 from sparkdl.spark.stored import repeated_if_rows_are_lost
+from sparkdl.spark.streamed import FitRows
 
 #: A loss may ignore a few labels. Among this many others, it would be odd if it refused none.
 _MOST_ODD_LABELS = 16
@@ -36,7 +36,7 @@ def require_numbers(frame: DataFrame, names: Iterable[str], param: str) -> None:
             raise wrong_type(field, param, NUMBERS)
 
 
-def describe_columns(rows: EvaluatedFrame, sample: pa.RecordBatch) -> dict[str, TensorColumn]:
+def describe_columns(rows: FitRows, sample: pa.RecordBatch) -> dict[str, TensorColumn]:
     """Each column as float32, by name. One number becomes a vector of one."""
     large = _with_large_numbers(rows)
     columns = {}
@@ -50,12 +50,12 @@ def describe_columns(rows: EvaluatedFrame, sample: pa.RecordBatch) -> dict[str, 
 class FrameLabels:
     """The labels of all the rows, those that validate included."""
 
-    rows: EvaluatedFrame
+    rows: FitRows
     name: str
 
     @repeated_if_rows_are_lost
     def outside(self, highest: int, whole: bool) -> Sequence[float]:
-        frame = self.rows.frame
+        frame = self.rows.label_frame([self.name])
         values = frame.select(F.explode(_as_flat_array(self.rows, frame, self.name)).alias("label"))
         label = F.col("label").cast("double")
         is_odd = ~label.between(0, highest)
@@ -69,10 +69,10 @@ class FrameLabels:
 
 
 @repeated_if_rows_are_lost
-def _shape(rows: EvaluatedFrame, sample: pa.RecordBatch, name: str) -> Shape:
+def _shape(rows: FitRows, sample: pa.RecordBatch, name: str) -> Shape:
     shape = usual_shape(sample.column(name))
     if shape is None:
-        frame = rows.frame
+        frame = rows.surveyed_frame([name])
         has_values = F.exists(_as_flat_array(rows, frame, name), lambda each: each.isNotNull())
         with explained("read the DataFrame"):
             found = to_arrow(frame.where(has_values).select(find_column(frame, name)).limit(1))
@@ -83,7 +83,7 @@ def _shape(rows: EvaluatedFrame, sample: pa.RecordBatch, name: str) -> Shape:
 
 
 @repeated_if_rows_are_lost
-def _with_large_numbers(rows: EvaluatedFrame) -> set[str]:
+def _with_large_numbers(rows: FitRows) -> set[str]:
     """The columns with a whole number that float32 would round."""
 
     def is_rounded(number: Column) -> Column:
@@ -97,15 +97,15 @@ def _with_large_numbers(rows: EvaluatedFrame) -> set[str]:
     names = [field.name for field in rows.schema if is_whole(field.type)]
     if not names:
         return set()
-    frame = rows.frame
+    frame = rows.surveyed_frame(names)
     checks = [F.bool_or(F.exists(_as_flat_array(rows, frame, name), is_rounded)) for name in names]
     with explained("read the DataFrame"):
         (answers,) = frame.agg(*checks).collect()
     return {name for name, answer in zip(names, answers, strict=True) if answer}
 
 
-def _as_flat_array(rows: EvaluatedFrame, frame: DataFrame, name: str) -> Column:
-    """A row's numbers, however they are nested. `frame` is `rows.frame`."""
+def _as_flat_array(rows: FitRows, frame: DataFrame, name: str) -> Column:
+    """A row's numbers, however they are nested. `frame` is one of `rows`."""
     values = find_column(frame, name)
     depth = list_depth(rows.schema.field(name).type)
     for _ in range(depth - 1):

@@ -1,14 +1,20 @@
 """Params with the checks of Config's settings, and with getters and setters made for them."""
 
+import copy
 from collections.abc import Callable
 from typing import Any
 
+from pyspark.ml import Estimator
 from pyspark.ml.param import Param, Params
+from pyspark.sql import DataFrame
 
 from sparkdl.config import CLUSTER_SETTINGS, SETTINGS, SYNC_SETTINGS
 from sparkdl.config.settings import text
 from sparkdl.config.training import OPTIONS, TrainingOptions
+from sparkdl.data.streams.projection import Computed
+from sparkdl.data.streams.source import Shards
 from sparkdl.errors import SettingError, suggest_or_list
+from sparkdl.spark.streamed import SparkShards
 
 #: The settings of Config that a stage has too.
 RUNNING = ("accelerator", "precision", "onBadRecord", "transform_thread_per_device")
@@ -109,6 +115,21 @@ class Training(Stage):
     _options = tuple(OPTIONS)
     #: In local mode, the cores that its trainers may use, if other fits run beside it.
     _cores: int | None = None
+    #: During a fit on Shards, on a copy of the stage: their files.
+    _shards: SparkShards | None = None
+
+    def fit(self, dataset: Any, params: Any = None) -> Any:
+        """Fits a model to a DataFrame, or to `sparkdl.Shards`. `params` is as in Spark ML."""
+        stage: Any = self
+        if isinstance(dataset, Shards):
+            stage = copy.copy(self)
+            stage._shards = SparkShards(dataset)
+            dataset = stage._shards.frame
+        return Estimator.fit(stage, dataset, params)
+
+    def _computed_columns(self, frame: DataFrame) -> dict[str, Computed]:
+        """For each Column that it gives to `training_rows`, what computes that from Shards."""
+        return {}
 
     def _training_options(self) -> TrainingOptions:
         given = {name: self.getOrDefault(name) for name in self._options if self.isSet(name)}

@@ -10,6 +10,7 @@ from pyspark.sql import functions as F
 
 from sparkdl.config.settings import choice
 from sparkdl.config.training import TrainingOptions, at_least_zero
+from sparkdl.data.streams.projection import Computed
 from sparkdl.errors import SettingError, suggest_or_list
 from sparkdl.ml.column_types import is_number, type_error
 from sparkdl.ml.columns import warn_of_taken_output
@@ -28,10 +29,11 @@ from sparkdl.models.targets.labels import (
 from sparkdl.models.targets.metrics import ACCURACY, MetricChoices, known_names, metric_choices
 from sparkdl.models.targets.objective import Objective
 from sparkdl.spark.compat import array_position
-from sparkdl.spark.evaluated import EvaluatedFrame
+from sparkdl.spark.evaluated import TRAIN, VALIDATION
 from sparkdl.spark.fields import require_column
 from sparkdl.spark.selection import find_column
 from sparkdl.spark.stored import repeated_if_rows_are_lost
+from sparkdl.spark.streamed import FitRows, taken
 
 
 def _share(value: object) -> float:
@@ -151,12 +153,16 @@ class LearnsTargets(PredictsTargets, Supervised):
             columns[WEIGHT] = find_column(frame, name).cast("double")
         return columns
 
+    def _computed_columns(self, frame: DataFrame) -> dict[str, Computed]:
+        name = self._get("weightCol")
+        return {WEIGHT: taken(frame, name)} if name else {}
+
     @repeated_if_rows_are_lost
-    def _objective(self, rows: EvaluatedFrame) -> Objective:
-        targets = find_targets(rows.frame, self._get("labelCol"), self._get("task"))
+    def _objective(self, rows: FitRows) -> Objective:
+        targets = find_targets(_labels(rows), self._get("labelCol"), self._get("task"))
         class_weights: tuple[float, ...] = ()
         if class_weight := self._get("classWeight"):
-            class_weights = find_class_weights(class_weight, targets, rows.training_frame)
+            class_weights = find_class_weights(class_weight, targets, _labels(rows, TRAIN))
         loss = self._get("loss")
         objective = Objective(
             targets=targets,
@@ -201,16 +207,22 @@ class LearnsTargets(PredictsTargets, Supervised):
             )
 
 
+def _labels(rows: FitRows, side: str | None = None) -> DataFrame:
+    return rows.label_frame([name for name in (LABEL, WEIGHT) if name in rows.schema.names], side)
+
+
 def _mean_weights(
-    rows: EvaluatedFrame, targets: Targets, class_weights: tuple[float, ...]
+    rows: FitRows, targets: Targets, class_weights: tuple[float, ...]
 ) -> tuple[float, float] | None:
     weighs_by_class = bool(class_weights) and targets.kind == CLASSIFICATION
     if not (weighs_by_class or WEIGHT in rows.schema.names):
         return None
-    of_training = find_mean_weight(rows.training_frame, targets, class_weights, "training")
+    of_training = find_mean_weight(_labels(rows, TRAIN), targets, class_weights, "training")
     if not rows.validation_count:
         return of_training, of_training
-    of_validation = find_mean_weight(rows.validation_frame, targets, class_weights, "validation")
+    of_validation = find_mean_weight(
+        _labels(rows, VALIDATION), targets, class_weights, "validation"
+    )
     return of_training, of_validation
 
 

@@ -25,4 +25,5 @@ class TaskEstimator(HasTask, Training, Estimator[TaskModel]):
         with training_rows(self, dataset, columns) as rows:
             # A mistake in predict should show now, and not after hours of training.
             check_predict(TaskBundle(task, self._get("seed")), rows.sample(self._get("batchSize")))
-            return TaskModel._from_fit(self, fit_task(self, task, rows), rows)
+            fit = fit_task(self, task, rows)
+            return TaskModel._from_fit(self, fit, rows)  # type: ignore[arg-type]

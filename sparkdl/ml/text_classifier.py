@@ -23,7 +23,7 @@ from sparkdl.models.text.pretrained import Pretrained
 from sparkdl.models.text.saving import TextModel
 from sparkdl.models.text.tokens import PAIR, TEXT, VALUES, check_room
 from sparkdl.report.run_report import Review
-from sparkdl.spark.evaluated import EvaluatedFrame
+from sparkdl.spark.streamed import FitRows
 
 #: How much of a mistaken text the report shows.
 _SHOWN_CHARACTERS = 200
@@ -98,7 +98,7 @@ class TextClassifier(
         return model
 
     def _review(
-        self, task: TextClassification, rows: EvaluatedFrame, trained: TaskBundle
+        self, task: TextClassification, rows: FitRows, trained: TaskBundle
     ) -> Review | None:
         targets = task.objective.targets
         if not rows.validation_count or targets.kind != CLASSIFICATION:

@@ -1,12 +1,12 @@
 """Evaluates a DataFrame once for a fit. Its rows, split, counts and order all come from that."""
 
 import hashlib
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from functools import partial
 
 import numpy as np
 import pyarrow as pa
-from pyspark.sql import Column, DataFrame
+from pyspark.sql import Column, DataFrame, SparkSession
 from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
@@ -73,6 +73,10 @@ class EvaluatedFrame:
         self.digest = _digest(self.schema, self._orders)
 
     @property
+    def session(self) -> SparkSession:
+        return self.frame.sparkSession
+
+    @property
     def frame(self) -> DataFrame:
         """All the rows, with the keys as the columns' names. Vectors are arrays of floats."""
         return self._by_key(self._rows())
@@ -84,6 +88,17 @@ class EvaluatedFrame:
     @property
     def validation_frame(self) -> DataFrame:
         return self._by_key(_side(self._rows(), VALIDATION))
+
+    def label_frame(self, names: Sequence[str], side: str | None = None) -> DataFrame:
+        """It has at least those columns, of all the rows or of the side TRAIN or VALIDATION.
+
+        Over Shards, the other frames would read every column.
+        """
+        return self._by_key(_side(self._rows(), side)) if side else self.frame
+
+    def surveyed_frame(self, names: Sequence[str]) -> DataFrame:
+        """The rows that show what those columns are like. Here they are all the rows."""
+        return self.frame
 
     @repeated_if_rows_are_lost
     def sample(self, count: int) -> pa.RecordBatch:

@@ -5,7 +5,7 @@ import threading
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
@@ -105,6 +105,10 @@ class RowIndex(ABC):
         digest.update(self.groups.nbytes.tobytes())
         return digest.hexdigest()
 
+    def only(self, columns: Sequence[str]) -> "RowIndex":
+        """Reads just some of its columns. The estimates of sizes stay those of all."""
+        return replace(self, schema=pa.schema(map(self.schema.field, columns)))
+
     def file_of(self, group: int) -> StoredFile:
         return self.files[int(self.groups.file[group])]
 
@@ -131,17 +135,23 @@ class FileSet(ABC):
     #: All the columns.
     schema: pa.Schema
 
+    @property
+    def stored_columns(self) -> list[str]:
+        """Without any that only repeats another."""
+        return list(self.schema.names)
+
     def index(self, columns: Sequence[str]) -> RowIndex:
         """Indexes the files for reading just those columns."""
+        return self.index_as(self.schema_of(columns))
+
+    def schema_of(self, columns: Sequence[str]) -> pa.Schema:
         for name in columns:
             if name not in self.schema.names:
                 hint = suggest_or_list(name, self.schema.names)
                 raise SparkdlError(f'{self.name} has no column "{name}".{hint}')
             if self.schema.names.count(name) > 1:
                 raise SparkdlError(f'{self.name} has several columns called "{name}". Rename them.')
-        return self.index_as(
-            pa.schema([self.schema.field(name) for name in dict.fromkeys(columns)])
-        )
+        return pa.schema([self.schema.field(name) for name in dict.fromkeys(columns)])
 
     @abstractmethod
     def index_as(self, schema: pa.Schema) -> RowIndex:

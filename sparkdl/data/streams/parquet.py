@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from sparkdl.arrays import Array
-from sparkdl.data.streams.column_types import plain_array, plain_type
+from sparkdl.data.streams.column_types import plain_array, plain_type, with_inner_types
 from sparkdl.data.streams.index import Chunks, FileSet, Groups, RowIndex
 from sparkdl.data.streams.partitions import partition_schema, partition_values
 from sparkdl.data.streams.stored_files import RetryingFile, StoredFile, in_parallel, opened
@@ -45,8 +45,8 @@ class ParquetFiles(FileSet):
         if stored is None:
             raise SparkdlError(f"{name} has no rows.")
         folders = partition_schema(files)
-        own = [(each.name, plain_type(each.type)) for each in stored]
-        self.schema = pa.schema([*(each for each in own if each[0] not in folders.names), *folders])
+        own = [field for field in stored if field.name not in folders.names]
+        self.schema = pa.schema([*own, *folders])
 
     def index_as(self, schema: pa.Schema) -> "ParquetIndex":
         by_file = list(in_parallel(partial(_groups_of, schema=schema), self._files))
@@ -123,7 +123,21 @@ def _open_parquet(source: RetryingFile, footer: pq.FileMetaData | None = None) -
 def _schema_if_rows(file: StoredFile) -> pa.Schema | None:
     with opened(file, KIND) as source:
         reader = _open_parquet(source)
-        return reader.schema_arrow if reader.metadata.num_rows else None
+        return _plain_schema(reader) if reader.metadata.num_rows else None
+
+
+def _plain_schema(reader: pq.ParquetFile) -> pa.Schema:
+    """Spark's timestamps, of the type INT96, are in UTC. pyarrow gives them no zone."""
+    paths = enumerate(reader.reader.column_paths)
+    in_utc = {path[0] for leaf, path in paths if reader.schema[leaf].physical_type == "INT96"}
+    kinds = [(field.name, plain_type(field.type)) for field in reader.schema_arrow]
+    return pa.schema([(name, _in_utc(kind) if name in in_utc else kind) for name, kind in kinds])
+
+
+def _in_utc(kind: pa.DataType) -> pa.DataType:
+    if pa.types.is_timestamp(kind):
+        return pa.timestamp(kind.unit, "UTC")
+    return with_inner_types(kind, _in_utc)
 
 
 def _leaves(reader: pq.ParquetFile, columns: Sequence[str]) -> list[int]:
@@ -140,7 +154,7 @@ def _groups_of(file: StoredFile, schema: pa.Schema) -> Array:
         reader = _open_parquet(source)
         footer = reader.metadata
         if footer.num_rows:
-            _require_columns(file, reader.schema_arrow, stored)
+            _require_columns(file, _plain_schema(reader), stored)
         leaves = _leaves(reader, [field.name for field in stored])
         groups = []
         for number in range(footer.num_row_groups):
@@ -158,7 +172,7 @@ def _require_columns(file: StoredFile, found: pa.Schema, wanted: Sequence[pa.Fie
                 f'{file.uri} has {amount} "{field.name}", unlike the first file. Write all the '
                 "files with the same columns, or move this one away."
             )
-        kind = plain_type(found.field(field.name).type)
+        kind = found.field(field.name).type
         if kind != field.type and not pa.types.is_null(kind):
             raise SparkdlError(
                 f'the column "{field.name}" is {kind} in {file.uri}, but {field.type} in the '

@@ -11,9 +11,12 @@ import pyarrow as pa
 from sparkdl.data.streams.index import CHUNK_BYTES, Chunks, FileSet, Groups, RowIndex
 from sparkdl.data.streams.stored_files import StoredFile, opened
 from sparkdl.data.streams.tar_counts import INDEX_NAME, KIND, count_samples
-from sparkdl.data.streams.tar_samples import KEY, Sample, column_type, read_samples
+from sparkdl.data.streams.tar_samples import KEY, Sample, Value, column_type, read_samples
 from sparkdl.errors import SparkdlError
 
+#: This column has a sample's image, since one data set often has several kinds of image file.
+IMAGE = "image"
+_IMAGE_ENDINGS = ("jpg", "jpeg", "png", "webp", "bmp", "gif", "tif", "tiff", "ppm", "pgm")
 _COMPRESSED_ENDINGS = (".tgz", ".tar.gz", ".tar.bz2", ".tar.xz", ".tar.zst")
 #: Where an index has spared reading all headers, this many samples show the columns.
 _EXAMINED_SAMPLES = 100
@@ -39,7 +42,14 @@ class TarFiles(FileSet):
             raise SparkdlError(f"{name} has no samples.")
         endings = [KEY, *_first_endings(files[self._groups.file[0]])]
         endings += [ending for each in counts for ending in each.endings]
+        self._endings = list(dict.fromkeys(endings))
+        if not set(endings).isdisjoint(_IMAGE_ENDINGS):
+            endings.append(IMAGE)
         self.schema = pa.schema({ending: column_type(ending) for ending in endings})
+
+    @property
+    def stored_columns(self) -> list[str]:
+        return self._endings
 
     def index_as(self, schema: pa.Schema) -> "TarIndex":
         assert self._groups
@@ -50,9 +60,12 @@ class TarFiles(FileSet):
 class TarIndex(RowIndex):
     def _chunks(self, group: int, count: int, stop: threading.Event | None) -> Chunks:
         offset = int(self.groups.place[group])
+        endings = set(self.schema.names)
+        if IMAGE in endings:
+            endings.update(_IMAGE_ENDINGS)
         with (
             opened(self.file_of(group), KIND, stop) as source,
-            closing(read_samples(source, offset, self.schema.names)) as samples,
+            closing(read_samples(source, offset, endings)) as samples,
         ):
             chunk: list[Sample] = []
             for sample in islice(samples, count):
@@ -65,10 +78,7 @@ class TarIndex(RowIndex):
             yield self._as_rows(chunk)
 
     def _as_rows(self, samples: Sequence[Sample]) -> pa.RecordBatch:
-        columns = {
-            name: [each.key if name == KEY else each.members.get(name) for each in samples]
-            for name in self.schema.names
-        }
+        columns = {name: [_value(each, name) for each in samples] for name in self.schema.names}
         return pa.RecordBatch.from_pydict(columns, self.schema)
 
     def _require_end(self, group: int, following: Sample | None) -> None:
@@ -84,6 +94,13 @@ class TarIndex(RowIndex):
             f"{self.file_of(group).uri} has other samples than the {INDEX_NAME} beside it counts. "
             f"Delete that {INDEX_NAME}."
         )
+
+
+def _value(sample: Sample, column: str) -> Value | None:
+    if column == KEY:
+        return sample.key
+    endings = (IMAGE, *_IMAGE_ENDINGS) if column == IMAGE else (column,)
+    return next((sample.members[each] for each in endings if each in sample.members), None)
 
 
 def _first_endings(file: StoredFile) -> list[str]:
