@@ -14,7 +14,7 @@ from sparkdl import Config, Task
 from sparkdl.config.training import OPTIONS, TrainingOptions
 from sparkdl.data.batching import BatchPlan
 from sparkdl.data.shards import Shard
-from sparkdl.engine.bundle import TaskBundle
+from sparkdl.engine.bundle import TaskBundle, build_for_loading
 from sparkdl.engine.checkpoint.weights import serialize_weights
 from sparkdl.engine.planning import rehearse
 from sparkdl.engine.program import TaskRun
@@ -28,13 +28,17 @@ from tests.support import refusal
 TABLE = make_table()
 
 
-def _train(world, emit, job, training, validation, checkpoint):
+def _train(world, emit, job, training, validation, checkpoint, start):
     own_training, own_validation = (Shard.of(each[world.rank]) for each in (training, validation))
     shards = TrainerShards({world.rank: own_training}, {world.rank: own_validation})
-    model = TaskBundle(job.task).build()
-    run = TaskRun(job, model, shards, world, emit, checkpoint, bool)
+    if start is None:
+        model = TaskBundle(job.task).build()
+    else:
+        _, model = build_for_loading(lambda: job.task, seed=0, loads_fixed=True)
+    run = TaskRun(job, model, shards, world, emit, checkpoint, bool, start)
     run.train(bool, time.monotonic())
-    return serialize_weights(model)
+    # The trainers of a sharded model have no weights in common.
+    return serialize_weights(model) if start is None else None
 
 
 def cut(table, sizes):
@@ -45,12 +49,15 @@ def cut(table, sizes):
 def train(ranks, task, table=TABLE, sizes=(23, 17, 0), held=(0, 0, 0), checkpoint=None, **params):
     """The shards have `sizes`. The validation shards, of the sizes `held`, have the same rows."""
     options = TrainingOptions.of({name: params.pop(name) for name in OPTIONS if name in params})
-    facts = RowFacts(sum(sizes), sum(held), table.schema, None, str)
-    job = rehearse(task, options, Config(devices=SIZE, **params), facts).job
+    facts = RowFacts(
+        sum(sizes), sum(held), table.schema, lambda count: table.to_batches()[0][:count], str
+    )
+    rehearsal = rehearse(task, options, Config(devices=SIZE, **params), facts)
+    job = rehearsal.job
     job = replace(job, training=replace(job.training, shard_sizes=sizes))
     if any(held):
         job = replace(job, validation=BatchPlan(held, options.batchSize))
-    run = ranks.run(_train, job, cut(table, sizes), cut(table, held), checkpoint)
+    run = ranks.run(_train, job, cut(table, sizes), cut(table, held), checkpoint, rehearsal.start)
     run.module = TaskBundle(task, 0, run.model).build()
     assert run.weights[1:] == run.weights[:-1], "the trainers have ended with different weights"
     return run

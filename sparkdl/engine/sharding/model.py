@@ -1,6 +1,5 @@
 """A task's module under torch's FSDP2."""
 
-import traceback
 from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeVar
@@ -106,8 +105,9 @@ class ShardedModel:
         try:
             result = compute()
         except SparkdlError as error:
-            if _comes_from_sharded_tensor(error.__cause__):
-                raise SparkdlError(f"{error}\n{OUTSIDE_BLOCK_ADVICE}") from error.__cause__
+            if type(error) is SparkdlError and isinstance(error.__cause__, RuntimeError):
+                advice = f"A DTensor is a weight that has not been gathered. {OUTSIDE_BLOCK_ADVICE}"
+                raise SparkdlError(f"{error}\n{advice}") from error.__cause__
             raise
         self._lockstep.end_batch()
         return result
@@ -122,9 +122,3 @@ class _Root(nn.Module):
 
     def forward(self, compute: Callable[[], T]) -> T:
         return compute()
-
-
-def _comes_from_sharded_tensor(error: BaseException | None) -> bool:
-    frames = traceback.walk_tb(error.__traceback__) if error else ()
-    modules = [frame.f_globals.get("__name__", "") for frame, _ in frames]
-    return any(name.startswith("torch.distributed.tensor") for name in modules)

@@ -44,11 +44,16 @@ class ShardedDataParallel(Strategy):
             step.last_loss = loss
         step.share_buffers()
         step.clock.lap("communication")
-        # The model's scalars are ordinary tensors, which an optimizer may mix with sharded ones.
-        with implicit_replication():
-            rate = step.update(iteration)
-        check_optimizer_state(step.optimization.optimizer)
-        return StepResult(iteration + 1, step.last_loss, rate)
+        return StepResult(iteration + 1, step.last_loss, self._update(iteration))
+
+    def _update(self, iteration: int) -> float:
+        try:
+            # The model's scalars are ordinary tensors, which an optimizer may mix with the rest.
+            with implicit_replication():
+                return self.step.update(iteration)
+        finally:
+            # If such an optimizer has failed, this is the better message.
+            check_optimizer_state(self.step.optimization.optimizer)
 
     def _backward(self, batches: Sequence[LoadedBatch], weight: int) -> Tensor:
         """Returns this trainer's part of the loss."""
