@@ -8,9 +8,9 @@ from sparkdl.config import SYNC_SETTINGS, Config
 from sparkdl.config.settings import column_names
 from sparkdl.config.training import OPTIONS, TrainingOptions
 from sparkdl.data.streams.source import Shards
-from sparkdl.data.streams.streamed_rows import OpenedShards, StreamedRows, has_validation
+from sparkdl.data.streams.streamed_rows import OpenedShards, StreamedRows, check_validation
 from sparkdl.data.tables import TableRows, open_table
-from sparkdl.engine.coordinator import layout_for
+from sparkdl.engine.building.guard import room_for_fit
 from sparkdl.engine.fitting import Fit, TaskFit
 from sparkdl.engine.row_facts import RowFacts
 from sparkdl.engine.task import Task, require_task
@@ -66,26 +66,25 @@ class Trainer:
         """
         options = self._options
         rows = self._open(data)
-        facts = _facts(rows)
-        fit = TaskFit(self._task, options, self._conf, facts)
-        self.history = fit.store.history
-        with fit.tracked(type(self).__name__, self._params()):
-            if self._conf.devices == 1:
-                result = _run_here(fit, rows)
-            else:
-                result = self._run_on_processes(fit, rows)
-            fit.write_report()
+        with room_for_fit(options, self._conf.devices):
+            fit = TaskFit(self._task, options, self._conf, _facts(rows))
+            self.history = fit.store.history
+            if isinstance(rows, StreamedRows):
+                rows.announce(len(fit.job.training.shard_sizes))
+            with fit.tracked(type(self).__name__, self._params()):
+                if fit.has_one_process:
+                    result = _run_here(fit, rows)
+                else:
+                    result = self._run_on_processes(fit, rows)
+                fit.write_report()
         _, module = result.bundle.build_copy()
         return module.eval()
 
     def _open(self, data: Any) -> TableRows | StreamedRows:
-        indicator = self._options.validationIndicatorCol
-        if not isinstance(data, Shards):
-            return open_table(data, self._columns, indicator)
-        has_validation(data, indicator)
-        rows = OpenedShards(data).columns(self._columns)
-        rows.announce(self._conf.devices)
-        return rows
+        check_validation(self._options, data)
+        if isinstance(data, Shards):
+            return OpenedShards(data).columns(self._columns)
+        return open_table(data, self._columns, self._options.validationIndicatorCol)
 
     def _params(self) -> dict[str, object]:
         """Returns the value of every keyword, with the defaults."""
@@ -94,7 +93,7 @@ class Trainer:
         return {"task": self._task, "inputCols": self._columns, **options, **settings}
 
     def _run_on_processes(self, fit: TaskFit, rows: TableRows | StreamedRows) -> Fit:
-        layout = layout_for(self._conf, fit.rehearsal.footprint(on_gpu=False))
+        layout = fit.layout(fit.rehearsal.footprint(on_gpu=False))
         if isinstance(rows, StreamedRows):
             return fit.run_on(LocalGang(layout, None))
         with temporary_folder() as folder:

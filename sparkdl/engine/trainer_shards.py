@@ -51,7 +51,7 @@ def opened_streams(
     def streams(stored: RowIndex, seed: int | None, folder: str) -> dict[int, RankRows]:
         index = NumberedIndex.of(stored)
         order = StreamOrder(index.groups, len(job.training.shard_sizes), seed, rows.cache_bytes)
-        cache_bytes = rows.cache_bytes // len(ranks)
+        cache_bytes = rows.cache_bytes // max(1, len(ranks))
         return {
             rank: RankStream(index, order, rank, rows.projection, folder, cache_bytes, on_progress)
             for rank in ranks

@@ -42,6 +42,7 @@ from sparkdl.report.run_report import Review
 from sparkdl.report.thumbnails import thumbnail
 from sparkdl.spark.connect import storage_of
 from sparkdl.spark.streamed import FitRows
+from sparkdl.storage.large_files import Contents
 from sparkdl.storage.protection import ReadPaths
 from sparkdl.storage.stages import SavedStage
 
@@ -79,7 +80,7 @@ class ImageClassifierModel(HoldsImageModel, HasTargets, SavesAdapter, Fitted, Mo
             read.add(self._image_model.adapter.base_name)
         return read
 
-    def _saved_state(self) -> tuple[dict[str, bytes], Any]:
+    def _saved_state(self) -> tuple[dict[str, Contents], Any]:
         if self._image_model is None:
             return {}, None
         adapter_only = self._get("saveAdapterOnly")

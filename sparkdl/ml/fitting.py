@@ -8,9 +8,7 @@ from functools import partial
 from pyspark.sql import Column, DataFrame
 
 from sparkdl.config import Config
-from sparkdl.data.streams.streamed_rows import has_validation
 from sparkdl.engine.bundle import TaskBundle
-from sparkdl.engine.coordinator import layout_for
 from sparkdl.engine.fitting import Fit, TaskFit
 from sparkdl.engine.row_facts import RowFacts
 from sparkdl.engine.task import Task
@@ -43,7 +41,6 @@ def training_rows(
     indicator = options.validationIndicatorCol
     rows: FitRows
     if shards := stage._shards:
-        has_validation(shards.source, indicator)
         rows = shards.rows(columns, stage._computed_columns(frame))
     else:
         rows = evaluate_once(frame, columns, indicator, options.seed, incidental)
@@ -68,7 +65,7 @@ def fit_task(
     uses_gpus = cluster.will_use_gpus(fit.job.devices)
     # Local mode gives no advice on memory, so it is spared a trial of the model.
     footprint = fit.rehearsal.footprint(uses_gpus, None if cluster.settings.is_local else facts)
-    layout = layout_for(conf, footprint, stage._cores)
+    layout = fit.layout(footprint, stage._cores)
     job = GangJob(footprint=footprint, uses_gpus=uses_gpus, has_callbacks=bool(options.callbacks))
     if isinstance(rows, StreamedFrame):
         # Dynamic allocation would keep the executors that hold labels.

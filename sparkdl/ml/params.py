@@ -2,18 +2,23 @@
 
 import copy
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 from pyspark.ml import Estimator
 from pyspark.ml.param import Param, Params
-from pyspark.sql import DataFrame
+from pyspark.sql import DataFrame, SparkSession
 
-from sparkdl.config import CLUSTER_SETTINGS, SETTINGS, SYNC_SETTINGS
+from sparkdl.config import CLUSTER_SETTINGS, SETTINGS, SYNC_SETTINGS, Config
 from sparkdl.config.settings import text
 from sparkdl.config.training import OPTIONS, TrainingOptions
 from sparkdl.data.streams.projection import Computed
 from sparkdl.data.streams.source import Shards
+from sparkdl.data.streams.streamed_rows import check_validation
+from sparkdl.engine.building.guard import room_for_fit
 from sparkdl.errors import SettingError, suggest_or_list
+from sparkdl.spark.session import is_connect
+from sparkdl.spark.settings import SparkSettings
 from sparkdl.spark.streamed import SparkShards
 
 #: The settings of Config that a stage has too.
@@ -121,11 +126,26 @@ class Training(Stage):
     def fit(self, dataset: Any, params: Any = None) -> Any:
         """Fits a model to a DataFrame, or to `sparkdl.Shards`. `params` is as in Spark ML."""
         stage: Any = self
+        if not (isinstance(dataset, DataFrame | Shards) and isinstance(params, dict | None)):
+            # Each of several Param maps comes back here, and anything else is refused there.
+            return Estimator.fit(stage, dataset, params)
+        if params:
+            stage = self.copy(params)
+        check_validation(stage._training_options(), dataset)
         if isinstance(dataset, Shards):
-            stage = copy.copy(self)
+            stage = copy.copy(stage)
             stage._shards = SparkShards(dataset)
             dataset = stage._shards.frame
-        return Estimator.fit(stage, dataset, params)
+        with stage._room_for_fit(dataset.sparkSession):
+            return Estimator.fit(stage, dataset)
+
+    def _room_for_fit(self, session: SparkSession) -> AbstractContextManager[None]:
+        local_trainers = 0
+        if not is_connect(session) and SparkSettings.of(session).is_local:
+            conf = Config(session, [], **self._config_settings())
+            local_trainers = conf.clusterSize * conf.devices
+        has_lora = self.hasParam("lora") and self._get("lora") is not None
+        return room_for_fit(self._training_options(), local_trainers, has_lora)
 
     def _computed_columns(self, frame: DataFrame) -> dict[str, Computed]:
         """For each Column that it gives to `training_rows`, what computes that from Shards."""

@@ -21,6 +21,7 @@ from sparkdl.models.text.loading import source_of
 from sparkdl.models.text.saving import TextModel
 from sparkdl.models.text.tokens import TRUNCATED, TextTask
 from sparkdl.spark.fields import require_column
+from sparkdl.storage.large_files import Contents
 from sparkdl.storage.protection import ReadPaths
 from sparkdl.storage.stages import SavedStage
 
@@ -153,7 +154,7 @@ class HoldsTextModel(ReadsText, Fitted):
             read.add(self._held[1].pretrained.source)
         return read
 
-    def _saved_state(self) -> tuple[dict[str, bytes], Any]:
+    def _saved_state(self) -> tuple[dict[str, Contents], Any]:
         adapter_only = self.hasParam("saveAdapterOnly") and self._get("saveAdapterOnly")
         if adapter_only:
             require_adapter(self._text_model.adapter, "saveAdapterOnly")

@@ -35,7 +35,6 @@ class SparkShards:
     """Shards that are opened with the Hadoop settings of the active session."""
 
     def __init__(self, shards: Shards) -> None:
-        self.source = shards
         session = _active_session()
         require_connect_fit(session)
         self._opened = OpenedShards(shards, partial(file_access_of, session))

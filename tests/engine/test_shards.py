@@ -51,7 +51,7 @@ def test_a_fit_trains_on_each_row_once_an_epoch_and_validates_each_once():
     training = write_files("train", table, [0, 50, 1, 9])
     validation = write_files("val", table.slice(60), [14, 1])
     task = Recording(Scheduled())
-    trainer = Trainer(task, epochs=2, batchSize=8)
+    trainer = Trainer(task, epochs=2, batchSize=8, monitor="loss")
     model = trainer.fit(Shards(training, validation=validation, cacheSize="2k"))
     steps = task.steps(epochs=2)
     epochs = [np.concatenate(steps[:8]).tolist(), np.concatenate(steps[8:]).tolist()]
@@ -106,6 +106,7 @@ def test_one_trainer_gives_several_virtual_ranks_the_batches_that_they_would_hav
     alone = zip(*(steps(rank, 3, 0) for rank in range(3)), strict=True)
     together = [[batch for batches in step for batch in batches] for step in alone]
     assert steps(0, 1, 9) == together[9:]
+    assert steps(3, 4, 29) == [[]]
     first_epoch = [each for step in together[:14] for ids, _ in step for each in ids]
     assert sorted(first_epoch) == list(range(203))
 
@@ -164,6 +165,9 @@ def test_what_cannot_work_is_refused():
     assert "path of Shards must be a path" in refusal(Shards, [])
     assert 'val has no column "y"' in refusal(fit, Shards("train", validation="val"))
     assert "among both" in refusal(fit, Shards("train", validation="train/1.parquet"))
+    assert "or Shards with validation" in refusal(
+        Trainer(Regression(), patience=1).fit, Shards("no")
+    )
     with_indicator = Trainer(Regression(), validationIndicatorCol="held")
     assert "Shards(path, validation=...)" in refusal(with_indicator.fit, Shards("train"))
 

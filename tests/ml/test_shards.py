@@ -114,7 +114,7 @@ def test_two_trainers_on_one_file_equal_a_plain_loop(spark):
     task = Recording(Scheduled())
     estimator = TaskEstimator(task=task, inputCols=["id", "x", "y"], clusterSize=2, batchSize=4)
     shards = Shards("train.parquet", validation="val.parquet")
-    model = estimator.fit(shards, {estimator.epochs: 2})
+    (model,) = estimator.fit(shards, [{estimator.epochs: 2}])
     batches = task.batches()
     assert sorted(map(len, batches)) == [8, 10]
     steps = task.steps(epochs=2)
@@ -162,6 +162,7 @@ def test_image_classifier_learns_from_tars_and_reviews_its_validation(spark):
         imageStd=0.2,
         labelCol="cls",
         classWeight="balanced",
+        patience=3,
         learningRate=0.2,
         epochs=3,
         batchSize=8,

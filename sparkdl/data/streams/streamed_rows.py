@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import pyarrow as pa
 
+from sparkdl.config.training import TrainingOptions
 from sparkdl.data.streams.formats import open_files, own_access
 from sparkdl.data.streams.index import RowIndex
 from sparkdl.data.streams.listing import AccessOf
@@ -83,15 +84,18 @@ class OpenedShards:
         return StreamedRows(training, validation, projection, self._cache_bytes)
 
 
-def has_validation(shards: Shards, indicator: str | None) -> bool:
-    """`indicator` is the value of validationIndicatorCol, which is refused."""
-    if indicator:
+def check_validation(options: TrainingOptions, data: object) -> None:
+    """Before any file or row is read. `data` is what the user has given to `fit`."""
+    if not isinstance(data, Shards):
+        options.require_validation(bool(options.validationIndicatorCol))
+        return
+    if options.validationIndicatorCol:
         raise SettingError(
             "validationIndicatorCol does not work with Shards, since all the rows would have to "
             "be read before the first step. Remove it, keep the validation rows in files of their "
             "own, and name those: Shards(path, validation=...)."
         )
-    return bool(shards._validation_paths)
+    options.require_validation(bool(data._validation_paths))
 
 
 def _refuse_shared_files(training: RowIndex, validation: RowIndex) -> None:
