@@ -94,15 +94,13 @@ def deep_copy(
     """A deep copy that has the objects `shared` in common with the original.
 
     `copy.deepcopy` would drop the hooks of parameters, and leave a module's lambdas and hooks
-    working on the original module. With `shares_weights`, `value` is a module, and its copy has
-    parameters of its own on the same memory.
+    working on the original module. With `shares_weights`, `value` is a module, and its weights'
+    values are not copied.
     """
     memo: dict[int, Any] = {id(each): each for each in shared}
     if shares_weights:
         assert isinstance(value, nn.Module)
-        plain = [each for each in value.parameters() if type(each) is nn.Parameter]
-        memo |= {id(each): nn.Parameter(each.data, each.requires_grad) for each in plain}
-        memo[id(memo)] = plain
+        share_weights(value, memo)
     with user_code.running(f"copying {what}"):
         copied = copy.deepcopy(value, memo)
     restore = _make_hook_restorer()
@@ -114,6 +112,14 @@ def deep_copy(
             hooks = ([_rebound(hook, memo) for hook in each] for each in _hooks_of(original))
             restore(memo[id(original)], ({}, *hooks))
     return copied
+
+
+def share_weights(module: nn.Module, memo: dict[int, Any]) -> None:
+    """A deep copy with this memo gets parameters of its own, on the memory of the module's."""
+    plain = [each for each in module.parameters() if type(each) is nn.Parameter]
+    for parameter in (each for each in plain if id(each) not in memo):
+        memo[id(parameter)] = nn.Parameter(parameter.data, parameter.requires_grad)
+        memo.setdefault(id(memo), []).append(parameter)
 
 
 def _rebind_functions(attributes: dict[str, Any], memo: dict[int, Any]) -> None:

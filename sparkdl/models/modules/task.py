@@ -22,6 +22,7 @@ from sparkdl.models.modules.outputs import (
     named_outputs,
     per_row,
 )
+from sparkdl.pickling import share_weights
 
 
 @dataclass(frozen=True)
@@ -131,6 +132,8 @@ class ModuleTrainingTask(BuiltInTask):
     objective: Objective
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "ModuleTrainingTask":
+        """The driver only tries a copy out, so that needs no memory for weights of its own."""
+        share_weights(self.module, memo)
         module = copy.deepcopy(self.module, memo)
         function = redirected(copy.deepcopy(self.objective.function, memo), self.module, module)
         return replace(self, module=module, objective=replace(self.objective, function=function))
