@@ -12,12 +12,12 @@ import numpy as np
 
 from hadoop_check.packing import ROOT
 from hadoop_check.site import HDFS, S3, Site
+from hadoop_check.streams import SAMPLE, sorted_parquet
 from hadoop_check.submitting import Application, require
 from sparkdl.models.caffe.formats.datum import image_records
 from sparkdl.models.caffe.formats.lmdb_file import write_database
 from sparkdl.models.caffe.formats.models import read_model
 
-_SAMPLE = ROOT / "sparkdl/cli/demo_files/fashion_mnist.npz"
 _SOLVER = """net: "lenet_memory_train_test.prototxt"
 base_lr: 0.01 momentum: 0.9 weight_decay: 0.0005 lr_policy: "inv" gamma: 0.0001 power: 0.75
 max_iter: 300 display: 50 test_interval: 150 test_iter: 2 random_seed: 1
@@ -25,7 +25,7 @@ snapshot: 100 snapshot_prefix: "lenet" solver_mode: CPU
 """
 _DATA_LAYER = """layer {{
   name: "data" type: "MemoryData" top: "data" top: "label" include {{ phase: {phase} }}
-  source_class: "com.yahoo.ml.caffe.LMDB"
+  source_class: "com.yahoo.ml.caffe.{reader}"
   memory_data_param {{ source: "{source}" batch_size: 32 channels: 1 height: 28 width: 28 }}
   transform_param {{ scale: 0.00390625 }}
 }}
@@ -37,6 +37,8 @@ _SCORES = """layer {{
 layer {{ name: "loss" type: "SoftmaxWithLoss" bottom: "{top}" bottom: "label" top: "loss" }}
 """
 _FIRST_SNAPSHOT = r"Saved the snapshot \S+_iter_100\.solverstate"
+_RESTART = r"Restarting from iteration [12]00"
+_STREAM = ("-stream", "-cacheSize", "1m")
 _TWO_EXECUTORS = ("--num-executors", 2)
 _DYNAMIC = ("enabled=true", "minExecutors=0", "maxExecutors=2", "executorIdleTimeout=30s")
 #: On the servers, the checksum of the weights that the unbroken run has ended with.
@@ -72,9 +74,7 @@ def killed_executor(site: Site) -> None:
         job.wait_for_output(_FIRST_SNAPSHOT)
         job.kill_container(job.container_logs()[-1].name)
         output = job.finish()
-        require(
-            re.search(r"Restarting from iteration [12]00", output), "the job has not restarted."
-        )
+        require(re.search(_RESTART, output), "the job has not restarted.")
         _check_outputs(site, folder)
     _check_bits(site, folder)
 
@@ -113,6 +113,23 @@ def local_output(site: Site) -> None:
         require(re.search("Error: .* would be lost", output), "the job does not say why it failed.")
 
 
+def streamed(site: Site) -> None:
+    """With -stream from HDFS, and then from S3 while an executor's container is killed."""
+    unbroken = site.new_folder(HDFS, "streamed")
+    with _lenet(site, "client", HDFS, unbroken, flags=_STREAM) as job:
+        require("streamed:" in job.finish(), "the job does not say that it streams.")
+        _check_outputs(site, unbroken)
+    restarted = site.new_folder(S3, "streamed")
+    with _lenet(site, "cluster", S3, restarted, flags=_STREAM) as job:
+        job.wait_for_output(_FIRST_SNAPSHOT)
+        job.kill_container(job.container_logs()[-1].name)
+        require(re.search(_RESTART, job.finish()), "the job has not restarted.")
+        _check_outputs(site, restarted)
+    is_same = _checksum(site, restarted) == _checksum(site, unbroken)
+    require(is_same, "the weights differ from those of the unbroken run.")
+    print("  The weights have the bits of the unbroken run.", flush=True)
+
+
 def _lenet(
     site: Site,
     mode: str,
@@ -123,7 +140,7 @@ def _lenet(
     script: Path = ROOT / "sparkdl_main.py",
 ) -> AbstractContextManager[Application]:
     """Submits the job. Its sources lie under `root`, and its outputs go into `folder`."""
-    files = ",".join(map(str, _write_inputs(site, root)))
+    files = ",".join(map(str, _write_inputs(site, root, as_parquet="-stream" in flags)))
     line = (
         "-train -features accuracy,loss -label label -conf lenet_memory_solver.prototxt -devices 1 "
         f"-connection ethernet -model {folder}/lenet.model -output {folder}/features"
@@ -133,16 +150,20 @@ def _lenet(
     return site.submit(mode, [*options, "--files", files, script, *line.split(), *flags])
 
 
-def _write_inputs(site: Site, root: str) -> list[Path]:
-    """Uploads the two LMDBs, and returns the solver and the net, which are local files."""
+def _write_inputs(site: Site, root: str, as_parquet: bool) -> list[Path]:
+    """Uploads the two sources, and returns the solver and the net, which are local files."""
     folder = Path(tempfile.mkdtemp(dir=site.servers.folder))
-    sample = np.load(_SAMPLE)
+    sample = np.load(SAMPLE)
     net = 'name: "LeNet"\n'
     for split in ("train", "test"):
-        records = image_records(sample[f"{split}_images"], sample[f"{split}_labels"])
-        write_database(str(folder / split), records)
-        source = site.upload_once(folder / split, f"{root}/{split}_lmdb")
-        net += _DATA_LAYER.format(phase=split.upper(), source=source)
+        if as_parquet:
+            source = sorted_parquet(site, root, split)
+        else:
+            records = image_records(sample[f"{split}_images"], sample[f"{split}_labels"])
+            write_database(str(folder / split), records)
+            source = site.upload_once(folder / split, f"{root}/{split}_lmdb")
+        reader = "ImageDataFrame" if as_parquet else "LMDB"
+        net += _DATA_LAYER.format(phase=split.upper(), source=source, reader=reader)
     body, top = architectures.as_prototxt(architectures.lenet(), "data")
     texts = {
         folder / "lenet_memory_solver.prototxt": _SOLVER,
@@ -160,7 +181,7 @@ def _check_outputs(site: Site, folder: str) -> None:
     names = set(site.storage.names(folder))
     require(names == expected, f"{folder} has {sorted(names)}.")
     rows = site.session.read.json(f"{folder}/features").collect()
-    records = len(np.load(_SAMPLE)["test_labels"])
+    records = len(np.load(SAMPLE)["test_labels"])
     has_each_once = len(rows) == len({row.SampleID for row in rows}) == records
     require(has_each_once, f"there are {len(rows)} rows of features for {records} records.")
     accuracy = np.mean([row.accuracy[0] for row in rows])

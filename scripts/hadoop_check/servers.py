@@ -14,7 +14,7 @@ from typing import Any
 import psutil
 
 from hadoop_check import settings
-from hadoop_check.downloads import SPARK_JARS, minio, server_jars
+from hadoop_check.downloads import SPARK_JARS, hadoop_home, minio, server_jars
 from hadoop_check.packing import write_node_python
 from hadoop_check.settings import LOOPBACK
 
@@ -86,6 +86,8 @@ def running(folder: Path) -> Iterator[Servers]:
     environment = {
         **settings.environment(folder),
         **_MINIO_SETTINGS,
+        # As on an installed Hadoop, containers learn from their node where it is.
+        "HADOOP_HOME": str(hadoop_home()),
         "JAVA_HOME": str(_java().parent.parent),
     }
     commands = {
@@ -122,6 +124,32 @@ def running(folder: Path) -> Iterator[Servers]:
 
         wait_for(have_started, "the servers", _START_LIMIT_S)
         yield servers
+
+
+@contextmanager
+def running_s3(folder: Path) -> Iterator[tuple[subprocess.Popen[bytes], str]]:
+    """Starts only the S3 server, in an empty folder. Gives its process and its URL."""
+    ports = settings.free_ports()
+    (folder / "ports.json").write_text(json.dumps(ports))
+    environment = {**settings.environment(folder), **_MINIO_SETTINGS}
+    with (folder / "s3.log").open("w") as log:
+        process = subprocess.Popen(
+            _s3_command(folder, ports["s3"]), env=environment, stdout=log, stderr=subprocess.STDOUT
+        )
+
+    def has_started() -> bool:
+        if process.poll() is not None:
+            raise _failure(folder, "s3")
+        with suppress(OSError):
+            Servers(folder).ask("s3", "minio/health/cluster")
+            return True
+        return False
+
+    try:
+        wait_for(has_started, "the S3 server", _START_LIMIT_S)
+        yield process, f"http://{LOOPBACK}:{ports['s3']}"
+    finally:
+        kill_tree(process)
 
 
 def wait_for(condition: Callable[[], object], what: str, limit_s: float) -> None:

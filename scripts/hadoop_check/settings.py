@@ -71,11 +71,17 @@ def _core(folder: Path, ports: Mapping[str, int]) -> dict[str, object]:
     return {
         "fs.defaultFS": f"hdfs://{LOOPBACK}:{ports['hdfs']}",
         "hadoop.tmp.dir": folder / "hadoop",
+        **s3a_settings(f"http://{LOOPBACK}:{ports['s3']}"),
+    }
+
+
+def s3a_settings(endpoint: str) -> dict[str, str]:
+    return {
         # With a provider, an endpoint and a region, S3A asks no metadata service for any of them.
         "fs.s3a.aws.credentials.provider": "org.apache.hadoop.fs.s3a.SimpleAWSCredentialsProvider",
         "fs.s3a.access.key": ACCESS_KEY,
         "fs.s3a.secret.key": SECRET_KEY,
-        "fs.s3a.endpoint": f"http://{LOOPBACK}:{ports['s3']}",
+        "fs.s3a.endpoint": endpoint,
         "fs.s3a.endpoint.region": "us-east-1",
         "fs.s3a.path.style.access": "true",
         "fs.s3a.connection.ssl.enabled": "false",
@@ -96,7 +102,9 @@ def _hdfs(folder: Path, ports: Mapping[str, int]) -> dict[str, object]:
 
 
 def _yarn(ports: Mapping[str, int], node_python: Path) -> dict[str, object]:
-    passed_on = "JAVA_HOME,LANG,HADOOP_CONF_DIR,SPARK_LOCAL_IP,AWS_EC2_METADATA_DISABLED"
+    passed_on = (
+        "JAVA_HOME,LANG,HADOOP_HOME,HADOOP_CONF_DIR,SPARK_LOCAL_IP,AWS_EC2_METADATA_DISABLED"
+    )
     return {
         "yarn.resourcemanager.hostname": LOOPBACK,
         "yarn.resourcemanager.address": f"{LOOPBACK}:{ports['yarn']}",

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from hadoop_check import settings
-from hadoop_check.downloads import SPARK_HOME
+from hadoop_check.downloads import SPARK_HOME, hadoop_home
 from hadoop_check.servers import Servers, kill, kill_tree, wait_for
 
 _LIMIT_S = 1800
@@ -87,6 +87,7 @@ def submitted(
     environment["PYSPARK_PYTHON"] = "./environment/python"
     if mode == "client":
         environment["PYSPARK_DRIVER_PYTHON"] = sys.executable
+        environment["HADOOP_HOME"] = str(hadoop_home())
     command = [SPARK_HOME / "bin/spark-submit", "--master", "yarn", "--deploy-mode", mode]
     command += ["--name", name, "--archives", f"{archive}#environment", *map(str, arguments)]
     with (servers.folder / f"{name}.log").open("w") as log:
