@@ -12,10 +12,13 @@ from pyspark.sql import types as T
 from sparkdl.data.order import Blocks
 from sparkdl.data.sources.columns import IMAGE_FIELDS, FrameDataset
 from sparkdl.data.sources.origin import Origin
-from sparkdl.data.sources.record_columns import FieldPath, ImageColumn, NumberColumn, RecordColumns
-from sparkdl.data.sources.streamed import NumberedIndex, StreamedDataset
+from sparkdl.data.sources.record_columns import Flattened, NumberColumn, RecordColumns
+from sparkdl.data.sources.streamed import StreamedDataset
 from sparkdl.data.streams.formats import PARQUET, open_files
+from sparkdl.data.streams.image_column import SIZES, ImageColumn
 from sparkdl.data.streams.index import RowIndex
+from sparkdl.data.streams.projection import Computed, Taken
+from sparkdl.data.streams.rank_stream import NumberedIndex
 from sparkdl.errors import SparkdlError
 from sparkdl.logs import warn_once
 from sparkdl.models.caffe.formats import caffe_pb2 as pb
@@ -31,7 +34,6 @@ _KINDS = {
     "custom": "read by a class of your own",
     "sequence": "in SequenceFiles",
 }
-_SIZES = IMAGE_FIELDS[:3]
 
 
 def check_streamable(origin: Origin | None, trains: bool) -> bool:
@@ -69,7 +71,7 @@ def streamed(
     """`frame` is Spark's reading of `path`, and `described` is what its first rows have shown."""
     columns = record_columns_of(frame.schema, layer, names)
     files = open_files([path], PARQUET, partial(file_access_of, frame.sparkSession))
-    index = files.index(columns.names)
+    index = files.index(columns.sources)
     _require_same_files(index, frame)
     known = {each.name: getattr(described, each.name) for each in fields(described)}
     known["blocks"] = Blocks.sized_for(len(index), 1)
@@ -83,58 +85,68 @@ def record_columns_of(
 ) -> RecordColumns:
     """Chooses as `select_records` does, which has already refused what no layer can read."""
     selector = Selector(schema, names)
-    columns: list[NumberColumn | ImageColumn] = []
+    columns: list[Computed] = []
     for index, (name, is_image) in enumerate(record_columns(layer)):
         found = selector.find(name)
         if found and is_image:
-            columns.append(_image_column(selector, found, layer, index))
+            columns.append(_streamed_image(selector, found, layer, index))
         elif found:
             columns.append(NumberColumn(found.path))
-    return RecordColumns(tuple(columns), _id_path(selector))
+    return RecordColumns(tuple(columns), _id_column(selector))
 
 
-def _image_column(
+def _streamed_image(
     selector: Selector, source: Field, layer: pb.LayerParameter, index: int
 ) -> ImageColumn:
+    """Follows `Selector.image`, and a test compares the two."""
     is_declared = layer.type == "CoSData"
     declared = layer.cos_data_param.top[index] if is_declared else layer.memory_data_param
-    sizes = {name: getattr(declared, name) for name in _SIZES}
+    defaults = {name: getattr(declared, name) for name in SIZES}
     path = source.path
     kind = source.dataType
     if is_spark_image(kind):
-        inner = {"channels": "nChannels", "height": "height", "width": "width"}
-        given = {name: (*path, field) for name, field in inner.items()}
-        return ImageColumn((*path, "data"), dict.fromkeys(_SIZES, 0), False, given)
+        inner = [Taken((*path, name)) for name in ("nChannels", "height", "width")]
+        sizes = dict(zip(SIZES, inner, strict=True))
+        return ImageColumn(Flattened((*path, "data")), sizes, encoded=False)
     if is_hub_image(kind):
-        return ImageColumn((*path, "bytes"), sizes, encoded=True)
+        return ImageColumn(Flattened((*path, "bytes")), {}, encoded=True, default_sizes=defaults)
     if isinstance(kind, T.StructType):
         path = (*path, "image")
         kind = kind["image"].dataType
     if isinstance(declared, pb.CoSDataParameter.TopBlob):
-        return ImageColumn(path, sizes, encoded=declared.type != pb.CoSDataParameter.RAW_IMAGE)
-    given = {name: _size_path(found) for name in IMAGE_FIELDS if (found := selector.find(name))}
+        is_encoded = declared.type != pb.CoSDataParameter.RAW_IMAGE
+        return ImageColumn(Flattened(path), {}, is_encoded, default_sizes=defaults)
+    given = {name: _size_column(found) for name in IMAGE_FIELDS if (found := selector.find(name))}
+    encoded_column = given.pop("encoded", None)
     is_guessed = isinstance(kind, T.BinaryType) and not selector.names.encoded
-    return ImageColumn(path, sizes, None if is_guessed else selector.names.encoded, given)
+    return ImageColumn(
+        data=Flattened(path),
+        sizes=given,
+        encoded=None if is_guessed else selector.names.encoded,
+        encoded_column=encoded_column,
+        default_sizes=defaults,
+    )
 
 
-def _size_path(found: Field) -> FieldPath:
+def _size_column(found: Field) -> Taken:
     if not isinstance(found.dataType, T.IntegralType | T.FloatType | T.DoubleType | T.BooleanType):
         raise SparkdlError(
             f'the column "{found.name}" is {found.dataType.simpleString()}, but -stream needs a '
             "number or a boolean there. Write the files so, rename the column, or remove -stream."
         )
-    return found.path
+    return Taken(found.path)
 
 
-def _id_path(selector: Selector) -> FieldPath | None:
+def _id_column(selector: Selector) -> Taken | None:
     """Only messages show an id, so a row's number can stand for one of an unusual type."""
     if found := selector.find("id"):
-        return found.path if isinstance(found.dataType, T.StringType | T.NumericType) else None
+        is_usual = isinstance(found.dataType, T.StringType | T.NumericType)
+        return Taken(found.path) if is_usual else None
     images = selector.find("data")
     if images and isinstance(kind := images.dataType, T.StructType):
         name = "path" if is_hub_image(kind) else "origin"
         if name in kind.names and isinstance(kind[name].dataType, T.StringType):
-            return (*images.path, name)
+            return Taken((*images.path, name))
     return None
 
 

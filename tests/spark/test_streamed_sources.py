@@ -54,7 +54,7 @@ def assert_selected_as_by_spark(spark, layer_text=MEMORY, names=None):
     frame = spark.read.parquet(str(Path("rows").absolute()))
     (expected,) = to_arrow(select_records(frame, layer, names)).combine_chunks().to_batches()
     columns = record_columns_of(frame.schema, layer, names)
-    rows = open_files(["rows"], "parquet").index(columns.names).first_rows(100)
+    rows = open_files(["rows"], "parquet").index(columns.sources).first_rows(100)
     selected = columns.select(rows, pa.array(range(len(rows))))
     np.testing.assert_equal(to_store(selected), store_of(expected))
 

@@ -1,52 +1,18 @@
 """Parquet files whose records each trainer reads by itself, as a stream."""
 
 import hashlib
-import threading
 from collections.abc import Callable
-from contextlib import closing
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 
 import numpy as np
-import pyarrow as pa
 
-from sparkdl.arrays import Array
 from sparkdl.data.order import Blocks
 from sparkdl.data.records import Dataset, Records
 from sparkdl.data.sources.columns import FrameDataset, read_store, to_store
 from sparkdl.data.sources.record_columns import RecordColumns
-from sparkdl.data.streams.index import Chunks, RowIndex
 from sparkdl.data.streams.order import StreamOrder
+from sparkdl.data.streams.rank_stream import NumberedIndex
 from sparkdl.data.streams.reader import StreamReader
-
-_ROW_NUMBER = pa.field("sparkdl.row", pa.int64())
-
-
-@dataclass(frozen=True)
-class NumberedIndex(RowIndex):
-    """The rows of `source`, with a last column that counts them in stored order."""
-
-    source: RowIndex
-
-    @staticmethod
-    def of(source: RowIndex) -> "NumberedIndex":
-        groups = source.groups
-        nbytes = groups.nbytes + groups.rows * _ROW_NUMBER.type.byte_width
-        schema = source.schema.append(_ROW_NUMBER)
-        return NumberedIndex(source.files, replace(groups, nbytes=nbytes), schema, source)
-
-    @cached_property
-    def _first_rows(self) -> Array:
-        firsts: Array = np.cumsum(self.groups.rows) - self.groups.rows
-        return firsts
-
-    def _chunks(self, group: int, count: int, stop: threading.Event | None) -> Chunks:
-        first = int(self._first_rows[group])
-        with closing(self.source.read(group, [range(count)], stop)) as chunks:
-            for chunk in chunks:
-                numbers = pa.array(np.arange(first, first + len(chunk), dtype=np.int64))
-                yield pa.RecordBatch.from_arrays([*chunk.columns, numbers], schema=self.schema)
-                first += len(chunk)
 
 
 @dataclass(frozen=True)
@@ -110,14 +76,14 @@ class StreamShare(Dataset):
             cache_bytes=self.order.cache_bytes // self.cache.shared_by,
             on_progress=self.on_progress,
         )
-        return RecordStream(reader, self.source.columns, int(self.order.groups.rows.max()))
+        return RecordStream(reader, self.source)
 
 
 class RecordStream:
-    def __init__(self, reader: StreamReader, columns: RecordColumns, group_rows: int) -> None:
+    def __init__(self, reader: StreamReader, source: StreamedDataset) -> None:
         self._reader = reader
-        self._columns = columns
-        self._group_rows = group_rows
+        self._source = source
+        self._group_rows = int(source.index.groups.rows.max())
         #: The position at which the last read has ended.
         self._end: int | None = None
 
@@ -128,8 +94,12 @@ class RecordStream:
                 self._reader.read(start, min(count, position - start))
         rows = self._reader.read(position, count)
         self._end = position + count
-        store = to_store(self._columns.select(rows, numbers=rows.columns[-1]))
-        return read_store(store, range(count))
+        numbers = rows.columns[-1]
+        records = read_store(to_store(self._source.columns.select(rows, numbers)), range(count))
+        if self._source.columns.id:
+            return records
+        describe = self._source.index.describe
+        return replace(records, id_of=lambda place: describe(numbers[place].as_py()))
 
     def close(self) -> None:
         """Any thread may call it. A read that is waiting for rows ends with an error."""

@@ -1,7 +1,7 @@
 """The file systems that rows can be streamed from, and the settings that reach them."""
 
 import os
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 
 from pyarrow import fs
@@ -20,7 +20,7 @@ _READ_TIMEOUT_S = 60
 class S3Access:
     """With no keys, no role and not `anonymous`, each process uses its own credentials."""
 
-    #: A URL with its scheme. None stands for Amazon's own S3.
+    #: A URL with its scheme. None stands for AWS_ENDPOINT_URL, or else for Amazon's own S3.
     endpoint: str | None = None
     region: str | None = None
     #: Whether the bucket is part of the endpoint's host name, and not of the path.
@@ -55,7 +55,10 @@ class FileAccess:
         scheme, authority, path = split_uri(uri)
         if scheme == "hdfs":
             return connect_hdfs(authority, self.hdfs_settings), path or "/"
-        return _s3_file_system(self.s3, authority, os.getpid()), authority + path
+        # The choice of a region depends on it, so it is not left to pyarrow.
+        endpoint = self.s3.endpoint or _variable("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL")
+        access = replace(self.s3, endpoint=endpoint)
+        return _s3_file_system(access, authority, os.getpid()), authority + path
 
 
 def split_uri(uri: str) -> tuple[str, str, str]:
@@ -107,10 +110,15 @@ def _s3_file_system(access: S3Access, bucket: str, process: int) -> fs.FileSyste
     )
 
 
+def _variable(*names: str) -> str | None:
+    """Returns the value of the first that is set."""
+    return next(filter(None, map(os.environ.get, names)), None)
+
+
 def _region_of(bucket: str, endpoint: str | None) -> str:
     """Amazon answers only in a bucket's own region. Other servers mostly accept any."""
-    configured = os.environ.get("AWS_REGION") or os.environ.get("AWS_DEFAULT_REGION")
-    if endpoint or os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL"):
+    configured = _variable("AWS_REGION", "AWS_DEFAULT_REGION")
+    if endpoint:
         return configured or "us-east-1"
     try:
         return str(fs.resolve_s3_region(bucket))

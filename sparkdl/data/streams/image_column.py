@@ -1,8 +1,7 @@
 """A streamed column of images, as the struct that Spark makes of a DataFrame's."""
 
-import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import pyarrow as pa
@@ -12,9 +11,7 @@ from sparkdl.data.streams.projection import Taken
 
 SIZES = ("channels", "height", "width")
 #: PNG, JPEG, GIF or WebP.
-_IMAGE_FILE = re.compile(
-    rb"\x89PNG\r\n\x1a\n|\xff\xd8\xff.*\xff\xd9\Z|GIF8[79]a|RIFF....WEBP", re.DOTALL
-)
+_IMAGE_FILE = r"(?s)^(\x89PNG\r\n\x1a\n|\xff\xd8\xff.*\xff\xd9$|GIF8[79]a|RIFF.{4}WEBP)"
 
 
 @dataclass(frozen=True)
@@ -28,6 +25,8 @@ class ImageColumn:
     encoded: bool | None
     #: Where this column has a value, that counts and not `encoded`.
     encoded_column: Taken | None = None
+    #: By the names in SIZES, for a row that has no such size.
+    default_sizes: Mapping[str, int] = field(default_factory=dict)
 
     @property
     def sources(self) -> Sequence[str]:
@@ -46,16 +45,16 @@ class ImageColumn:
         return pa.StructArray.from_arrays([data, *sizes, encoded], ["data", *SIZES, "encoded"])
 
     def _size(self, rows: pa.RecordBatch, name: str) -> pa.Array:
+        default = self.default_sizes.get(name, 0)
         if name not in self.sizes:
-            return pa.array(np.zeros(len(rows), np.int32))
-        return self.sizes[name](rows).cast(pa.int32(), safe=False).fill_null(0)
+            return pa.array(np.full(len(rows), default, np.int32))
+        given = self.sizes[name](rows).cast(pa.float64(), safe=False)
+        fits = pc.less(pc.abs(given), 2.0**31).fill_null(False)
+        return pc.if_else(fits, given, float(default)).cast(pa.int32(), safe=False)
 
 
 def _are_files(data: pa.Array, sizes: Sequence[pa.Array]) -> pa.Array:
     """Bytes are a file if they cannot be raw pixels, or if they begin as one."""
     counts = np.prod([each.to_numpy() for each in sizes], axis=0, dtype=np.float64)
-    answers = [
-        None if value is None else bool(len(value) != count or _IMAGE_FILE.match(value))
-        for value, count in zip(data.to_pylist(), counts, strict=True)
-    ]
-    return pa.array(answers, pa.bool_())
+    has_other_length = pc.not_equal(pc.binary_length(data), counts)
+    return pc.or_(has_other_length, pc.match_substring_regex(data, _IMAGE_FILE))

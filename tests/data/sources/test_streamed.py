@@ -8,9 +8,10 @@ import pyarrow.parquet as pq
 
 from sparkdl.data.order import Blocks
 from sparkdl.data.sources.record_columns import NumberColumn, RecordColumns
-from sparkdl.data.sources.streamed import Cache, NumberedIndex, StreamedDataset
+from sparkdl.data.sources.streamed import Cache, StreamedDataset
 from sparkdl.data.streams.formats import open_files
 from sparkdl.data.streams.parquet import ParquetIndex
+from sparkdl.data.streams.rank_stream import NumberedIndex
 
 
 def dataset(folder="rows", sizes=(50, 3, 48), cache_bytes=1 << 20):
@@ -34,16 +35,18 @@ def stream_of(source, rank, ranks, seed):
     return closing(source.share(rank, ranks, Cache("."), lambda: None).open_stream(seed))
 
 
-def test_the_ranks_share_an_epoch_and_a_row_without_an_id_is_known_by_its_number():
+def test_the_ranks_share_an_epoch_and_a_row_without_an_id_is_known_by_its_place():
     source = dataset()
     seen = []
+    ids = {}
     for rank, size in enumerate([34, 34, 33]):
         with stream_of(source, rank, 3, seed=1) as stream:
             records = stream.read(size, size)
         values = records.columns[0].astype(int).tolist()
-        assert [int(records.id_of(place)) for place in range(size)] == values
+        ids |= {value: records.id_of(place) for place, value in enumerate(values)}
         seen += values
     assert seen != sorted(seen) == list(range(101))
+    assert ids[75] == f"row 22 of {Path('rows/2.parquet').absolute()}"
 
 
 def test_batches_that_are_taken_in_turn_decode_each_row_group_once(monkeypatch):

@@ -58,8 +58,9 @@ def test_the_given_keys_sign_the_requests(server, scheme):
     assert headers["X-Amz-Security-Token"] == "my-token"
 
 
-def test_the_default_is_the_hosts_own_credentials(server):
-    _, headers = request_of(server, FileAccess(s3=S3Access(endpoint=server.url)))
+def test_the_default_is_the_hosts_own_credentials(server, monkeypatch):
+    monkeypatch.setenv("AWS_ENDPOINT_URL", server.url)
+    _, headers = request_of(server, FileAccess())
     assert "Credential=host-id/" in headers["Authorization"]
     assert "/eu-north-1/" in headers["Authorization"]
 
