@@ -215,7 +215,10 @@ def _check_optimizer_and_scores(
         )
     plateau_mode = optimization.plateau_mode
     if plateau_mode and not job.validation:
-        raise SettingError("ReduceLROnPlateau watches the validation. Set validationIndicatorCol.")
+        raise SettingError(
+            "ReduceLROnPlateau watches the validation. Set validationIndicatorCol, or give Shards "
+            "a validation."
+        )
     if plateau_mode and plateau_mode != mode:
         raise SettingError(
             f'ReduceLROnPlateau has the mode "{plateau_mode}", but it is given the validation '
@@ -223,7 +226,9 @@ def _check_optimizer_and_scores(
             "or name its score in monitor."
         )
     if metrics and not job.validation:
-        return ["There is no validationIndicatorCol, so the task's metrics are not computed."]
+        return [
+            "There is no validationIndicatorCol or other validation, so the task's metrics are not computed."
+        ]
     return []
 
 

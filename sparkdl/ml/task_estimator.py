@@ -26,4 +26,4 @@ class TaskEstimator(HasTask, Training, Estimator[TaskModel]):
             # A mistake in predict should show now, and not after hours of training.
             check_predict(TaskBundle(task, self._get("seed")), rows.sample(self._get("batchSize")))
             fit = fit_task(self, task, rows)
-            return TaskModel._from_fit(self, fit, rows)  # type: ignore[arg-type]
+            return TaskModel._from_fit(self, fit, rows)

@@ -27,7 +27,7 @@ from sparkdl.storage.stages import WEIGHTS, SavedStage
 
 if TYPE_CHECKING:
     from sparkdl.ml.fitting import Fit
-    from sparkdl.spark.evaluated import EvaluatedFrame
+    from sparkdl.spark.streamed import FitRows
 
 
 def _schema(value: object) -> str | StructType:
@@ -107,7 +107,7 @@ class TaskModel(HasTask, Fitted, Model):
         self._made_from: tuple[bytes, int] | None = None
 
     @classmethod
-    def _from_fit(cls, estimator: Stage, fit: "Fit", rows: "EvaluatedFrame") -> "TaskModel":
+    def _from_fit(cls, estimator: Stage, fit: "Fit", rows: "FitRows") -> "TaskModel":
         model: TaskModel = estimator._copyValues(cls())
         model.clear(model.getParam("transform_thread_per_device"))
         # The user may go on to change their task, or to fit it again.
@@ -118,7 +118,7 @@ class TaskModel(HasTask, Fitted, Model):
             model._record_outputs(rows)
         return model
 
-    def _record_outputs(self, rows: "EvaluatedFrame") -> None:
+    def _record_outputs(self, rows: "FitRows") -> None:
         """A failure here must not cost the user the model that has been trained."""
         try:
             predictor = copied_predictor(self._bundle)
