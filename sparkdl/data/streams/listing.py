@@ -7,9 +7,11 @@ from dataclasses import replace
 
 from pyarrow import fs
 
+from sparkdl.data.splits import find_split
 from sparkdl.data.streams.filesystems import FileAccess
 from sparkdl.data.streams.stored_files import StoredFile, in_parallel, modification_time, retried
 from sparkdl.errors import SparkdlError
+from sparkdl.logs import log
 from sparkdl.storage.paths import absolute
 
 #: Gives the access for a URI.
@@ -30,9 +32,13 @@ def list_files(
     `is_data` chooses by name among the files of a folder or a pattern. `kind` is for messages.
     """
     places = []
-    for path in paths:
-        access = access_of(absolute(path))
-        places += [(absolute(each), access) for each in expand_braces(path)]
+    accesses: dict[str, FileAccess] = {}
+    for uri in (absolute(each) for path in paths for each in expand_braces(path)):
+        # Asking Spark is slow, and one answer serves a whole bucket or cluster.
+        server = "/".join(uri.split("/")[:3])
+        if server not in accesses:
+            accesses[server] = access_of(uri)
+        places.append((uri, accesses[server]))
     found = in_parallel(lambda place: _files_at(*place, is_data, kind), places)
     files: dict[str, StoredFile] = {}
     for file in (each for of_place in found for each in of_place):
@@ -79,6 +85,7 @@ def _files_at(
     files = [file for file in files if not _is_hidden(file.name) and is_data(file.name)]
     if not files:
         raise SparkdlError(f"{uri} has no {kind}. Check the path and the format.")
+    _warn_of_splits(uri, files)
     return sorted(files, key=lambda file: file.name)
 
 
@@ -144,6 +151,19 @@ def _is_hidden(name: str) -> bool:
         part.startswith(".") or (part.startswith("_") and "=" not in part)
         for part in name.split("/")
     )
+
+
+def _warn_of_splits(uri: str, files: Sequence[StoredFile]) -> None:
+    """Data sets are often published with their parts in one folder."""
+    by_stem = {re.sub(r"\d+", "", file.name): file.name for file in files}
+    if split := find_split(by_stem):
+        log.warning(
+            "%s has both %s and %s, and all its files are read as one set of rows. To keep the "
+            "parts apart, name each by its own folder or by a pattern.",
+            uri,
+            by_stem[split.training],
+            by_stem[split.test],
+        )
 
 
 def _refuse_table(uri: str, file: StoredFile) -> None:

@@ -32,6 +32,8 @@ _RUNS_PER_BUCKET = 256
 _WINDOW_SHARE = 0.75
 #: A window draws on at least about this many places in the data.
 _SLICES_PER_WINDOW = 32
+#: This bounds the memory of an epoch's plan, where the cache is tiny beside the data.
+_MOST_SLICES = 1 << 20
 #: In the first epoch, each window is this many times the last, until they have their full size.
 _GROWTH = 8
 
@@ -112,7 +114,7 @@ class StreamOrder:
         else:
             total = int(self.groups.nbytes.sum())
             windows = self.ranks * self._windows_per_share
-            slice_bytes = max(1, total // windows // _SLICES_PER_WINDOW)
+            slice_bytes = max(1, total // min(windows * _SLICES_PER_WINDOW, _MOST_SLICES))
             slices = Slices.of(self.groups, self.groups.nbytes // slice_bytes)
             slices = slices.take(stratified_order(len(slices), windows, 3, epoch, self.seed))
         start = sum(self.sizes[:rank])

@@ -74,6 +74,15 @@ def test_paths_that_cannot_be_read_are_refused(tmp_path):
         index_of(tmp_path / "good", columns=["Id"])
 
 
+def test_a_folder_with_training_and_test_files_earns_a_warning(tmp_path, caplog):
+    for name in ("train-00000-of-00002", "test-00000-of-00001"):
+        write_parquet(tmp_path / f"{name}.parquet", {"id": [0]})
+    index_of(tmp_path / "train-*")
+    assert not caplog.text
+    index_of(tmp_path)
+    assert "has both train-00000-of-00002.parquet and test-00000-of-00001" in caplog.text
+
+
 def test_partition_folders_are_columns(tmp_path):
     write_parquet(tmp_path / "label=3/kind=a%2Fb/day=2020-01-02/w=1/0.parquet", {"id": [0, 1]})
     null = "__HIVE_DEFAULT_PARTITION__"
@@ -171,6 +180,7 @@ def test_a_tars_members_are_grouped_by_key(tmp_path, format, caplog):
         "cls": [3, None],
         "left.txt": ["é", None],
         "json": [None, '{"x": 1}'],
+        "image": [b"\xff", b""],
     }
     assert "Reading the headers of 1 tar file" in caplog.text
 
