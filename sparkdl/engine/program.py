@@ -30,7 +30,7 @@ from sparkdl.engine.unsaved_state import UnsavedState
 from sparkdl.engine.validation import TaskValidator
 from sparkdl.engine.world import World
 from sparkdl.errors import SparkdlError
-from sparkdl.gang.allocator import importing
+from sparkdl.gang.allocator import importing, return_freed_memory
 from sparkdl.gang.program import Worker
 from sparkdl.gang.protocol import Emit
 from sparkdl.report.events import Note, Validation
@@ -67,6 +67,7 @@ class TaskProgram:
             if start is None:
                 model = TaskBundle(job.task, seed).build()
             else:
+                return_freed_memory()
                 task, model = build_for_loading(lambda: load_job().task, seed, loads_fixed=True)
                 job = replace(job, task=task)
             checkpoint = self.checkpoint.unpack(fetch)

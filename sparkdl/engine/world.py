@@ -1,5 +1,6 @@
 """A trainer's place among the others, and the collective operations between them."""
 
+import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -32,6 +33,8 @@ class Traffic:
     #: The bytes of gradients and weights that this trainer has sent. They are computed from the
     #: sizes of the tensors, and not measured on the network.
     sent: int = 0
+    #: The time that it has spent in exchanges, and in waiting for the others to join them.
+    seconds: float = 0
 
 
 @dataclass(frozen=True)
@@ -103,11 +106,13 @@ class World:
     def waiting(self) -> Iterator[None]:
         """Inside, this trainer waits for the others, so a delay or an error is their doing."""
         self.heartbeat.waiting = True
+        began = time.perf_counter()
         try:
             yield
         except RuntimeError as error:
             raise PeerError(str(error)) from error
         finally:
+            self.traffic.seconds += time.perf_counter() - began
             self.heartbeat.tick()
             self.heartbeat.waiting = False
 

@@ -32,6 +32,21 @@ def keep_freed_memory() -> None:
         mallopt(_M_TRIM_THRESHOLD, 1 << 30)
 
 
+def return_freed_memory() -> None:
+    """Hand each freed tensor of 1 MiB or more back to the kernel, unless the user has tuned malloc.
+
+    By default glibc learns to keep those of up to 32 MiB, and the gaps among them add up.
+    """
+    if not _is_tuned() and platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 1 << 20)
+
+
+def trim_heap() -> None:
+    """Hand the gaps in the heap back to the kernel."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 def share_arenas() -> None:
     """Saves address space. By default glibc reserves 64 MiB of it for each thread."""
     if platform.libc_ver()[0] == "glibc":

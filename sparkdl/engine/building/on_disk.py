@@ -14,12 +14,15 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
+from sparkdl.engine.building.loading_threads import loading_one_by_one
 from sparkdl.engine.building.pages import (
     has_plain_storage,
     is_on_disk,
     release_pages,
+    releasing_pages,
     storage_on_disk,
 )
+from sparkdl.gang.allocator import trim_heap
 
 #: Each tensor on the disk takes one of the process's mappings, of which Linux allows 65,530.
 _LEAST_BYTES = 1 << 20
@@ -33,12 +36,17 @@ def tensors_on_disk() -> Iterator[None]:
     thread = threading.get_ident()
 
     def move_parameter(module: nn.Module, name: str, parameter: nn.Parameter | None) -> None:
-        """transformers loads weights in other threads, which the mode does not see."""
+        """The mode sees neither other threads' work nor tensors that map a file."""
         if threading.get_ident() == thread and parameter is not None:
             with torch._C.DisableTorchFunction():
                 _move_parameter(parameter)
 
-    with register_module_parameter_registration_hook(move_parameter), _OnDisk():
+    with (
+        register_module_parameter_registration_hook(move_parameter),
+        loading_one_by_one(),
+        releasing_pages(),
+        _OnDisk(),
+    ):
         yield
 
 
@@ -63,10 +71,13 @@ def _move_parameter(parameter: nn.Parameter) -> None:
     if not has_plain_storage(parameter) or is_on_disk(parameter) or parameter.nbytes < _LEAST_BYTES:
         return
     original = parameter.data
-    if not original.untyped_storage().resizable():
-        parameter.data = original.clone()
-        release_pages(original)
-    _move_to_disk(parameter, has_values=True)
+    if original.untyped_storage().resizable():
+        _move_to_disk(parameter, has_values=True)
+        return
+    moved = original.new_empty(0).set_(storage_on_disk(original.nbytes), 0, original.shape)
+    parameter.data = moved.copy_(original)
+    release_pages(original)
+    release_pages(moved)
 
 
 def _shares_storage(first: Tensor, second: Tensor) -> bool:
@@ -89,3 +100,5 @@ def _move_to_disk(tensor: Tensor, has_values: bool) -> None:
     moved = tensor.new_empty(0, requires_grad=False)
     tensor.data = moved.set_(on_disk, tensor.storage_offset(), tensor.shape, tensor.stride())
     release_pages(tensor)
+    del in_memory
+    trim_heap()

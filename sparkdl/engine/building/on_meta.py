@@ -11,6 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
+from sparkdl.engine.building.loading_threads import loading_one_by_one
+
 _is_on_meta = ContextVar("is_on_meta", default=False)
 
 
@@ -38,7 +40,11 @@ def parameters_on_meta() -> Iterator[None]:
 
     token = _is_on_meta.set(True)
     try:
-        with register_module_parameter_registration_hook(drop_values), warnings.catch_warnings():
+        with (
+            register_module_parameter_registration_hook(drop_values),
+            loading_one_by_one(),
+            warnings.catch_warnings(),
+        ):
             # torch warns that load_state_dict has no effect.
             warnings.filterwarnings("ignore", message=".*meta parameter")
             yield

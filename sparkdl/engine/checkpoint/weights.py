@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from sparkdl.engine.building.on_meta import replace_values
+from sparkdl.engine.building.pages import is_on_disk
 from sparkdl.engine.checkpoint.tensor_file import TensorFile, TensorLayout, fits_tensor_file
 from sparkdl.engine.sharding.parts import is_sharded
 from sparkdl.errors import SparkdlError
@@ -91,7 +92,7 @@ def load_weights(module: nn.Module, data: Contents, fixed: Collection[str] = ())
 def map_weights(module: nn.Module, data: Contents, fixed: Collection[str] = ()) -> None:
     """Like `load_weights`, but the module's tensors become views of a large file.
 
-    They may be on the meta device before.
+    They may be on the meta device before. One that has a file of its own stays in that.
     """
     state = parse_state_dict(data)
     for name, tensor in module.state_dict(keep_vars=True).items():
@@ -101,7 +102,7 @@ def map_weights(module: nn.Module, data: Contents, fixed: Collection[str] = ()) 
         is_alike = _is_alike(saved, tensor)
         if tensor.is_meta:
             replace_values(tensor, saved if is_alike else torch.empty_like(tensor, device="cpu"))
-        elif is_alike and not saved.untyped_storage().resizable():
+        elif is_alike and not saved.untyped_storage().resizable() and not is_on_disk(tensor):
             tensor.data = saved
     # torch skips the copy of a tensor onto itself.
     _load(module, state, fixed)

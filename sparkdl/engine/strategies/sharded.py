@@ -31,6 +31,7 @@ class ShardedDataParallel(Strategy):
     def advance(self, iteration: int, pause: int) -> StepResult:
         step = self.step
         batches = step.next_batches()
+        exchanging_s = self.world.traffic.seconds
         weights = self.world.gather([batch.weight for batch in batches])
         weight = sum(map(sum, weights))
         loss = self._backward(batches, weight)
@@ -39,6 +40,10 @@ class ShardedDataParallel(Strategy):
             self._backward_of_filler()
         self._sharded.end_backward_passes()
         step.clock.lap("gradients")
+        # The exchanges were made in the midst of the computing.
+        exchanging_s = self.world.traffic.seconds - exchanging_s
+        step.clock.seconds["gradients"] -= exchanging_s
+        step.clock.seconds["communication"] += exchanging_s
         self.world.sum(loss)
         if weight:
             step.last_loss = loss
