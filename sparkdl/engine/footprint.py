@@ -31,7 +31,7 @@ _GATHERED_COPIES = 4
 #: The driver has the model as it was given, and the copies that it tries out.
 _TRIAL_COPIES = 3
 #: What reading Shards adds to a trainer.
-_STREAM_MB = 100
+_STREAM_MB = 300
 
 
 def estimate(

@@ -226,9 +226,7 @@ def _check_optimizer_and_scores(
             "or name its score in monitor."
         )
     if metrics and not job.validation:
-        return [
-            "There is no validationIndicatorCol or other validation, so the task's metrics are not computed."
-        ]
+        return ["There are no validation rows, so the task's metrics are not computed."]
     return []
 
 
