@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from sparkdl import Net
-from tests.cluster import driver, tasks
+from tests.cluster import driver, large_models, tasks
 from tests.cluster.tasks import wait_until
 from tests.models.caffe.inputs.test_sources import IMAGES, LABELS, write_folders
 from tests.spark import lacking
@@ -146,3 +146,9 @@ def test_a_driver_killed_during_a_snapshot_resumes_from_the_one_before(cluster, 
     shown = cluster.submit(driver.train, snapshotStateFile="latest").result()
     assert "from iteration 100" in shown
     assert Path("m").read_bytes() == unbroken[0]
+
+
+def test_large_models_are_sharded_and_two_executors_of_a_host_map_one_copy(cluster):
+    assert all(cluster.submit(large_models.sources_of, large_models.Large).result())
+    (source,) = cluster.submit(large_models.sources_of, large_models.Larger).result()
+    assert source

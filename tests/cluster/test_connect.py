@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from sparkdl.spark.compat import IS_SPARK_3
-from tests.cluster import driver, launches, over_connect, tasks
+from tests.cluster import driver, large_models, launches, over_connect, tasks
 from tests.cluster.conftest import Driver, end_all
 from tests.cluster.tasks import wait_until
 from tests.models.text.tiny import write_bert, write_gpt
@@ -171,3 +171,8 @@ def test_streaming_takes_the_endpoint_and_says_that_it_lacks_the_keys(client):
     access, shown = client.submit(driver.with_output, over_connect.access_to_a_bucket).result()
     assert (access.endpoint, access.access_key) == ("http://127.0.0.1:1", None)
     assert "their own AWS credentials" in shown
+
+
+def test_a_large_model_is_sharded_and_its_workers_map_one_copy(client):
+    (source,) = client.submit(large_models.sources_of, large_models.Large).result()
+    assert source

@@ -34,6 +34,32 @@ class Regression(Task):
         return (model(batch["x"])[:, 0] - batch["y"]).square().mean()
 
 
+class Large(Regression):
+    """Its weights are 34 MB, so they are kept and sent as a LargeFile."""
+
+    def model(self):
+        layers = [nn.Linear(3, 2048), nn.Linear(2048, 2048), nn.Linear(2048, 2048)]
+        return nn.Sequential(*layers, nn.Tanh(), nn.Linear(2048, 1))
+
+    def predict(self, model, batch):
+        """`source` tells the file that the weights are mapped from."""
+        count = len(batch["x"])
+        return {
+            "estimate": model(batch["x"])[:, 0],
+            "source": [mapping_of(model[1].weight)] * count,
+        }
+
+
+def mapping_of(tensor):
+    """The inode of the file that holds its values, or 0 if they are in memory."""
+    for line in Path("/proc/self/maps").read_text().splitlines():
+        span, _, _, _, inode, *_ = line.split()
+        start, end = (int(each, 16) for each in span.split("-"))
+        if start <= tensor.data_ptr() < end:
+            return int(inode)
+    raise AssertionError
+
+
 class Recording(Task):
     """Trains another task, and writes down the ids of each batch, in a file for each process."""
 
