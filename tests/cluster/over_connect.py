@@ -10,7 +10,15 @@ from pyspark.ml.evaluation import RegressionEvaluator
 from pyspark.ml.tuning import CrossValidator
 from torch import nn
 
-from sparkdl import CaffeOnSpark, Config, DataSource, Search, SearchTrialSpec, TrainTrialSpec
+from sparkdl import (
+    CaffeOnSpark,
+    Config,
+    DataSource,
+    Search,
+    SearchTrialSpec,
+    Shards,
+    TrainTrialSpec,
+)
 from sparkdl.errors import Stopped
 from sparkdl.ml import (
     ImageClassifier,
@@ -21,6 +29,7 @@ from sparkdl.ml import (
 )
 from sparkdl.spark.file_access import file_access_of
 from tests.cluster import tasks
+from tests.data.streams.files import write_parquet
 from tests.models.text.tiny import reviews
 from tests.support import images_and_labels, png, refusal
 
@@ -62,6 +71,20 @@ def fit_image_classifier(session):
         reportPath="report.html",
     ).fit(frame.repartition(3))
     assert "of 6 validation records" in Path("report.html").read_text()
+    return model.labels, tasks.weights_of(model)
+
+
+def fit_on_shards(session):
+    images, labels = images_and_labels(24)
+    for label in set(labels):
+        path = Path(f"photos/label={'abc'[label]}/0.parquet")
+        write_parquet(path, {"content": list(map(png, images[labels == label]))})
+    model = ImageClassifier(
+        model=lambda: nn.Sequential(nn.Flatten(), nn.Linear(192, 3)),
+        imageSize=8,
+        clusterSize=2,
+        batchSize=4,
+    ).fit(Shards("photos"))
     return model.labels, tasks.weights_of(model)
 
 

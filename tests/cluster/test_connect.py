@@ -93,6 +93,7 @@ def test_a_fit_that_takes_every_slot_reports_to_a_client_that_listens_on_no_port
     [
         over_connect.fit_torch_estimator,
         over_connect.fit_image_classifier,
+        over_connect.fit_on_shards,
         over_connect.fit_text_classifier,
         over_connect.fit_text_generator,
         over_connect.cross_validate,

@@ -98,8 +98,8 @@ def _value(file: BinaryIO, member: tarfile.TarInfo, ending: str) -> Value:
     kind = column_type(ending)
     try:
         if kind == pa.int64():
-            return int(data)
-        return data.decode() if kind == pa.string() else data
+            return int(data.decode("utf-8-sig"))
+        return data.decode("utf-8-sig") if kind == pa.string() else data
     except ValueError:
         wanted = "a whole number" if kind == pa.int64() else "UTF-8"
         raise ValueError(f'its member "{member.name}" is not {wanted}') from None

@@ -167,7 +167,7 @@ def test_a_tars_members_are_grouped_by_key(tmp_path, format, caplog):
         ("__meta__/a.txt", b""),
         ("a.JPG", b"\xff"),
         ("._a.JPG", b"of macOS"),
-        ("a.cls", b"3\n"),
+        ("a.cls", "3\r\n".encode("utf-8-sig")),
         ("a.left.txt", "é".encode()),
         ("LICENSE", b""),
         (f"{long}.jpg", b""),
