@@ -36,7 +36,7 @@ def spark_type(kind: pa.DataType) -> T.DataType | None:
         return struct if len(struct) == kind.num_fields else None
     if pa.types.is_fixed_size_binary(kind):
         return T.BinaryType()
-    if pa.types.is_time(kind):
+    if pa.types.is_time(kind) or pa.types.is_nested(kind):
         return None
     try:
         return _WIDER.get(kind) or from_arrow_type(kind)

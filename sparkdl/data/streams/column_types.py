@@ -4,13 +4,11 @@ from collections.abc import Callable
 
 import pyarrow as pa
 
-from sparkdl.data.arrow_types import is_variable_list
-
 
 def plain_type(kind: pa.DataType) -> pa.DataType:
     """The type without what only says how values are stored.
 
-    That is dictionaries, views, wide offsets, the names of lists' elements and "not null".
+    That is dictionaries, views of text, wide offsets, the names of elements and "not null".
     """
     if pa.types.is_dictionary(kind):
         return plain_type(kind.value_type)
@@ -31,7 +29,8 @@ def with_inner_types(
         return pa.map_(convert(kind.key_type), convert(kind.item_type))
     if pa.types.is_fixed_size_list(kind):
         return pa.list_(pa.field("element", convert(kind.value_type)), kind.list_size)
-    if is_variable_list(kind):
+    # Views of lists stay as they are, since pyarrow's cast makes invalid lists of them.
+    if pa.types.is_list(kind) or pa.types.is_large_list(kind):
         return pa.list_(pa.field("element", convert(kind.value_type)))
     return kind
 

@@ -12,6 +12,7 @@ import pytest
 
 from sparkdl.data.arrow_types import is_vector
 from sparkdl.data.streams import tar_counts
+from sparkdl.data.streams.column_types import plain_array, plain_type
 from sparkdl.data.streams.stored_files import RetryingFile
 from sparkdl.data.streams.vectors import STORED_VECTOR, with_dense_vectors
 from sparkdl.errors import SparkdlError
@@ -125,6 +126,24 @@ def test_types_that_differ_only_in_their_storage_are_unified(tmp_path):
     write_parquet(tmp_path / "3.parquet", {"name": [1]})
     with pytest.raises(SparkdlError, match=r'"name" is int64 in .*3.parquet, but string in'):
         index_of(tmp_path, columns=["name"])
+
+
+def test_unusual_types_keep_their_values(tmp_path):
+    table = {
+        "tensor": pa.FixedShapeTensorArray.from_numpy_ndarray(np.arange(12.0).reshape(2, 2, 3)),
+        "map": pa.array([[("a", 1)], None], pa.map_(pa.string(), pa.int32())),
+        "words": pa.array([["a", "b"], []], pa.list_(pa.dictionary(pa.int8(), pa.string()))),
+        "null": pa.nulls(2),
+    }
+    write_parquet(tmp_path / "0.parquet", table)
+    assert read(tmp_path) == pa.table(table).to_pydict()
+
+
+def test_a_view_of_lists_is_not_cast():
+    view = pa.array([[1], [], [2, 3]], pa.list_view(pa.int32()))
+    plain = plain_array(view, plain_type(view.type))
+    plain.validate(full=True)
+    assert plain.to_pylist() == view.to_pylist()
 
 
 def test_the_size_of_rows_is_estimated_even_where_the_files_are_far_smaller(tmp_path):
