@@ -103,7 +103,8 @@ class Reporter:
         left = format_duration(iteration_s * (plan.max_iteration - event.iteration))
         unit = "rows" if plan.iterations_per_epoch else "images"
         logged = "".join(f", {name} {value:.4g}" for name, value in event.logged.items())
-        figures = f"loss {event.loss:.4g}{logged}, {event.images_per_s:,.0f} {unit}/s, {left} left"
+        speed = format(event.images_per_s, ",.0f" if event.images_per_s >= 10 else ".2g")
+        figures = f"loss {event.loss:.4g}{logged}, {speed} {unit}/s, {left} left"
         if self._bar is not None:
             self._bar.n = event.iteration
             self._bar.set_description_str(figures)

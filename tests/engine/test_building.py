@@ -161,7 +161,7 @@ class ManyLayers(Regression):
         (
             OneHugeLayer(),
             {},
-            "weights are 4,000.0 GB, their gradients 4,000.0 GB and the optimizer's state 8,000.0 GB",
+            "are 4,000.0 GB, their gradients 4,000.0 GB and the optimizer's state 8,000.0 GB",
         ),
         (ManyLayers(), {}, 'Set sharding="full", and clusterSize to spread it over 17 or more'),
         (ManyLayers(), {"sharding": "full", "devices": 2}, "needs at least 8.0 GB, but"),

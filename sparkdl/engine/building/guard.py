@@ -1,18 +1,17 @@
 """How the driver builds a fit's model: within its memory, and on the disk if it is sharded."""
 
 import shutil
-import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
 import torch
 from torch import nn
-from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from sparkdl.config.training import TrainingOptions
+from sparkdl.engine.building.new_parameters import observing_parameters
 from sparkdl.engine.building.on_disk import tensors_on_disk
 from sparkdl.engine.building.on_meta import parameters_on_meta
 from sparkdl.engine.capacity import Need, WeightSizes, check_this_host, own_memory
@@ -98,19 +97,19 @@ def build_if_it_fits(
     return build()
 
 
-@contextmanager
-def _stopped_at(most_bytes: int) -> Iterator[None]:
-    thread = threading.get_ident()
-    sizes: dict[int, int] = {}
+def _stopped_at(most_bytes: int) -> AbstractContextManager[None]:
+    seen: set[int] = set()
+    total = 0
 
-    def count(module: nn.Module, name: str, parameter: nn.Parameter | None) -> None:
-        if threading.get_ident() == thread and type(parameter) is nn.Parameter:
-            sizes[id(parameter)] = parameter.numel() * parameter.element_size()
-            if sum(sizes.values()) > most_bytes:
-                raise _IsLarge
+    def count(parameter: nn.Parameter) -> None:
+        nonlocal total
+        if id(parameter) not in seen:
+            seen.add(id(parameter))
+            total += parameter.numel() * parameter.element_size()
+        if total > most_bytes:
+            raise _IsLarge
 
-    with register_module_parameter_registration_hook(count):
-        yield
+    return observing_parameters(count)
 
 
 def _check(limits: _Limits, build: Callable[[], object], optimizer: str | None) -> None:

@@ -3,18 +3,17 @@
 The values are exactly those of an ordinary build, whether they are drawn, loaded or computed.
 """
 
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from sparkdl.engine.building.loading_threads import loading_one_by_one
+from sparkdl.engine.building.new_parameters import observing_parameters
 from sparkdl.engine.building.pages import (
     has_plain_storage,
     is_on_disk,
@@ -33,21 +32,19 @@ _EMPTY_MAKERS = (torch.empty, torch.empty_like, Tensor.new_empty)
 @contextmanager
 def tensors_on_disk() -> Iterator[None]:
     """Inside, this thread's memory holds little more than the tensors of one operation."""
-    thread = threading.get_ident()
-
-    def move_parameter(module: nn.Module, name: str, parameter: nn.Parameter | None) -> None:
-        """The mode sees neither other threads' work nor tensors that map a file."""
-        if threading.get_ident() == thread and parameter is not None:
-            with torch._C.DisableTorchFunction():
-                _move_parameter(parameter)
-
     with (
-        register_module_parameter_registration_hook(move_parameter),
+        observing_parameters(_on_new_parameter),
         loading_one_by_one(),
         releasing_pages(),
         _OnDisk(),
     ):
         yield
+
+
+def _on_new_parameter(parameter: nn.Parameter) -> None:
+    """The mode sees neither other threads' work nor tensors that map a file."""
+    with torch._C.DisableTorchFunction():
+        _move_parameter(parameter)
 
 
 class _OnDisk(TorchFunctionMode):
@@ -74,7 +71,7 @@ def _move_parameter(parameter: nn.Parameter) -> None:
     if original.untyped_storage().resizable():
         _move_to_disk(parameter, has_values=True)
         return
-    moved = original.new_empty(0).set_(storage_on_disk(original.nbytes), 0, original.shape)
+    moved = original.new_empty(0).set_(storage_on_disk(original.nbytes)).view(original.shape)
     parameter.data = moved.copy_(original)
     release_pages(original)
     release_pages(moved)

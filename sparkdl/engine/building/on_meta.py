@@ -1,7 +1,6 @@
 """Builds a module with its parameters on torch's meta device, where they have no values."""
 
 import gc
-import threading
 import warnings
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
@@ -9,9 +8,9 @@ from contextvars import ContextVar
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from sparkdl.engine.building.loading_threads import loading_one_by_one
+from sparkdl.engine.building.new_parameters import observing_parameters
 
 _is_on_meta = ContextVar("is_on_meta", default=False)
 
@@ -27,21 +26,17 @@ def parameters_on_meta() -> Iterator[None]:
 
     Buffers and other tensors stay real, since no file of weights may hold them. So do scalars.
     """
-    thread = threading.get_ident()
     # Holding these also keeps their ids from being used again.
     existing = {id(each): each for each in gc.get_objects() if type(each) is nn.Parameter}
 
-    def drop_values(module: nn.Module, name: str, parameter: nn.Parameter | None) -> None:
-        is_new = type(parameter) is nn.Parameter and id(parameter) not in existing
-        if threading.get_ident() == thread and is_new:
-            assert parameter is not None
-            if parameter.ndim and not parameter.is_meta:
-                replace_values(parameter, torch.empty_like(parameter, device="meta"))
+    def drop_values(parameter: nn.Parameter) -> None:
+        if id(parameter) not in existing and parameter.ndim and not parameter.is_meta:
+            replace_values(parameter, torch.empty_like(parameter, device="meta"))
 
     token = _is_on_meta.set(True)
     try:
         with (
-            register_module_parameter_registration_hook(drop_values),
+            observing_parameters(drop_values),
             loading_one_by_one(),
             warnings.catch_warnings(),
         ):

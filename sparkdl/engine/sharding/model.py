@@ -5,8 +5,9 @@ from functools import partial
 from typing import Any, TypeVar
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 
 from sparkdl.engine.losses import OUTSIDE_BLOCK_ADVICE
@@ -39,8 +40,10 @@ class ShardedModel:
             self._units.append(Unit(name, module, taken))
             taken.update(map(id, module.parameters()))
         attributes = {name: vars(each) for name, each in model.named_parameters()}
+        # torch's own choice of a group would use NCCL even for trainers that share a GPU.
+        group: Any = dist.group.WORLD
         with world.waiting():
-            mesh = init_device_mesh(world.device.type, (world.size,))
+            mesh = DeviceMesh.from_group(group, world.device.type)
             self._lockstep = Lockstep(self._units, world)
         #: FSDP cannot split these, so each trainer has them whole.
         self._scalars = [each for each in model.parameters() if not each.ndim]
