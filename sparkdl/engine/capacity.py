@@ -84,31 +84,39 @@ def host_memory() -> int:
 
 
 def local_memory(gpu_count: int) -> dict[str, Any]:
-    """What a trainer tells the driver: the bytes of each of its GPUs, and those of its host."""
+    """What a trainer tells the driver: the bytes of its GPUs, its host and any container."""
     gpus = [torch.cuda.get_device_properties(index).total_memory for index in range(gpu_count)]
-    return {"gpus": gpus, "host": own_memory()}
+    return {"gpus": gpus, "host": host_memory(), "containers": _container_memory()}
 
 
 def own_memory() -> int:
-    """That of this host, or of the container that has its name."""
-    memory = host_memory()
-    for path in _LIMIT_FILES:
+    return min([host_memory(), *_container_memory().values()])
+
+
+def _container_memory() -> dict[str, int]:
+    """The limit of this process's container, if it has one, by a number that names that."""
+    limits = {}
+    for path in map(Path, _LIMIT_FILES):
         with suppress(OSError, ValueError):
-            memory = min(memory, int(Path(path).read_text()) + psutil.swap_memory().total)
-    return memory
+            limits[str(path.stat().st_ino)] = int(path.read_text()) + psutil.swap_memory().total
+    return limits
 
 
 def check_devices(need: Need, facts: Sequence[Mapping[str, Any]], devices: Sequence[str]) -> None:
     """`facts` are those of the trainers' first meeting, and `devices` are as torch names them."""
     places = []
     for fact, device in zip(facts, map(torch.device, devices), strict=True):
+        host = fact["host"]
+        memory = fact["memory"]
         if device.type == "cpu":
-            places.append((fact["host"], fact["memory"]["host"]))
+            places.append((host, memory["host"]))
+            for number, limit in memory["containers"].items():
+                places.append((f"container {number} on {host}", limit))
         else:
-            name = f"the GPU {fact['gpus'][device.index]} on {fact['host']}"
-            places.append((name, fact["memory"]["gpus"][device.index]))
-    for (name, memory), count in Counter(places).items():
-        check_place(need, len(places), count, name, memory)
+            name = f"the GPU {fact['gpus'][device.index]} on {host}"
+            places.append((name, memory["gpus"][device.index]))
+    for (name, size), count in Counter(places).items():
+        check_place(need, len(facts), count, name, size)
 
 
 def check_room_here(need: Need, device: torch.device) -> None:

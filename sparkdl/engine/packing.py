@@ -13,7 +13,12 @@ import torch
 from torch import TypedStorage, UntypedStorage
 
 from sparkdl import pickling, user_code
-from sparkdl.engine.building.pages import LEAST_MAPPED_BYTES, release_pages
+from sparkdl.engine.building.pages import (
+    LEAST_MAPPED_BYTES,
+    copied_bytes,
+    mapped_tensor,
+    release_pages,
+)
 from sparkdl.engine.checkpoint.tensor_file import ALIGNMENT
 from sparkdl.storage.large_files import PIECE_BYTES, Contents, ContentsWriter, LargeFile, mapped
 
@@ -99,7 +104,7 @@ class _Pickler(pickling.CodePickler):
         start = self.tensors.size
         values = torch.empty(0, dtype=torch.uint8).set_(storage)
         for offset in range(0, len(values), PIECE_BYTES):
-            self.tensors.write(values[offset : offset + PIECE_BYTES].numpy().data)
+            self.tensors.write(copied_bytes(values[offset : offset + PIECE_BYTES]))
         release_pages(values)
         return start
 
@@ -116,8 +121,11 @@ class _Unpickler(pickle.Unpickler):
             return self._resolve(FileReference(*reference[1:]))
         _, start, size, dtype = reference
         if start not in self._storages:
-            values = torch.frombuffer(self._tensors, dtype=torch.uint8, count=size, offset=start)
-            # A copy is aligned, and can be resized as the original could.
-            is_in_memory = isinstance(self._tensors, bytearray)
-            self._storages[start] = (values.clone() if is_in_memory else values).untyped_storage()
+            self._storages[start] = self._values(start, size).untyped_storage()
         return TypedStorage(wrap_storage=self._storages[start], dtype=dtype, _internal=True)
+
+    def _values(self, start: int, size: int) -> torch.Tensor:
+        if not isinstance(self._tensors, bytearray):
+            return mapped_tensor(self._tensors, torch.uint8, size, start)
+        # A copy is aligned, and can be resized as the original could.
+        return torch.frombuffer(self._tensors, dtype=torch.uint8, count=size, offset=start).clone()

@@ -237,7 +237,8 @@ def _fingerprint(job: TaskJob, model: nn.Module, options: TrainingOptions, rows:
     names = [name for name in OPTIONS if name not in left_out]
     settings = {name: getattr(options, name) for name in names}
     settings |= vars(job.sync)
-    settings["rows"] = sum(job.training.shard_sizes)
+    # All rows count as one shard, whatever the number of trainers.
+    settings["shards"] = [sum(job.training.shard_sizes)]
     settings["precision"] = job.devices.precision
     settings["skips"] = job.skips_bad_rows
     is_determined = isinstance(job.task, BuiltInTask) and job.task.determines_model

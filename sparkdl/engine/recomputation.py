@@ -7,9 +7,11 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
 from sparkdl.engine.blocks import find_blocks
+from sparkdl.engine.buffer_state import BufferState
 from sparkdl.engine.seeds import HostGenerators
 from sparkdl.engine.task import Task
 from sparkdl.errors import SettingError
@@ -39,8 +41,17 @@ def recompute_blocks(task: Task, model: nn.Module) -> None:
 def _checkpointed(block: nn.Module, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
-    contexts = partial(_contexts, block)
-    return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False, context_fn=contexts)
+    # torch repeats the draws only of those GPUs that a tensor among its own arguments is on.
+    known = tree_leaves((args, kwargs, list(block.parameters())))
+    devices = {each.device for each in known if isinstance(each, torch.Tensor)}
+    markers = [torch.empty(0, device=device) for device in devices]
+    return checkpoint(
+        lambda *given: forward(*given[: len(args)], **kwargs),
+        *args,
+        *markers,
+        use_reentrant=False,
+        context_fn=partial(_contexts, block),
+    )
 
 
 def _contexts(
@@ -58,23 +69,13 @@ class _SecondRun(AbstractContextManager[None]):
 
     def __init__(self, block: nn.Module) -> None:
         self._block = block
-        self._before_first_run = _State(block)
+        self._before_first_run = (HostGenerators(), BufferState(block))
 
     def __enter__(self) -> None:
-        self._present = _State(self._block)
-        self._before_first_run.restore()
+        self._present = (HostGenerators(), BufferState(self._block))
+        for state in self._before_first_run:
+            state.restore()
 
     def __exit__(self, *_: object) -> None:
-        self._present.restore()
-
-
-class _State:
-    def __init__(self, block: nn.Module) -> None:
-        self._generators = HostGenerators()
-        self._buffers = [(each, each.clone()) for each in block.buffers()]
-
-    def restore(self) -> None:
-        self._generators.restore()
-        for buffer, values in self._buffers:
-            # Through `data`, autograd does not take this for a change of what it has saved.
-            buffer.data.copy_(values)
+        for state in self._present:
+            state.restore()

@@ -10,6 +10,7 @@ from sparkdl.errors import SparkdlError
 from sparkdl.gang.channel import SlotListener, hang_up
 from sparkdl.gang.failures import PeerError, RetryableError, as_error
 from sparkdl.gang.protocol import (
+    CHECKPOINT,
     Answer,
     Arrived,
     Begin,
@@ -200,7 +201,7 @@ class Follower:
             return
         if isinstance(event, Saved):
             self._saving.discard((0, event.iteration))
-        if isinstance(event, PartSaved) and event.purpose == "checkpoint":
+        if isinstance(event, PartSaved) and event.purpose == CHECKPOINT:
             self._saving.discard((event.rank, event.iteration))
         self._watchdog.under_way |= isinstance(event, Progress | Started)
         if answer := self._client.take(event):

@@ -13,6 +13,11 @@ from sparkdl.report.events import Note, Progress, Skipped, TrainerSummary, Valid
 
 _MAX_HEADER_BYTES = 256 << 20
 
+#: The purposes for which a task's trainers send files.
+CHECKPOINT = "checkpoint"
+BEST_EPOCH = "best"
+FINAL = "final"
+
 
 #: A message as it travels: its JSON, and then each of its `bytes` fields.
 Frames: TypeAlias = list[bytes]
@@ -112,7 +117,7 @@ class FilePiece:
 class PartSaved:
     """A rank has sent all its pieces of some files."""
 
-    #: "checkpoint", "best" or "final".
+    #: CHECKPOINT, BEST_EPOCH or FINAL.
     purpose: str
     iteration: int
     rank: int

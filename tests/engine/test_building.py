@@ -85,6 +85,15 @@ class WithScale(Large):
         return model
 
 
+class WithAnchors(Large):
+    """On the meta device this would give garbage, and no error."""
+
+    def model(self):
+        model = super().model()
+        model.features = nn.functional.linear(torch.eye(3), model[0].weight.detach())
+        return model
+
+
 def test_large_weights_are_mapped_into_a_model_that_never_had_its_own():
     trained = Large().model()
     weights = serialize_weights(trained)
@@ -97,7 +106,7 @@ def test_large_weights_are_mapped_into_a_model_that_never_had_its_own():
     assert_same_state(TaskBundle(Large(), 0, weights).build_copy()[1], trained, 0)
 
 
-@pytest.mark.parametrize("kind", [WithRandomFeatures, WithTeacher, WithScale])
+@pytest.mark.parametrize("kind", [WithRandomFeatures, WithTeacher, WithScale, WithAnchors])
 def test_what_the_weights_do_not_hold_is_as_in_an_ordinary_build(kind):
     trained = Large().model()
     _, module = TaskBundle(kind(), 5, serialize_weights(trained)).build_copy()
@@ -120,6 +129,14 @@ def test_a_layer_of_the_users_own_keeps_its_values():
         TaskBundle(Borrowing(), 0, serialize_weights(trained)).build_copy()[1], trained, 0
     )
     assert torch.equal(outside[1].weight, before)
+
+
+def test_saving_and_packing_leave_a_tensor_resizable():
+    module = nn.Module()
+    module.register_buffer("seen", torch.zeros(100_000))
+    serialize_weights(module)
+    pack(module, "it")
+    assert module.seen.resize_(200_000).numel() == 200_000
 
 
 def test_packing_keeps_large_tensors_out_of_the_pickle():
@@ -184,12 +201,23 @@ def test_a_model_that_was_measured_first_gets_the_same_weights(monkeypatch):
 def test_each_gpu_and_host_must_hold_its_own_trainers():
     sizes = WeightSizes(saved=28 * 10**9, trained=28 * 10**9, fixed=0, sparse=0)
     facts = [
-        {"host": host, "gpus": [f"{host}0"], "memory": {"host": 64 * 10**9, "gpus": [80 * 10**9]}}
+        {
+            "host": host,
+            "gpus": [f"{host}0"],
+            "memory": {"host": 64 * 10**9, "gpus": [80 * 10**9], "containers": {}},
+        }
         for host in "aabb"
     ]
     sharded = Need.of(sizes, TrainingOptions.of({"sharding": "full"}), "adamw")
     check_devices(sharded, facts, ["cpu"] * 4)
     assert "a has 64.0 GB for 2 trainers" in refusal(check_devices, sharded, facts[:3], ["cpu"] * 3)
+    for number, fact in enumerate(facts):
+        fact["memory"]["containers"] = {str(number): 30 * 10**9}
+    check_devices(sharded, facts, ["cpu"] * 4)
+    facts[3]["memory"]["containers"] = facts[2]["memory"]["containers"]
+    assert "container 2 on b has 30.0 GB for 2" in refusal(
+        check_devices, sharded, facts, ["cpu"] * 4
+    )
     whole = Need.of(sizes, TrainingOptions.of({}), "adamw")
     message = refusal(check_devices, whole, facts[1:3], ["cuda:0"] * 2)
     assert "needs at least 112.0 GB, but the GPU a0 on a has 80.0 GB" in message

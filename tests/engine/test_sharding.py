@@ -44,6 +44,7 @@ class Stack(Task):
         model.head = nn.Linear(7, 1)
         model.never = nn.Linear(2, 2)
         model.scale = nn.Parameter(torch.tensor(0.7))
+        model.gain = nn.Parameter(model.head.weight.detach().norm())
         model.blocks[0].first.bias.requires_grad_(False)
         model.register_buffer("shift", torch.arange(5.0) / 10, persistent=False)
         return model
@@ -57,7 +58,7 @@ class Stack(Task):
         for block in model.blocks:
             # Row 1 is also among the sample rows of a trainer that has none of its own.
             hidden = block(hidden, (batch["id"] == 30) | (batch["id"] == 1))
-        return model.head(model.tied(hidden))[:, 0] * model.scale
+        return model.head(model.tied(hidden))[:, 0] * model.scale * model.gain
 
     def loss(self, model, batch):
         return (self.outputs(model, batch) - batch["y"]).square().mean()
@@ -99,8 +100,13 @@ class Normalized(Regression):
     """A view that is changed in place, statistics, and draws from Python's generator."""
 
     class Layer(nn.Linear):
+        def __init__(self, *sizes):
+            super().__init__(*sizes)
+            self.register_buffer("mean", torch.zeros(()))
+
         def forward(self, values):
-            return super().forward(values[:, None] * (1 + random.random()))[:, 0]
+            self.mean = (self.mean + values.detach().mean()) / 2
+            return super().forward((values[:, None] - self.mean) * (1 + random.random()))[:, 0]
 
     def model(self):
         first = nn.Sequential(self.Layer(3, 8), nn.BatchNorm1d(8), nn.Dropout())
@@ -266,6 +272,21 @@ def test_activation_checkpointing_keeps_less_and_changes_no_bit():
     assert_same_state(found, expected, 0)
     assert Counting.kept[-1] < plain * 0.7
     assert differ(found, Counting().model())
+
+
+class ByKeyword(Regression):
+    def model(self):
+        return nn.ModuleList([nn.Sequential(nn.Linear(3, 8), nn.Dropout(), nn.Linear(8, 1))])
+
+    def loss(self, model, batch):
+        return (model[0](input=batch["x"])[:, 0] - batch["y"]).square().mean()
+
+
+@pytest.mark.parametrize("accelerator", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_block_that_is_called_by_keyword_repeats_its_draws(accelerator):
+    params = {"batchSize": 8, "accelerator": accelerator}
+    found = fit(ByKeyword(), activationCheckpointing=True, **params)
+    assert_same_state(found, fit(ByKeyword(), **params))
 
 
 def test_one_trainer_says_that_it_holds_the_whole_model(capsys):

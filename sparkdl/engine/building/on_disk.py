@@ -59,7 +59,7 @@ class _OnDisk(TorchFunctionMode):
         if has_plain_storage(result) and not any(_shares_storage(result, each) for each in given):
             _move_to_disk(result, has_values=function not in _EMPTY_MAKERS)
         for tensor in given:
-            release_pages(tensor)
+            release_pages(tensor, also_foreign=True)
         return result
 
 
@@ -73,7 +73,7 @@ def _move_parameter(parameter: nn.Parameter) -> None:
         return
     moved = original.new_empty(0).set_(storage_on_disk(original.nbytes)).view(original.shape)
     parameter.data = moved.copy_(original)
-    release_pages(original)
+    release_pages(original, also_foreign=True)
     release_pages(moved)
 
 

@@ -2,12 +2,15 @@
 
 import gc
 import warnings
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
 
 from sparkdl.engine.building.loading_threads import loading_one_by_one
 from sparkdl.engine.building.new_parameters import observing_parameters
@@ -65,11 +68,14 @@ def build_on_meta(
     """
     before = _meta_tensors()
     generator_state = torch.get_rng_state()
+    watch = _ValueWatch()
     try:
-        with parameters_on_meta():
+        with parameters_on_meta(), watch:
             module = build()
     except Exception:
         # It may have needed a weight's values. Any other fault shows in the usual build.
+        return None
+    if watch.has_used_values:
         return None
     # The draws of the weights were skipped, so any other draw has given different numbers.
     if not torch.equal(generator_state, torch.get_rng_state()):
@@ -82,6 +88,26 @@ def build_on_meta(
     del state
     gc.collect()
     return None if _meta_tensors().keys() - before.keys() - loaded else module
+
+
+class _ValueWatch(TorchFunctionMode):
+    """Given a real tensor and one on meta, some operations return garbage and do not raise."""
+
+    has_used_values = False
+
+    def __torch_function__(
+        self, function: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        result = function(*args, **(kwargs or {}))
+        name = getattr(function, "__name__", "")
+        takes_only_shape = name.endswith("_like") or name.startswith("new_")
+        if not takes_only_shape and any(_are_on_meta((args, kwargs))):
+            self.has_used_values |= not all(_are_on_meta(result))
+        return result
+
+
+def _are_on_meta(values: object) -> list[bool]:
+    return [each.is_meta for each in tree_leaves(values) if isinstance(each, Tensor)]
 
 
 def _meta_tensors() -> dict[int, Tensor]:

@@ -26,6 +26,8 @@ _madvise = ctypes.CDLL(None).madvise
 _madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
 #: The storages that `storage_on_disk` has made.
 _on_disk: WeakSet[UntypedStorage] = WeakSet()
+#: Those that `mapped_tensor` has made.
+_mapped: WeakSet[UntypedStorage] = WeakSet()
 _lock = threading.Lock()
 
 
@@ -45,16 +47,38 @@ def is_on_disk(tensor: Tensor) -> bool:
     return tensor.untyped_storage() in _on_disk
 
 
-def release_pages(tensor: Tensor) -> None:
-    """Gives back the memory of a mapped tensor. Its values are read again when they are used."""
+def mapped_tensor(mapping: mmap.mmap, dtype: torch.dtype, count: int, offset: int) -> Tensor:
+    """A flat view of a private mapping of a file."""
+    tensor = torch.frombuffer(mapping, dtype=dtype, count=count, offset=offset)
+    _mapped.add(tensor.untyped_storage())
+    return tensor
+
+
+def is_mapped(tensor: Tensor) -> bool:
+    return tensor.untyped_storage() in _mapped
+
+
+def release_pages(tensor: Tensor, also_foreign: bool = False) -> None:
+    """Gives back the memory of a mapped tensor. Its values are read again when they are used.
+
+    `also_foreign` includes memory that torch does not own, such as another library's mapping.
+    """
     if not has_plain_storage(tensor):
         return
     storage = tensor.untyped_storage()
-    if storage.resizable() or storage.nbytes() < LEAST_MAPPED_BYTES:
-        return
-    start = storage.data_ptr() - storage.data_ptr() % mmap.PAGESIZE
-    size = storage.data_ptr() + storage.nbytes() - start
-    _madvise(start, size, mmap.MADV_DONTNEED if is_on_disk(tensor) else _MADV_PAGEOUT)
+    is_foreign = not storage.resizable() and storage.nbytes() >= LEAST_MAPPED_BYTES
+    if is_on_disk(tensor):
+        _madvise(storage.data_ptr(), storage.nbytes(), mmap.MADV_DONTNEED)
+    elif is_mapped(tensor) or (also_foreign and is_foreign):
+        into_page = storage.data_ptr() % mmap.PAGESIZE
+        _madvise(storage.data_ptr() - into_page, storage.nbytes() + into_page, _MADV_PAGEOUT)
+
+
+def copied_bytes(values: Tensor) -> bytes:
+    """Of a flat tensor of uint8 on any device. After `numpy()`, it could never be resized."""
+    data = bytearray(len(values))
+    torch.frombuffer(data, dtype=torch.uint8).copy_(values)
+    return bytes(data)
 
 
 @contextmanager

@@ -6,9 +6,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from sparkdl.engine.checkpoint.files import BEST, WEIGHTS, Checkpoint
-from sparkdl.engine.checkpoint.sending import BEST_EPOCH, CHECKPOINT
 from sparkdl.gang.failures import RetryableError
-from sparkdl.gang.protocol import FilePiece, PartSaved
+from sparkdl.gang.protocol import BEST_EPOCH, CHECKPOINT, FilePiece, PartSaved
 from sparkdl.storage.large_files import Contents, ContentsWriter
 
 

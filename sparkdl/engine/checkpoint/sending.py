@@ -7,10 +7,6 @@ from collections.abc import Iterable
 from sparkdl.gang.protocol import Emit, FilePiece, PartSaved
 from sparkdl.storage.large_files import LARGE_BYTES, PIECE_BYTES, scratch_space, writing_scratch
 
-CHECKPOINT = "checkpoint"
-BEST_EPOCH = "best"
-FINAL = "final"
-
 
 class PendingParts:
     """They wait on the local disk, so that training can go on and memory does not grow."""

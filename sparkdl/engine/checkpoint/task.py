@@ -16,14 +16,14 @@ from sparkdl.engine.checkpoint.files import (
     Checkpoint,
     split_optimization,
 )
-from sparkdl.engine.checkpoint.sending import BEST_EPOCH, CHECKPOINT, FINAL, PendingParts
+from sparkdl.engine.checkpoint.sending import PendingParts
 from sparkdl.engine.checkpoint.tensor_file import TensorFile, TensorLayout
 from sparkdl.engine.checkpoint.weights import load_weights, weight_tensors
 from sparkdl.engine.early_stopping import EarlyStopping
 from sparkdl.engine.meter import diverged
 from sparkdl.engine.sharding.parts import own_part
 from sparkdl.engine.task_step import DIVERGENCE_ADVICE, TaskStep
-from sparkdl.gang.protocol import Emit, PartSaved
+from sparkdl.gang.protocol import BEST_EPOCH, CHECKPOINT, FINAL, Emit, PartSaved
 
 
 class TaskCheckpointer(Checkpointer):

@@ -14,7 +14,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from sparkdl.engine.building.pages import LEAST_MAPPED_BYTES, release_pages
+from sparkdl.engine.building.pages import (
+    LEAST_MAPPED_BYTES,
+    copied_bytes,
+    mapped_tensor,
+    release_pages,
+)
 from sparkdl.engine.sharding.parts import is_sharded, own_offset, own_part
 from sparkdl.errors import SparkdlError
 from sparkdl.storage.large_files import PIECE_BYTES, Contents, LargeFile, mapped
@@ -87,7 +92,7 @@ class TensorLayout:
             first = start + own_offset(tensor) * tensor.element_size()
             values = _as_bytes(own_part(tensor).resolve_neg().contiguous())
             for offset in range(0, len(values), PIECE_BYTES):
-                yield first + offset, values[offset : offset + PIECE_BYTES].cpu().numpy().tobytes()
+                yield first + offset, copied_bytes(values[offset : offset + PIECE_BYTES])
             release_pages(tensor)
 
 
@@ -113,8 +118,7 @@ class TensorFile:
         entry = self.entries[name]
         if isinstance(self._contents, LargeFile) and entry.size >= LEAST_MAPPED_BYTES:
             count = math.prod(entry.shape)
-            flat = torch.frombuffer(self._map, dtype=entry.dtype, count=count, offset=entry.start)
-            return flat.view(entry.shape)
+            return mapped_tensor(self._map, entry.dtype, count, entry.start).view(entry.shape)
         return self.read(name)
 
     def read(self, name: str) -> Tensor:

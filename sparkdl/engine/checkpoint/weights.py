@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from sparkdl.engine.building.on_meta import replace_values
-from sparkdl.engine.building.pages import is_on_disk
+from sparkdl.engine.building.pages import is_mapped, is_on_disk
 from sparkdl.engine.checkpoint.tensor_file import TensorFile, TensorLayout, fits_tensor_file
 from sparkdl.engine.sharding.parts import is_sharded
 from sparkdl.errors import SparkdlError
@@ -102,7 +102,7 @@ def map_weights(module: nn.Module, data: Contents, fixed: Collection[str] = ()) 
         is_alike = _is_alike(saved, tensor)
         if tensor.is_meta:
             replace_values(tensor, saved if is_alike else torch.empty_like(tensor, device="cpu"))
-        elif is_alike and not saved.untyped_storage().resizable() and not is_on_disk(tensor):
+        elif is_alike and is_mapped(saved) and not is_on_disk(tensor):
             tensor.data = saved
     # torch skips the copy of a tensor onto itself.
     _load(module, state, fixed)

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 
+from sparkdl.engine.building.on_meta import replace_values
 from sparkdl.engine.losses import OUTSIDE_BLOCK_ADVICE
 from sparkdl.engine.sharding.checks import sharded_blocks
 from sparkdl.engine.sharding.collectives import GatherWeights, SumGradients
@@ -47,6 +48,8 @@ class ShardedModel:
             self._lockstep = Lockstep(self._units, world)
         #: FSDP cannot split these, so each trainer has them whole.
         self._scalars = [each for each in model.parameters() if not each.ndim]
+        for scalar in (each for each in self._scalars if each.is_meta):
+            replace_values(scalar, self._on_device(scalar))
         for number, unit in enumerate(self._units):
             self._shard(number, unit, mesh)
         model._apply(self._on_device)

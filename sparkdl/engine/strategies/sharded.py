@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor.experimental import implicit_replication
 
+from sparkdl.engine.buffer_state import BufferState
 from sparkdl.engine.loader import LoadedBatch
 from sparkdl.engine.sharding.checks import check_optimizer_state
 from sparkdl.engine.sharding.model import ShardedModel
@@ -71,7 +72,6 @@ class ShardedDataParallel(Strategy):
         return total
 
     def _backward_of_filler(self) -> None:
-        buffers = [(each, each.clone()) for each in self.step.model.buffers()]
+        buffers = BufferState(self.step.model)
         self.step.backward(self._sharded.loss(self.step.filler_loss, is_filler=True))
-        for buffer, values in buffers:
-            buffer.data = values
+        buffers.restore()
