@@ -36,6 +36,8 @@ class WeightSizes:
     fixed: int
     #: Those that learn from sparse gradients.
     sparse: int
+    #: The largest single tensor.
+    largest: int = 0
 
     @staticmethod
     def of(model: nn.Module, fixed: Collection[str]) -> "WeightSizes":
@@ -47,6 +49,7 @@ class WeightSizes:
             saved=sum(size for name, size in sizes.items() if name not in fixed),
             trained=sum(size for name, size in sizes.items() if tensors[name].requires_grad),
             fixed=sum(size for name, size in sizes.items() if name in fixed),
+            largest=max(sizes.values(), default=0),
             sparse=sum(each.nbytes for each in sparse_parameters(model)),
         )
 
@@ -63,7 +66,7 @@ class Need:
     gradients: int
     optimizer: int
     is_sharded: bool
-    #: Under sharding, the weights that each trainer has whole at one time.
+    #: Under sharding, the weights that each trainer has whole at one time: a tensor at least.
     gathered: int = 0
 
     @staticmethod
@@ -72,7 +75,7 @@ class Need:
         values = _OPTIMIZER_VALUES.get(optimizer or "", 0)
         is_sharded = options.sharding == "full"
         dense = sizes.trained - sizes.sparse
-        return Need(sizes.total, dense, values * dense, is_sharded)
+        return Need(sizes.total, dense, values * dense, is_sharded, gathered=sizes.largest)
 
     def of_each(self, trainers: int) -> int:
         total = self.weights + self.gradients + self.optimizer
@@ -145,12 +148,12 @@ def check_place(need: Need, trainers: int, trainers_here: int, name: str, memory
 
 
 def _remedy(need: Need, memory: int) -> str:
-    if need.is_sharded and need.gathered >= memory:
+    if need.gathered >= memory:
         return (
-            f"Of that, {format_bytes(need.gathered)} are gathered at once. Name smaller blocks in "
-            "the task's model_blocks."
+            f"Even under sharding, {format_bytes(need.gathered)} are gathered at once. Split the "
+            "largest layers, and name small blocks in the task's model_blocks."
         )
     total = need.weights + need.gradients + need.optimizer
     least = max(2, total // max(1, memory - need.gathered) + 1)
-    setting = "Raise clusterSize" if need.is_sharded else 'Set sharding="full", and clusterSize'
-    return f"{setting} to spread it over {least:,} or more such machines or GPUs."
+    action = "Spread it" if need.is_sharded else 'Set sharding="full", and spread it'
+    return f"{action} over {least:,} or more such machines (clusterSize) or GPUs (devices)."

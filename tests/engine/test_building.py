@@ -180,7 +180,8 @@ class ManyLayers(Regression):
             {},
             "are 4,000.0 GB, their gradients 4,000.0 GB and the optimizer's state 8,000.0 GB",
         ),
-        (ManyLayers(), {}, 'Set sharding="full", and clusterSize to spread it over 17 or more'),
+        (OneHugeLayer(), {}, "Even under sharding, 4,000.0 GB are gathered at once"),
+        (ManyLayers(), {}, 'Set sharding="full", and spread it over 17 or more'),
         (ManyLayers(), {"sharding": "full", "devices": 2}, "needs at least 8.0 GB, but"),
     ],
 )
