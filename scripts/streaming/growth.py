@@ -19,12 +19,13 @@ from streaming.bucket import Bucket
 from streaming.tasks import Reading
 from streaming.watching import Observed, observe
 
-SOURCES = ("parquet", "webdataset", "caffe")
+SOURCES = ("parquet", "small-groups", "webdataset", "caffe")
 _ROW_BYTES = 3 * 64 * 64
 _BATCH = 100
 #: `sparkdl convert` writes row groups and tar files of these sizes.
 _GROUP_ROWS = (32 << 20) // _ROW_BYTES
 _TAR_BYTES = 256 << 20
+_SMALL_GROUP_ROWS = _GROUP_ROWS // 8
 _FILE_ROWS = 4 * _GROUP_ROWS
 
 
@@ -93,7 +94,8 @@ def _fit_task(bucket: Bucket, data: _Data) -> Observed:
     mark.unlink(missing_ok=True)
     task = Reading("data", "cls", mark)
     estimator = TaskEstimator(task=task, inputCols=task.columns, epochs=1, batchSize=_BATCH)
-    shards = Shards(bucket.uri(data.name), data.source, cacheSize=data.nbytes // 10)
+    format = "webdataset" if data.source == "webdataset" else "parquet"
+    shards = Shards(bucket.uri(data.name), format, cacheSize=data.nbytes // 10)
     return observe(bucket, lambda: estimator.fit(shards), mark.exists)
 
 
@@ -129,11 +131,12 @@ def _random_rows(count: int, seed: int) -> Iterator[bytes]:
 
 def _write_parquet(bucket: Bucket, data: _Data) -> None:
     local = Path("part")
+    group_rows = _SMALL_GROUP_ROWS if data.source == "small-groups" else _GROUP_ROWS
     for first in range(0, data.rows, _FILE_ROWS):
         count = min(_FILE_ROWS, data.rows - first)
         table = pa.table({"data": list(_random_rows(count, first)), "cls": np.arange(count) % 10})
         # Spark's writer keeps pages near 1 MB. pyarrow looks at their size only after each batch.
-        pq.write_table(table, local, row_group_size=_GROUP_ROWS, write_batch_size=100)
+        pq.write_table(table, local, row_group_size=group_rows, write_batch_size=100)
         bucket.upload(local, f"{data.name}/{first:09d}.parquet")
 
 
