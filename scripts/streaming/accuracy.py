@@ -1,6 +1,7 @@
 """LeNet on Fashion-MNIST in ten files, with a cache of a tenth of the data."""
 
 import statistics
+import sys
 from pathlib import Path
 
 import fashion_mnist
@@ -33,6 +34,7 @@ def run(bucket: Bucket, source: Path, rounds: int) -> None:
     for seed in range(rounds):
         for name in orders:
             scores[name].append(_accuracy(bucket, name, images.nbytes // 10, seed))
+            print(f"Seed {seed}, {name}: {scores[name][-1]:.4f}", file=sys.stderr)
     measuring.header("Files", *(f"Seed {seed}" for seed in range(rounds)), "Mean")
     for name, values in scores.items():
         measuring.row(name, *(f"{each:.4f}" for each in (*values, statistics.mean(values))))

@@ -13,7 +13,8 @@ from benchmarks import measuring
 from benchmarks.scaling import NET
 
 from sparkdl import CaffeOnSpark, Config, DataSource, Shards
-from sparkdl.data.sources.tar_writer import INDEX_FILE, serialize_index, write_tars
+from sparkdl.data.sources.tar_writer import serialize_index, write_tars
+from sparkdl.data.streams.tar_counts import INDEX_NAME
 from sparkdl.ml import TaskEstimator
 from streaming.bucket import Bucket
 from streaming.tasks import Reading
@@ -147,5 +148,5 @@ def _write_tars(bucket: Bucket, data: _Data) -> None:
     for shard in write_tars(samples, ".", _TAR_BYTES):
         bucket.upload(Path(shard.name), f"{data.name}/{shard.name}")
         shards.append(shard)
-    Path(INDEX_FILE).write_bytes(serialize_index(shards))
-    bucket.upload(Path(INDEX_FILE), f"{data.name}/{INDEX_FILE}")
+    Path(INDEX_NAME).write_bytes(serialize_index(shards))
+    bucket.upload(Path(INDEX_NAME), f"{data.name}/{INDEX_NAME}")

@@ -11,7 +11,6 @@ from sparkdl.cli.options import ToolFlags
 from sparkdl.config import Config, given_settings
 from sparkdl.config.settings import Setting, boolean, byte_size, choice, image_size, text, whole
 from sparkdl.data.sources.origin import Origin
-from sparkdl.data.sources.tar_writer import INDEX_FILE
 from sparkdl.errors import SettingError, SparkdlError, format_count
 from sparkdl.logs import log
 from sparkdl.storage.files import Storage
@@ -83,6 +82,7 @@ def run(args: Sequence[str]) -> None:
 
 
 def _convert(session: "SparkSession", flags: Flags, source: str) -> None:
+    from sparkdl.data.streams.tar_counts import INDEX_NAME
     from sparkdl.data.summary import summarize
     from sparkdl.models.caffe.formats.blobs import serialize_image_blob
     from sparkdl.models.caffe.inputs.opening import detect_origin
@@ -113,7 +113,7 @@ def _convert(session: "SparkSession", flags: Flags, source: str) -> None:
         converter.write(draft)
         if mean_in_output:
             target = f"{draft}/{mean_in_output}"
-            if storage.exists(target) or (converter.tar_shards and mean_in_output == INDEX_FILE):
+            if storage.exists(target) or (converter.tar_shards and mean_in_output == INDEX_NAME):
                 raise SettingError("-mean names one of the output's own files. Give another.")
             storage.publish(target, serialize_image_blob(converter.mean))
         elif mean:

@@ -18,7 +18,8 @@ from sparkdl.data.labels import Classes, serialize_classes
 from sparkdl.data.order import partitions
 from sparkdl.data.records import Dataset, Records
 from sparkdl.data.sources.origin import Origin
-from sparkdl.data.sources.tar_writer import INDEX_FILE, TarShard, serialize_index
+from sparkdl.data.sources.tar_writer import TarShard, serialize_index
+from sparkdl.data.streams.tar_counts import INDEX_NAME
 from sparkdl.errors import BadRecord, SparkdlError, format_count, format_shape, located
 from sparkdl.logs import log
 from sparkdl.models.caffe.formats import caffe_pb2 as pb
@@ -131,7 +132,7 @@ class Converter:
     def write_index(self, path: str) -> None:
         """Tar files get an index, which says that they are all there. So call this last."""
         if self.tar_shards:
-            self._storage.publish(f"{path}/{INDEX_FILE}", serialize_index(self.tar_shards))
+            self._storage.publish(f"{path}/{INDEX_NAME}", serialize_index(self.tar_shards))
 
     def _open_input(self) -> Dataset:
         request = self._request

@@ -3,9 +3,8 @@
 import re
 from collections.abc import Mapping
 from dataclasses import replace
-from urllib.parse import quote
 
-from sparkdl.data.streams.filesystems import S3Access
+from sparkdl.data.streams.filesystems import Proxy, S3Access
 from sparkdl.errors import SparkdlError
 from sparkdl.logs import warn_once
 
@@ -200,13 +199,27 @@ def _endpoint(own: _BucketSettings) -> str | None:
     return f"{scheme}://{endpoint}"
 
 
-def _proxy(own: _BucketSettings) -> str | None:
+def _proxy(own: _BucketSettings) -> Proxy | None:
     host = own.get("proxy.host")
     if host is None:
         return None
+    # The value is not quoted, since a URL may hold a password.
+    if not re.fullmatch(r"[\w.-]+|\[[0-9A-Fa-f:]+\]", host):
+        raise own.refusal(
+            f"{own.full_name('proxy.host')} must be only a host's name. The port and the login "
+            "have settings of their own"
+        )
     scheme = "https" if own.is_on("proxy.ssl.enabled") else "http"
-    port = own.get("proxy.port") or {"https": "443", "http": "80"}[scheme]
-    login = ""
-    if user := own.get("proxy.username"):
-        login = f"{quote(user, safe='')}:{quote(own.get('proxy.password') or '', safe='')}@"
-    return f"{scheme}://{login}{host}:{port}"
+    port = own.get("proxy.port") or ""
+    # To Hadoop, a negative port is one that is not set.
+    if re.fullmatch(r"(-\d+)?", port):
+        port = {"https": "443", "http": "80"}[scheme]
+    if not (port.isdecimal() and 0 < int(port) < 65536):
+        raise own.refusal(f"{own.full_name('proxy.port')} is {port}, which is not a port")
+    return Proxy(
+        scheme=scheme,
+        host=host,
+        port=int(port),
+        username=own.get("proxy.username") or "",
+        password=own.get("proxy.password") or "",
+    )

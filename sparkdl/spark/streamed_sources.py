@@ -1,10 +1,8 @@
 """Lets the trainers of a Caffe job stream the parquet files that Spark would read for a layer."""
 
-import posixpath
-from collections import Counter
 from dataclasses import fields
 from functools import partial
-from urllib.parse import unquote
+from urllib.parse import unquote, urlsplit
 
 from pyspark.sql import DataFrame
 from pyspark.sql import types as T
@@ -14,9 +12,11 @@ from sparkdl.data.sources.columns import IMAGE_FIELDS, FrameDataset
 from sparkdl.data.sources.origin import Origin
 from sparkdl.data.sources.record_columns import Flattened, NumberColumn, RecordColumns
 from sparkdl.data.sources.streamed import StreamedDataset
+from sparkdl.data.streams.filesystems import split_uri
 from sparkdl.data.streams.formats import PARQUET, open_files
 from sparkdl.data.streams.image_column import SIZES, ImageColumn
 from sparkdl.data.streams.index import RowIndex
+from sparkdl.data.streams.listing import find_file
 from sparkdl.data.streams.projection import Computed, Taken
 from sparkdl.data.streams.rank_stream import NumberedIndex
 from sparkdl.errors import SparkdlError
@@ -26,6 +26,7 @@ from sparkdl.models.caffe.formats.declared import record_columns
 from sparkdl.spark.columns import ColumnNames, Selector, is_hub_image, is_spark_image
 from sparkdl.spark.fields import Field
 from sparkdl.spark.file_access import file_access_of
+from sparkdl.storage.paths import display, local_path
 
 _KINDS = {
     "lmdb": "an LMDB",
@@ -151,13 +152,19 @@ def _id_column(selector: Selector) -> Taken | None:
 
 
 def _require_same_files(index: RowIndex, frame: DataFrame) -> None:
-    """Spark passes over subfolders that are not partitions, and a stream's listing does not."""
-    left = Counter(unquote(posixpath.basename(uri)) for uri in frame.inputFiles())
-    for file in sorted(index.files, key=lambda file: file.name.count("/")):
-        name = posixpath.basename(file.uri)
-        if not left[name]:
+    """Spark passes over subfolders that are not partitions, and a stream over endings like .txt."""
+    of_spark = {unquote(urlsplit(uri).path): unquote(uri) for uri in frame.inputFiles()}
+    for file in index.files:
+        path = local_path(file.uri) or split_uri(file.uri)[2]
+        if of_spark.pop(path, None) is None:
             raise SparkdlError(
                 f"-stream would read {file.uri}, which Spark does not count as part of the source. "
                 'Move it away, or name the files with a pattern, as in "FOLDER/*.parquet".'
             )
-        left[name] -= 1
+    for uri in of_spark.values():
+        found = find_file(uri, index.files[0].access)
+        if found is None or found.size:
+            raise SparkdlError(
+                f"-stream would leave out {display(uri)}, which Spark counts as part of the "
+                "source. Give it the ending .parquet, or move it away."
+            )

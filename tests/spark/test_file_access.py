@@ -2,7 +2,7 @@
 
 import pytest
 
-from sparkdl.data.streams.filesystems import FileAccess, S3Access
+from sparkdl.data.streams.filesystems import FileAccess, Proxy, S3Access
 from sparkdl.spark.file_access import file_access_of
 from sparkdl.spark.s3_settings import s3_access
 from tests.support import refusal
@@ -50,7 +50,11 @@ def translated(settings, scheme="s3a"):
         ),
         (
             {"proxy.host": "p", "proxy.port": "8", "proxy.username": "u", "proxy.password": "a@b"},
-            {"proxy": "http://u:a%40b@p:8"},
+            {"proxy": Proxy(scheme="http", host="p", port=8, username="u", password="a@b")},
+        ),
+        (
+            {"proxy.host": "p", "proxy.port": "-1", "proxy.ssl.enabled": "true"},
+            {"proxy": Proxy(scheme="https", host="p", port=443)},
         ),
         ({"encryption.algorithm": "SSE-KMS", "requester.pays.enabled": "false"}, {}),
     ],
@@ -70,6 +74,9 @@ def test_settings_are_translated(settings, expected):
         ({"bucket.data.encryption.algorithm": "CSE-KMS"}, "data.encryption.algorithm is CSE-KMS"),
         ({"server-side-encryption-algorithm": "SSE-C"}, "cannot decrypt"),
         ({"delegation.token.binding": "Session"}, "fs.s3a.delegation.token.binding"),
+        ({"proxy.host": "p:8"}, "fs.s3a.proxy.host must be only"),
+        ({"proxy.host": "u:my-password@p"}, "fs.s3a.proxy.host must be only"),
+        ({"proxy.host": "p", "proxy.port": "80a"}, "not a port"),
         ({"requester.pays.enabled": "true"}, "fs.s3a.requester.pays.enabled"),
     ],
 )

@@ -108,6 +108,7 @@ def write_rows(labels=LABELS):
     write_lmdb("db", 24)
     table = pa.table({"data": list(map(png, IMAGES)), "label": labels})
     Path("rows").mkdir()
+    Path("rows/empty.parquet").touch()
     for number, part in enumerate([table[:13], table[13:14], table[14:]]):
         pq.write_table(part, f"rows/{number}.parquet", row_group_size=4)
 
@@ -201,6 +202,9 @@ def test_what_cannot_be_streamed_is_refused(spark):
     frame = spark.read.parquet(str(Path("rows").absolute()))
     source = sources.fromDataFrame(conf, frame, True)
     assert "this source is a DataFrame" in refusal(driver.train, source)
+    Path("rows/2.parquet").rename("rows/2 %20.txt")
+    assert "would leave out rows/2 %20.txt" in refusal(train, spark)
+    Path("rows/2 %20.txt").rename("rows/2.parquet")
     Path("rows/held").mkdir()
     Path("rows/1.parquet").rename("rows/held/0.parquet")
     assert "held/0.parquet, which Spark does not count" in refusal(train, spark)

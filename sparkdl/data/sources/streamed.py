@@ -32,13 +32,16 @@ class StreamedDataset(FrameDataset):
     columns: RecordColumns
     cache_bytes: int
 
-    def order_digest(self, ranks: int) -> bytes:
-        """Returns a hash of what decides the shuffled order, other than the seed.
+    def order_digest(self, ranks: int, shuffle: bool) -> bytes:
+        """Returns a hash of what decides the order, other than the seed.
 
         It leaves out the files' paths and times, since a copy of the files has the same order.
         """
         groups = self.index.groups
-        numbers = np.concatenate([groups.rows, groups.nbytes, [self.cache_bytes, ranks]])
+        parts = [np.array([file.size for file in self.index.files]), groups.rows]
+        if shuffle:
+            parts += [groups.nbytes, np.array([self.cache_bytes, ranks])]
+        numbers = np.concatenate(parts)
         return hashlib.sha256(numbers.astype("<i8").tobytes()).digest()
 
     def share(

@@ -7,12 +7,7 @@ import tarfile
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict, dataclass, field
 
-INDEX_FILE = "index.json"
-INDEX_VERSION = 1
-#: A reader can enter a tar file at this many places, unless they would be closer or further apart.
-_STARTS_PER_SHARD = 64
-_MIN_START_SPACING = 64 << 10
-_MAX_START_SPACING = 16 << 20
+from sparkdl.data.streams.tar_counts import INDEX_VERSION, start_spacing
 
 #: The content of each of a sample's members, by its ending.
 Sample = Mapping[str, bytes]
@@ -85,7 +80,7 @@ def _rounded_up(size: int, unit: int) -> int:
 
 
 def _spaced_starts(offsets: list[int], size: int) -> list[tuple[int, int]]:
-    spacing = max(_MIN_START_SPACING, min(_MAX_START_SPACING, size // _STARTS_PER_SHARD))
+    spacing = start_spacing(size)
     starts = [(0, 0)]
     for number, offset in enumerate(offsets):
         _, last_offset = starts[-1]

@@ -1,7 +1,7 @@
 """The file systems that rows can be streamed from, and the settings that reach them."""
 
 import os
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from functools import lru_cache
 
 from pyarrow import fs
@@ -14,6 +14,17 @@ S3_SCHEMES = ("s3", "s3a", "s3n")
 #: The AWS SDK gives up after 1 s and 3 s, which a busy host exceeds.
 _CONNECT_TIMEOUT_S = 10
 _READ_TIMEOUT_S = 60
+
+
+@dataclass(frozen=True, kw_only=True)
+class Proxy:
+    """Its fields are pyarrow's proxy_options. An error about a URL would show the password."""
+
+    scheme: str
+    host: str
+    port: int
+    username: str = field(default="", repr=False)
+    password: str = field(default="", repr=False)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,8 +43,7 @@ class S3Access:
     role: str | None = None
     role_session: str | None = None
     external_id: str | None = field(default=None, repr=False)
-    #: A URL, which may hold a password.
-    proxy: str | None = field(default=None, repr=False)
+    proxy: Proxy | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -104,7 +114,7 @@ def _s3_file_system(access: S3Access, bucket: str, process: int) -> fs.FileSyste
         scheme=scheme or None,
         endpoint_override=endpoint or None,
         force_virtual_addressing=access.virtual_hosts,
-        proxy_options=access.proxy,
+        proxy_options=asdict(access.proxy) if access.proxy else None,
         connect_timeout=_CONNECT_TIMEOUT_S,
         request_timeout=_READ_TIMEOUT_S,
     )

@@ -35,6 +35,11 @@ class TarCounts:
         return np.column_stack([self.starts[:, 1], np.diff(ends, axis=0)])
 
 
+def start_spacing(size: int) -> int:
+    """The bytes between the places at which a reader can enter a tar file of this size."""
+    return min(max(size // 64, 64 << 10), 16 << 20)
+
+
 def count_samples(files: Sequence[StoredFile]) -> list[TarCounts]:
     in_folder = {file.uri.rpartition("/")[0]: file for file in files}
     listed = {}
@@ -89,7 +94,7 @@ def _counts_of_entry(entry: dict[str, Any]) -> TarCounts:
 
 
 def _scan(file: StoredFile) -> TarCounts:
-    spacing = min(max(file.size // 64, 64 << 10), 16 << 20)
+    spacing = start_spacing(file.size)
     starts = [(0, 0)]
     endings: dict[str, None] = {}
     # A key may come twice as a whole sample, but not as parts that complete each other.

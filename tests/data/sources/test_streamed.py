@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+import pytest
 
 from sparkdl.data.order import Blocks
 from sparkdl.data.sources.record_columns import NumberColumn, RecordColumns
@@ -67,10 +68,12 @@ def test_batches_that_are_taken_in_turn_decode_each_row_group_once(monkeypatch):
         assert stream.read(1, 2).columns[0].tolist() == [1, 2]
 
 
-def test_the_digest_changes_with_the_order_and_not_with_a_copy():
+@pytest.mark.parametrize("shuffle", [True, False])
+def test_the_digest_changes_with_the_order_and_not_with_a_copy(shuffle):
     source = dataset()
-    digest = source.order_digest(2)
-    assert dataset("copy").order_digest(2) == digest
-    assert source.order_digest(3) != digest
-    assert replace(source, cache_bytes=5).order_digest(2) != digest
-    assert dataset("other", sizes=(51, 2, 48)).order_digest(2) != digest
+    digest = source.order_digest(2, shuffle)
+    assert dataset("copy").order_digest(2, shuffle) == digest
+    assert dataset("other", sizes=(51, 2, 48)).order_digest(2, shuffle) != digest
+    assert source.order_digest(2, not shuffle) != digest
+    assert (source.order_digest(3, shuffle) != digest) == shuffle
+    assert (replace(source, cache_bytes=5).order_digest(2, shuffle) != digest) == shuffle

@@ -5,6 +5,8 @@ from pathlib import Path
 import pytest
 
 from sparkdl.data.sources.tar_writer import serialize_index, write_tars
+from sparkdl.data.streams import tar_counts
+from sparkdl.data.streams.formats import open_files
 
 
 def samples(sizes):
@@ -49,6 +51,17 @@ def test_a_file_can_be_entered_at_each_start():
             assert rest[0][0] == f"{first + number:09d}.bin"
             assert len(rest) == 2 * (shard.samples - number)
         first += shard.samples
+
+
+def test_a_stream_plans_from_the_index_alone(monkeypatch):
+    Path("tars").mkdir()
+    Path("tars/index.json").write_bytes(
+        serialize_index(write_tars(samples([9000] * 60), "tars", 400_000))
+    )
+    monkeypatch.delattr(tar_counts, "_scan")
+    index = open_files(["tars"], "webdataset").index(["cls"])
+    assert len(index.groups) > 2 * len(index.files)
+    assert index.first_rows(100)["cls"].to_pylist() == list(range(60))
 
 
 def test_the_index_keeps_its_first_version():

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from sparkdl.data.streams.filesystems import FileAccess, S3Access, split_uri
+from sparkdl.data.streams.filesystems import FileAccess, Proxy, S3Access, split_uri
 from tests.support import refusal
 
 KEYS = {"access_key": "my-id", "secret_key": "my-secret", "session_token": "my-token"}
@@ -70,8 +70,18 @@ def test_anonymous_requests_are_not_signed(server):
     assert "Authorization" not in headers
 
 
+def test_requests_go_through_the_proxy(server, monkeypatch):
+    monkeypatch.delenv("no_proxy")
+    monkeypatch.delenv("NO_PROXY", raising=False)
+    proxy = Proxy(scheme="http", host="127.0.0.1", port=server.server_port)
+    path, _ = request_of(server, FileAccess(s3=S3Access(endpoint=server.url, proxy=proxy)))
+    # Only a proxy is asked for a whole URL.
+    assert path == f"{server.url}/bucket/file"
+
+
 def test_no_secret_is_shown():
-    s3 = S3Access(proxy="http://me:my-password@proxy:80", external_id="my-external", **KEYS)
+    proxy = Proxy(scheme="http", host="proxy", port=80, username="me", password="my-password")
+    s3 = S3Access(proxy=proxy, external_id="my-external", **KEYS)
     assert "my-" not in repr(FileAccess(s3=s3, hdfs_settings=(("dfs.password", "my-own"),)))
     for uri in ("s3n://my-id:my-secret@bucket/x", "s3a://my-id:my-sec/ret@bucket/x"):
         assert "my-" not in refusal(FileAccess().resolve, uri)

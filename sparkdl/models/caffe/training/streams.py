@@ -49,7 +49,7 @@ def stream_order(job: TrainingJob, shuffle: bool, virtual_world_size: int) -> by
     """For a snapshot: names the order of streamed records. It is empty if none are streamed."""
     sources = [each.dataset for each in job.train.inputs]
     digests = [
-        source.order_digest(virtual_world_size) if shuffle else b"stored order"
+        source.order_digest(virtual_world_size, shuffle)
         for source in sources
         if isinstance(source, StreamedDataset)
     ]
