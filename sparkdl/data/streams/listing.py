@@ -1,8 +1,11 @@
 """Finds the files that a file's path, a folder or a pattern stands for."""
 
 import fnmatch
+import glob
+import os
 import re
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 from pyarrow import fs
@@ -10,9 +13,10 @@ from pyarrow import fs
 from sparkdl.data.splits import find_split
 from sparkdl.data.streams.filesystems import FileAccess
 from sparkdl.data.streams.stored_files import StoredFile, in_parallel, modification_time, retried
-from sparkdl.errors import SparkdlError
+from sparkdl.data.streams.table_logs import refuse_logs_among, refuse_logs_around
+from sparkdl.errors import SparkdlError, format_count, format_names
 from sparkdl.logs import log
-from sparkdl.storage.paths import absolute
+from sparkdl.storage.paths import absolute, local_path
 
 #: Gives the access for a URI.
 AccessOf = Callable[[str], FileAccess]
@@ -20,8 +24,8 @@ AccessOf = Callable[[str], FileAccess]
 _WILDCARD = re.compile(r"[*?\[]")
 _RANGE = re.compile(r"\{(\d+)\.\.(\d+)\}")
 _CHOICES = re.compile(r"\{([^{}]*,[^{}]*)\}")
-#: The folders of table formats, whose logs say which of the files are current.
-_TABLE_LOGS = {"_delta_log": "Delta", ".hoodie": "Hudi"}
+#: A character behind a backslash, or a set of characters that may be negated.
+_ESCAPE_OR_SET = re.compile(r"\\(.)|\[(\^?)([^]]+)\]")
 
 
 def list_files(
@@ -45,7 +49,9 @@ def list_files(
         if file.uri in files:
             raise SparkdlError(f"{file.uri} is named twice among the paths. Name each file once.")
         files[file.uri] = file
-    return [file for file in files.values() if file.size]
+    roots = {file.uri.removesuffix(f"/{file.name}"): file.access for file in files.values()}
+    list(in_parallel(lambda root: refuse_logs_around(*root), roots.items()))
+    return list(files.values())
 
 
 def expand_braces(path: str) -> list[str]:
@@ -72,6 +78,10 @@ def _files_at(
     uri: str, access: FileAccess, is_data: Callable[[str], bool], kind: str
 ) -> list[StoredFile]:
     info = _info(uri, access)
+    if info.is_file and not info.size:
+        raise SparkdlError(
+            f"{uri} has no bytes, as after a failed download. Write it again, or leave it out."
+        )
     if info.is_file:
         return [_stored(info, uri, info.base_name, access)]
     if info.type == fs.FileType.Directory:
@@ -79,14 +89,42 @@ def _files_at(
     elif _WILDCARD.search(uri):
         files = _matching_files(uri, access)
     else:
+        _refuse_dangling_link(uri)
         raise SparkdlError(f"there is no file or folder {uri}.")
-    for file in files:
-        _refuse_table(uri, file)
     files = [file for file in files if not _is_hidden(file.name) and is_data(file.name)]
+    files = _without_empty(uri, sorted(files, key=lambda file: file.name))
     if not files:
         raise SparkdlError(f"{uri} has no {kind}. Check the path and the format.")
     _warn_of_splits(uri, files)
-    return sorted(files, key=lambda file: file.name)
+    return files
+
+
+def _without_empty(uri: str, files: Sequence[StoredFile]) -> list[StoredFile]:
+    empty = [file for file in files if not file.size]
+    for file in empty:
+        _refuse_dangling_link(file.uri)
+    if empty:
+        log.warning(
+            "%s has %s of no bytes, which the fit leaves out: %s. If a download or a copy has "
+            "failed, repeat it.",
+            uri,
+            format_count(len(empty), "file"),
+            format_names([file.name for file in empty], 3),
+        )
+    return [file for file in files if file.size]
+
+
+def _refuse_dangling_link(uri: str) -> None:
+    path = local_path(uri)
+    if path and _is_dangling(path):
+        raise SparkdlError(
+            f"{uri} is a link to {os.readlink(path)}, which does not exist. Restore that, or "
+            "remove the link."
+        )
+
+
+def _is_dangling(path: str) -> bool:
+    return os.path.islink(path) and not os.path.exists(path)
 
 
 def _matching_files(pattern: str, access: FileAccess) -> list[StoredFile]:
@@ -109,31 +147,66 @@ def _matches_below(folder: str, parts: Sequence[str], access: FileAccess) -> lis
     files = _matches_below(folder, parts[1:], access) if parts[0] == "**" else []
     if list(parts) == ["**"]:
         return files
-    for name, info in _entries(folder, access, recursive=False):
+    entries = _entries(folder, access, recursive=False)
+    for name, info in entries:
+        if _is_hidden(name):
+            continue
         uri = f"{folder}/{name}"
         is_folder = info.type == fs.FileType.Directory
         if parts[0] == "**":
             files += _matches_below(uri, parts, access) if is_folder else []
-        elif fnmatch.fnmatchcase(name, parts[0]) and is_folder:
+        elif not _matches(name, parts[0]):
+            continue
+        elif is_folder:
             files += _matches_below(uri, parts[1:], access)
-        elif fnmatch.fnmatchcase(name, parts[0]) and len(parts) == 1:
+        elif len(parts) == 1 or info.type == fs.FileType.NotFound:
             files.append(_stored(info, uri, name, access))
+    if files:
+        refuse_logs_among(folder, [name for name, _ in entries])
     return list({file.uri: file for file in files}.values())
 
 
+def _matches(name: str, pattern: str) -> bool:
+    """As in Hadoop, "[^0]" means the same as "[!0]", and a backslash makes a character literal."""
+
+    def for_fnmatch(match: re.Match[str]) -> str:
+        escaped, negation, members = match.groups()
+        if escaped:
+            return glob.escape(escaped)
+        return f"[!{members}]" if negation else match[0]
+
+    return fnmatch.fnmatchcase(name, _ESCAPE_OR_SET.sub(for_fnmatch, pattern))
+
+
 def _files_below(folder: str, access: FileAccess) -> list[StoredFile]:
-    entries = _entries(folder, access, recursive=True)
-    return [
-        _stored(info, f"{folder}/{name}", name, access) for name, info in entries if info.is_file
-    ]
+    files = []
+    for name, info in _entries(folder, access, recursive=True):
+        parent, _, base_name = name.rpartition("/")
+        if not _is_hidden(parent):
+            refuse_logs_among(f"{folder}/{parent}".rstrip("/"), [base_name])
+        if info.type in (fs.FileType.File, fs.FileType.NotFound):
+            files.append(_stored(info, f"{folder}/{name}", name, access))
+    return files
 
 
 def _entries(folder: str, access: FileAccess, recursive: bool) -> list[tuple[str, fs.FileInfo]]:
-    """What the folder holds, each with its path below the folder."""
+    """What the folder holds, each with its path below the folder. A dangling link is NotFound."""
     system, path = access.resolve(folder or "/")
     selector = fs.FileSelector(path, recursive=recursive)
     infos = retried(lambda: system.get_file_info(selector), folder)
+    if isinstance(system, fs.LocalFileSystem):
+        inner = [info.path for info in infos if recursive and info.type == fs.FileType.Directory]
+        infos += retried(lambda: _dangling_links([path, *inner]), folder)
     return [(info.path.partition(f"{path.rstrip('/')}/")[2], info) for info in infos]
+
+
+def _dangling_links(folders: Sequence[str]) -> list[fs.FileInfo]:
+    """pyarrow leaves them out of a listing."""
+    links: list[str] = []
+    for folder in folders:
+        with suppress(FileNotFoundError), os.scandir(folder) as entries:
+            links += [entry.path for entry in entries if entry.is_symlink()]
+    return [fs.FileInfo(link, fs.FileType.NotFound) for link in links if _is_dangling(link)]
 
 
 def _info(uri: str, access: FileAccess) -> fs.FileInfo:
@@ -142,12 +215,15 @@ def _info(uri: str, access: FileAccess) -> fs.FileInfo:
 
 
 def _stored(info: fs.FileInfo, uri: str, name: str, access: FileAccess) -> StoredFile:
-    return StoredFile(uri, name, info.size, modification_time(info, uri), access)
+    return StoredFile(uri, name, info.size or 0, modification_time(info, uri), access)
 
 
 def _is_hidden(name: str) -> bool:
-    """As in Spark, a folder such as "_year=2020" is a partition and is not hidden."""
-    return any(
+    """As in Spark, a folder such as "_year=2020" is a partition and is not hidden.
+
+    A file has the ending "._COPYING_" while `hdfs dfs -put` writes it.
+    """
+    return name.endswith("._COPYING_") or any(
         part.startswith(".") or (part.startswith("_") and "=" not in part)
         for part in name.split("/")
     )
@@ -164,13 +240,3 @@ def _warn_of_splits(uri: str, files: Sequence[StoredFile]) -> None:
             by_stem[split.training],
             by_stem[split.test],
         )
-
-
-def _refuse_table(uri: str, file: StoredFile) -> None:
-    for part in file.name.split("/"):
-        if part in _TABLE_LOGS:
-            raise SparkdlError(
-                f"{uri} holds a {_TABLE_LOGS[part]} table, whose files may have rows that are "
-                "deleted or outdated. Read it as a DataFrame, and fit on that or write it as "
-                "plain parquet."
-            )
