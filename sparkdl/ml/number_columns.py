@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import pyarrow as pa
 from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
@@ -22,7 +23,7 @@ from sparkdl.spark.failures import explained
 from sparkdl.spark.fields import require_column
 from sparkdl.spark.selection import find_column
 from sparkdl.spark.stored import repeated_if_rows_are_lost
-from sparkdl.spark.streamed import FitRows
+from sparkdl.spark.streamed import FitRows, StreamedFrame
 
 #: A loss may ignore a few labels. Among this many others, it would be odd if it refused none.
 _MOST_ODD_LABELS = 16
@@ -72,9 +73,9 @@ class FrameLabels:
 def _shape(rows: FitRows, sample: pa.RecordBatch, name: str) -> Shape:
     shape = usual_shape(sample.column(name))
     if shape is None:
-        frame = rows.surveyed_frame([name])
+        frame = rows.column_frame([name])
         has_values = F.exists(_as_flat_array(rows, frame, name), lambda each: each.isNotNull())
-        with explained("read the DataFrame"):
+        with explained("read the rows"):
             found = to_arrow(frame.where(has_values).select(find_column(frame, name)).limit(1))
         shape = usual_shape(found.column(0))
     if shape is None:
@@ -82,9 +83,23 @@ def _shape(rows: FitRows, sample: pa.RecordBatch, name: str) -> Shape:
     return shape
 
 
-@repeated_if_rows_are_lost
 def _with_large_numbers(rows: FitRows) -> set[str]:
     """The columns with a whole number that float32 would round."""
+    names = [field.name for field in rows.schema if is_whole(field.type)]
+    large = set()
+    if names and isinstance(rows, StreamedFrame):
+        # The files' statistics mostly settle it, which spares a pass before the first step.
+        for name, extremes in rows.extremes(names, LAST_EXACT).items():
+            if any(int(np.float32(number)) != number for number in extremes.numbers):
+                large.add(name)
+            if name in large or (extremes.is_complete and not extremes.numbers):
+                names.remove(name)
+    return large | _found_in_rows(rows, names)
+
+
+@repeated_if_rows_are_lost
+def _found_in_rows(rows: FitRows, names: Sequence[str]) -> set[str]:
+    """Those of the columns in which a pass finds a number that float32 would round."""
 
     def is_rounded(number: Column) -> Column:
         # Spark's optimizer drops a cast of a long to float and on to double. So this goes by the
@@ -94,12 +109,11 @@ def _with_large_numbers(rows: FitRows) -> set[str]:
         is_beyond_int64 = whole.isNull() & number.isNotNull()
         return is_beyond_int64 | (F.abs(F.try_divide(whole, lowest_bit)) > LAST_EXACT)
 
-    names = [field.name for field in rows.schema if is_whole(field.type)]
     if not names:
         return set()
-    frame = rows.surveyed_frame(names)
+    frame = rows.column_frame(names)
     checks = [F.bool_or(F.exists(_as_flat_array(rows, frame, name), is_rounded)) for name in names]
-    with explained("read the DataFrame"):
+    with explained("read the rows"):
         (answers,) = frame.agg(*checks).collect()
     return {name for name, answer in zip(names, answers, strict=True) if answer}
 

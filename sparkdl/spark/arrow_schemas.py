@@ -39,7 +39,7 @@ def spark_type(kind: pa.DataType) -> T.DataType | None:
     if pa.types.is_time(kind) or pa.types.is_nested(kind):
         return None
     try:
-        return _WIDER.get(kind) or from_arrow_type(kind)
+        return _WIDER.get(kind) or from_arrow_type(kind, prefer_timestamp_ntz=True)
     except PySparkTypeError:
         return None
 

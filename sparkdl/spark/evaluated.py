@@ -82,10 +82,6 @@ class EvaluatedFrame:
         return self._by_key(self._rows())
 
     @property
-    def training_frame(self) -> DataFrame:
-        return self._by_key(_side(self._rows(), TRAIN))
-
-    @property
     def validation_frame(self) -> DataFrame:
         return self._by_key(_side(self._rows(), VALIDATION))
 
@@ -96,8 +92,8 @@ class EvaluatedFrame:
         """
         return self._by_key(_side(self._rows(), side)) if side else self.frame
 
-    def surveyed_frame(self, names: Sequence[str]) -> DataFrame:
-        """The rows that show what those columns are like. Here they are all the rows."""
+    def column_frame(self, names: Sequence[str]) -> DataFrame:
+        """It has at least those columns, of all the rows. Over Shards, they are not kept."""
         return self.frame
 
     @repeated_if_rows_are_lost

@@ -9,7 +9,7 @@ from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
 from sparkdl.data.order import partitions
-from sparkdl.data.streams.index import RowIndex
+from sparkdl.data.streams.index import Extremes, RowIndex
 from sparkdl.data.streams.projection import Computed, Projection, Taken
 from sparkdl.data.streams.source import Shards
 from sparkdl.data.streams.streamed_rows import OpenedShards, StreamedRows
@@ -28,7 +28,6 @@ from sparkdl.spark.selection import select_columns
 #: A task of a query reads groups that have about this many bytes in all the fit's columns.
 _TASK_BYTES = 256 << 20
 _MOST_TASKS = 2000
-_SURVEYED_ROWS = 1000
 
 
 class SparkShards:
@@ -93,11 +92,7 @@ class StreamedFrame:
 
     @property
     def frame(self) -> DataFrame:
-        return reduce(_union, (self._scan(side, self.schema.names) for side in self._indexes))
-
-    @property
-    def training_frame(self) -> DataFrame:
-        return self._scan(TRAIN, self.schema.names)
+        return self.column_frame(self.schema.names)
 
     @property
     def validation_frame(self) -> DataFrame:
@@ -112,10 +107,16 @@ class StreamedFrame:
             self._labels[key] = self._scan(side, names).persist()
         return self._labels[key]
 
-    def surveyed_frame(self, names: Sequence[str]) -> DataFrame:
-        """The first training rows. A pass over all inputs would hold up the first step."""
-        index, projection = self._narrowed(TRAIN, names)
-        return self._mapped(partial(_read_first, index, projection), 1, names)
+    def column_frame(self, names: Sequence[str]) -> DataFrame:
+        """Only these columns are read, by each query anew."""
+        return reduce(_union, (self._scan(side, names) for side in self._indexes))
+
+    def extremes(self, names: Sequence[str], limit: int) -> dict[str, Extremes]:
+        """For those of these columns of whole numbers that are taken from the files as they are."""
+        columns = zip(names, self.streamed.projection.only(names).columns, strict=True)
+        paths = {name: column.path for name, column in columns if isinstance(column, Taken)}
+        by_side = [index.extremes(list(paths.values()), limit) for index in self._indexes.values()]
+        return {name: Extremes.joined(parts) for name, *parts in zip(paths, *by_side, strict=True)}
 
     def sample(self, count: int) -> pa.RecordBatch:
         return self.streamed.sample(count)
@@ -126,21 +127,13 @@ class StreamedFrame:
             self._labels.popitem()[1].unpersist()
 
     def _scan(self, side: str, names: Sequence[str]) -> DataFrame:
-        index, projection = self._narrowed(side, names)
+        projection = self.streamed.projection.only(names)
+        index = self._indexes[side].only(projection.sources)
         slots = Cluster.of(self.session).task_slots() or 1
         wanted = min(-(-int(index.groups.nbytes.sum()) // _TASK_BYTES), _MOST_TASKS)
         # Files that are quick to read are not worth a Python worker each.
         tasks = min(len(index.groups), max(wanted, min(slots, len(index.files) // 16)))
         read = partial(_read_groups, index, projection, partitions(len(index.groups), tasks))
-        return self._mapped(read, tasks, names)
-
-    def _narrowed(self, side: str, names: Sequence[str]) -> tuple[RowIndex, Projection]:
-        projection = self.streamed.projection.only(names)
-        return self._indexes[side].only(projection.sources), projection
-
-    def _mapped(
-        self, read: "partial[Iterator[pa.RecordBatch]]", tasks: int, names: Sequence[str]
-    ) -> DataFrame:
         Cluster.of(self.session).prepare_executors(NO_PACKAGES, DEFAULT_TIMEOUT_S)
         schema = T.StructType(
             [T.StructField(name, self._empty.schema[name].dataType) for name in names]
@@ -176,10 +169,3 @@ def _read_groups(
     for batch in batches:
         for task in batch.column(0).to_pylist():
             yield from map(projection, index.read_groups(groups_of_task[task]))
-
-
-def _read_first(
-    index: RowIndex, projection: Projection, batches: Iterable[pa.RecordBatch]
-) -> Iterator[pa.RecordBatch]:
-    for _ in batches:
-        yield projection(index.first_rows(_SURVEYED_ROWS))

@@ -19,8 +19,9 @@ from sparkdl import Shards
 from sparkdl.data.arrow_types import is_vector
 from sparkdl.ml import ImageClassifier, TaskEstimator, TextClassifier, TextGenerator, TorchEstimator
 from sparkdl.ml.image_columns import computed_image_columns, image_columns
+from sparkdl.ml.number_columns import describe_columns
 from sparkdl.spark.evaluated import evaluate_once
-from sparkdl.spark.streamed import SparkShards
+from sparkdl.spark.streamed import SparkShards, StreamedFrame
 from tests.data.streams.files import write_parquet, write_tar
 from tests.engine.tasks import Recording, assert_same_state, make_table, plain_loop
 from tests.engine.test_trainer import Scheduled
@@ -65,6 +66,48 @@ def test_files_of_spark_give_the_rows_of_its_dataframe(spark, tmp_path):
     frame.write.partitionBy("label", "kind").parquet(str(tmp_path / "data"))
     names = [*frame.columns, "inner.tokens", "INNER.vector"]
     assert_same_rows(spark, tmp_path / "data", lambda frame: {name: name for name in names})
+
+
+def test_times_and_intervals_of_spark_keep_their_types(spark, tmp_path):
+    local = "timestamp_ntz'2020-01-01 05:00:00'"
+    frame = spark.range(1).selectExpr(
+        f"named_struct('a', {local}, 'b', timestamp'2020-01-01 05:00:00', 'c', {local}) times",
+        f"{local} local",
+        "interval 3 days span",
+        "named_struct('n', id, 'all', array(interval 2 hours), 'm', map(id, interval 1 second)) s",
+    )
+    frame.write.parquet(str(tmp_path / "data"))
+    assert_same_rows(spark, tmp_path / "data", lambda frame: {name: name for name in frame.columns})
+
+
+@pytest.mark.parametrize("has_statistics", [True, False])
+def test_large_whole_numbers_are_found_in_any_row(spark, tmp_path, monkeypatch, has_statistics):
+    odd = 2**24 + 1
+    last_values = {
+        "small": (0, 2**24),
+        "id": (0, odd),
+        "negative": ([0], [-odd]),
+        "decimal": (decimal.Decimal(0), decimal.Decimal(odd)),
+        "s": ({"small": 0, "id": 0}, {"small": 1, "id": odd}),
+        "exact": (0, 2**30),
+        "late": (None, [1.0, 2.0]),
+    }
+    table = {name: [first] * 1500 + [last] for name, (first, last) in last_values.items()}
+    table |= {"between": [0] * 1499 + [odd, 2**30], "validated": [0] * 1501}
+    options = {"row_group_size": 1000, "write_statistics": has_statistics}
+    write_parquet(tmp_path / f"train/part={odd}/0.parquet", table, **options)
+    write_parquet(tmp_path / "val/part=0/0.parquet", table | {"validated": table["id"]}, **options)
+    shards = SparkShards(Shards(tmp_path / "train", validation=tmp_path / "val"))
+    large = ["id", "negative", "decimal", "s.id", "between", "validated", "part"]
+    rows = shards.rows({name: name for name in [*large, "small", "s.small", "exact", "late"]}, {})
+    read = []
+    frame_of = StreamedFrame.column_frame
+    monkeypatch.setattr(StreamedFrame, "column_frame", lambda *a: read.extend(a[1]) or frame_of(*a))
+    columns = describe_columns(rows, rows.sample(32))
+    assert [name for name, each in columns.items() if each.has_large_numbers] == large
+    assert columns["late"].shape == (2,)
+    if has_statistics:
+        assert read == ["between", "exact", "late"]
 
 
 def test_types_that_spark_lacks_are_widened_as_spark_widens_them(spark, tmp_path):

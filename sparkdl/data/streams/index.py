@@ -3,7 +3,7 @@
 import hashlib
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 
@@ -52,6 +52,25 @@ class Groups:
 
 
 @dataclass(frozen=True)
+class Extremes:
+    """What the statistics in files tell of a column's whole numbers beyond some limit."""
+
+    #: The lowest and the highest number of each group, where they are beyond the limit.
+    numbers: frozenset[int]
+    #: Whether every group has statistics.
+    is_complete: bool
+
+    @staticmethod
+    def beyond(limit: int, numbers: Iterable[int]) -> "Extremes":
+        return Extremes(frozenset(each for each in numbers if abs(each) > limit), is_complete=True)
+
+    @staticmethod
+    def joined(parts: Sequence["Extremes"]) -> "Extremes":
+        numbers = frozenset(number for part in parts for number in part.numbers)
+        return Extremes(numbers, all(part.is_complete for part in parts))
+
+
+@dataclass(frozen=True)
 class RowIndex(ABC):
     """All that a trainer needs to read any row. It is pickled, and holds no file open."""
 
@@ -95,6 +114,10 @@ class RowIndex(ABC):
             parts += self.read(group, [range(min(count, rows))])
             count -= rows
         return join_batches(parts) if parts else empty_batch(self.schema)
+
+    def extremes(self, paths: Sequence[tuple[str, ...]], limit: int) -> list[Extremes]:
+        """For each path, which names a column or a field of whole numbers. It reads no rows."""
+        return [Extremes(frozenset(), is_complete=False) for _ in paths]
 
     def digest(self) -> str:
         """The same for the same files and columns. It reads no rows, and has no credentials."""

@@ -1,9 +1,8 @@
 """Parquet files as groups of rows. Only the chosen columns are read."""
 
-import math
 import threading
-from collections import OrderedDict
-from collections.abc import Sequence
+from collections import OrderedDict, defaultdict
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -12,8 +11,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from sparkdl.arrays import Array
-from sparkdl.data.streams.column_types import plain_array, plain_type, with_inner_types
-from sparkdl.data.streams.index import Chunks, FileSet, Groups, RowIndex
+from sparkdl.data.streams.column_types import plain_array
+from sparkdl.data.streams.index import Chunks, Extremes, FileSet, Groups, RowIndex
+from sparkdl.data.streams.parquet_types import plain_schema
 from sparkdl.data.streams.partitions import partition_schema, partition_values
 from sparkdl.data.streams.stored_files import RetryingFile, StoredFile, in_parallel, opened
 from sparkdl.errors import SparkdlError
@@ -28,7 +28,14 @@ _VALUE_BYTES = {"BOOLEAN": 1, "INT64": 8, "INT96": 8, "DOUBLE": 8}
 _USUAL_VALUE_BYTES = 4
 _KEPT_FOOTER_BYTES = 2 << 20
 _MEASURED_GROUPS = 4
+#: These rows of every column are measured, and more of text and bytes.
 _MEASURED_ROWS = 16
+#: In a group, that is as many as take this space by the footer: in one column, and in all.
+_MEASURED_COLUMN_BYTES = 1 << 20
+_MEASURED_GROUP_BYTES = 4 << 20
+#: They are decoded a few at a time, since they may be far larger, and only up to this size.
+_MEASURED_CHUNK_ROWS = 256
+_MOST_DECODED_BYTES = 32 << 20
 
 
 def is_parquet_name(name: str) -> bool:
@@ -55,6 +62,12 @@ class ParquetFiles(FileSet):
 
 @dataclass(frozen=True)
 class ParquetIndex(RowIndex):
+    def extremes(self, paths: Sequence[tuple[str, ...]], limit: int) -> list[Extremes]:
+        files = [self.files[number] for number in np.unique(self.groups.file)]
+        read = partial(_extremes_in, schema=self.schema, paths=paths, limit=limit)
+        by_file = list(in_parallel(read, files))
+        return [Extremes.joined([each[place] for each in by_file]) for place in range(len(paths))]
+
     def _chunks(self, group: int, count: int, stop: threading.Event | None) -> Chunks:
         file = self.file_of(group)
         constants = partition_values(file, self.schema)
@@ -123,21 +136,7 @@ def _open_parquet(source: RetryingFile, footer: pq.FileMetaData | None = None) -
 def _schema_if_rows(file: StoredFile) -> pa.Schema | None:
     with opened(file, KIND) as source:
         reader = _open_parquet(source)
-        return _plain_schema(reader) if reader.metadata.num_rows else None
-
-
-def _plain_schema(reader: pq.ParquetFile) -> pa.Schema:
-    """Spark's timestamps, of the type INT96, are in UTC. pyarrow gives them no zone."""
-    paths = enumerate(reader.reader.column_paths)
-    in_utc = {path[0] for leaf, path in paths if reader.schema[leaf].physical_type == "INT96"}
-    kinds = [(field.name, plain_type(field.type)) for field in reader.schema_arrow]
-    return pa.schema([(name, _in_utc(kind) if name in in_utc else kind) for name, kind in kinds])
-
-
-def _in_utc(kind: pa.DataType) -> pa.DataType:
-    if pa.types.is_timestamp(kind):
-        return pa.timestamp(kind.unit, "UTC")
-    return with_inner_types(kind, _in_utc)
+        return plain_schema(reader) if reader.metadata.num_rows else None
 
 
 def _leaves(reader: pq.ParquetFile, columns: Sequence[str]) -> list[int]:
@@ -154,7 +153,7 @@ def _groups_of(file: StoredFile, schema: pa.Schema) -> Array:
         reader = _open_parquet(source)
         footer = reader.metadata
         if footer.num_rows:
-            _require_columns(file, _plain_schema(reader), stored)
+            _require_columns(file, plain_schema(reader), stored)
         leaves = _leaves(reader, [field.name for field in stored])
         groups = []
         for number in range(footer.num_row_groups):
@@ -180,6 +179,34 @@ def _require_columns(file: StoredFile, found: pa.Schema, wanted: Sequence[pa.Fie
             )
 
 
+def _extremes_in(
+    file: StoredFile, schema: pa.Schema, paths: Sequence[tuple[str, ...]], limit: int
+) -> list[Extremes]:
+    constants = partition_values(file, schema)
+    found = []
+    with opened(file, KIND) as source:
+        reader = _open_parquet(source)
+        footer = reader.metadata
+        groups = [footer.row_group(number) for number in range(footer.num_row_groups)]
+        leaf_paths = [tuple(path) for path in reader.reader.column_paths]
+        for path in paths:
+            if path[0] in constants:
+                found.append(Extremes.beyond(limit, [constants[path[0]].as_py() or 0]))
+                continue
+            leaves = [leaf for leaf, each in enumerate(leaf_paths) if each[: len(path)] == path]
+            columns = [group.column(leaf) for group in groups for leaf in leaves]
+            found.append(Extremes.joined([_extremes_of(each, limit) for each in columns]))
+    return found
+
+
+def _extremes_of(column: pq.ColumnChunkMetaData, limit: int) -> Extremes:
+    statistics = column.statistics
+    if statistics is not None and statistics.has_min_max:
+        return Extremes.beyond(limit, [int(statistics.min), int(statistics.max)])
+    nulls = statistics.null_count if statistics is not None else 0
+    return Extremes(frozenset(), is_complete=nulls == column.num_values)
+
+
 def _decoded_bytes(column: pq.ColumnChunkMetaData) -> int:
     """Even a footer's "uncompressed" size is that of encoded values."""
     fixed = column.num_values * _VALUE_BYTES.get(column.physical_type, _USUAL_VALUE_BYTES)
@@ -193,14 +220,59 @@ def _with_measured_sizes(index: ParquetIndex) -> ParquetIndex:
     groups = index.groups
     if not len(groups):
         return index
-
-    def growth(group: int) -> float:
-        count = min(_MEASURED_ROWS, int(groups.rows[group]))
-        measured = sum(chunk.nbytes for chunk in index.read(group, [range(count)]))
-        return float(measured / count / (groups.nbytes[group] / groups.rows[group]))
-
     chosen = np.unique(np.linspace(0, len(groups) - 1, _MEASURED_GROUPS).astype(int))
-    mean = float(np.mean(list(in_parallel(growth, chosen.tolist()))))
+    growths = np.array(list(in_parallel(partial(_growth, index), chosen.tolist())))
+    factors = np.full(len(groups), max(1.0, growths.mean()))
+    factors[chosen] = np.maximum(factors[chosen], growths)
     # A power of two keeps the order the same under a pyarrow that counts bytes a little otherwise.
-    factor = 1 << round(math.log2(max(1.0, mean)))
-    return replace(index, groups=replace(groups, nbytes=groups.nbytes * factor))
+    shifts = np.log2(factors).round().astype(np.int64)
+    return replace(index, groups=replace(groups, nbytes=groups.nbytes << shifts))
+
+
+def _growth(index: ParquetIndex, group: int) -> float:
+    """The group's size in memory, as a multiple of what its footer suggests.
+
+    Each column is measured alone. Values that repeat take little space in the file, so most or all
+    of such a column is seen, however large the others are.
+    """
+    file = index.file_of(group)
+    number = int(index.groups.place[group])
+    stored = set(index.schema.names) - set(partition_values(file, index.schema))
+    added = 0.0
+    with opened(file, KIND) as source:
+        reader = _open_parquet(source)
+        footer = reader.metadata.row_group(number)
+        leaves_of = defaultdict(list)
+        with_bytes = set()
+        for leaf, path in enumerate(reader.reader.column_paths):
+            if path[0] in stored:
+                leaves_of[path[0]].append(leaf)
+                if footer.column(leaf).physical_type.endswith("BYTE_ARRAY"):
+                    with_bytes.add(path[0])
+        for name, leaves in leaves_of.items():
+            suggested = sum(_decoded_bytes(footer.column(leaf)) for leaf in leaves)
+            count = _MEASURED_ROWS
+            if name in with_bytes:
+                budget = min(_MEASURED_COLUMN_BYTES, _MEASURED_GROUP_BYTES // len(with_bytes))
+                count = max(count, footer.num_rows * budget // suggested)
+            chunks = reader.reader.iter_batches(
+                min(count, _MEASURED_CHUNK_ROWS),
+                row_groups=[number],
+                column_indices=leaves,
+                use_threads=False,
+            )
+            row_bytes = _mean_row_bytes(chunks, index.schema.field(name).type, count)
+            added += row_bytes * footer.num_rows - suggested
+    return 1 + added / int(index.groups.nbytes[group])
+
+
+def _mean_row_bytes(chunks: Iterable[pa.RecordBatch], kind: pa.DataType, count: int) -> float:
+    """Among about the first `count` rows of the chunks, which have one column."""
+    rows = 0
+    size = 0
+    for chunk in chunks:
+        rows += len(chunk)
+        size += plain_array(chunk.column(0), kind).nbytes
+        if rows >= count or size >= _MOST_DECODED_BYTES:
+            break
+    return size / max(1, rows)

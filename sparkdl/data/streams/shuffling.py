@@ -15,9 +15,12 @@ from sparkdl.arrays import Array
 from sparkdl.data.streams.cache import Cache, CachedBuckets
 from sparkdl.data.streams.index import RowIndex
 from sparkdl.data.streams.order import StreamOrder, Window
+from sparkdl.logs import log
 
 #: The groups that a rank reads at once.
 _THREADS = 4
+#: A bucket that is this many times as large as planned earns a warning.
+_TOLERATED_EXCESS = 8
 
 
 @dataclass(frozen=True)
@@ -53,6 +56,7 @@ def shuffled_blocks(
     def begin(window: Window, first_bucket: int) -> _Fetch:
         return _Fetch(index, window, first_bucket, cache, threads, on_progress)
 
+    has_warned = False
     try:
         window = next(windows)
         fetch = begin(window, window.bucket_at(position))
@@ -64,15 +68,33 @@ def shuffled_blocks(
                 fetch = begin(window, fetched.buckets.stop)
             else:
                 fetch = begin(next(windows), 0)
+            planned = max(order.bucket_bytes, window.slices.nbytes // window.bucket_count)
             for bucket in fetched.buckets:
-                start = int(window.bucket_edges[bucket])
-                yield Block(start, fetched.pop(bucket), window.order_in(bucket))
+                rows = fetched.pop(bucket)
+                if not has_warned and rows.nbytes > _TOLERATED_EXCESS * planned:
+                    _warn_of_excess(rows, planned)
+                    has_warned = True
+                yield Block(int(window.bucket_edges[bucket]), rows, window.order_in(bucket))
+                # The next window may take long to arrive, and these rows should be freed by then.
+                del rows
     finally:
         with cache.changed:
             stop.set()
             cache.changed.notify_all()
         threads.shutdown(cancel_futures=True)
         shutil.rmtree(cache.folder, ignore_errors=True)
+
+
+def _warn_of_excess(rows: pa.RecordBatch, planned: int) -> None:
+    log.warning(
+        "streamed rows take %s MB of memory where at most %s MB were planned, so the trainer "
+        'may run out of memory or read the files many times over. The values of the column "%s" '
+        "are far larger in some places than in others. Shuffle the files once, or write them "
+        "without dictionaries and with smaller row groups.",
+        f"{rows.nbytes / 2**20:,.0f}",
+        f"{planned / 2**20:,.0f}",
+        max(rows.schema.names, key=lambda name: rows.column(name).nbytes),
+    )
 
 
 class _Fetch:

@@ -154,6 +154,17 @@ def test_the_size_of_rows_is_estimated_even_where_the_files_are_far_smaller(tmp_
         assert 0.7 < index.groups.nbytes.sum() / all_rows(index).nbytes < 1.5
 
 
+@pytest.mark.parametrize("empty_rows", [16, 10_000])
+@pytest.mark.parametrize("store_schema", [False, True])
+def test_long_values_that_repeat_count_even_after_short_ones(tmp_path, empty_rows, store_schema):
+    codes = pa.array([0] * empty_rows + [1] * 1_000, pa.int32())
+    texts = pa.DictionaryArray.from_arrays(codes, ["", "x" * 20_000])
+    noise = [np.random.default_rng(row).bytes(200) for row in range(len(texts))]
+    write_parquet(tmp_path / "0.parquet", {"a": noise, "b": texts}, store_schema=store_schema)
+    index = index_of(tmp_path)
+    assert 0.7 < index.groups.nbytes.sum() / all_rows(index).nbytes < 1.5
+
+
 def test_the_index_is_small_and_its_digest_follows_the_files(tmp_path):
     write_numbered(tmp_path, [1000, 1000], group_rows=2)
     index = index_of(tmp_path)

@@ -197,3 +197,15 @@ def test_a_damaged_file_is_named_and_not_retried(index, cache):
     with reader_of(index, cache) as reader, pytest.raises(SparkdlError, match=message) as raised:
         ids(reader, 0, 1200)
     assert error_report(raised.value, 0).kind == "SparkdlError"
+
+
+def test_rows_that_are_far_larger_than_planned_earn_one_warning(tmp_path, cache, caplog):
+    write_numbered(tmp_path / "data", [1000])
+    index = index_of(tmp_path / "data")
+    with reader_of(index, cache) as reader:
+        reader.read(0, 2000)
+    assert not caplog.text
+    underestimated = replace(index, groups=replace(index.groups, nbytes=index.groups.rows))
+    with reader_of(underestimated, cache) as reader:
+        reader.read(0, 2000)
+    assert caplog.text.count('The values of the column "data" are far larger') == 1
