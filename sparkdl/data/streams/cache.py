@@ -18,7 +18,7 @@ from sparkdl.errors import DiskFull
 _HEADER = struct.Struct("<qq")
 
 
-class Cache:
+class CacheSpace:
     """The space that one reader's windows share. `folder` is theirs alone."""
 
     def __init__(self, folder: str, limit: int, stop: threading.Event) -> None:
@@ -38,7 +38,7 @@ class CachedBuckets:
     the window is too large even alone, it gives up its last buckets, which are fetched again later.
     """
 
-    def __init__(self, cache: Cache, schema: pa.Schema, buckets: range) -> None:
+    def __init__(self, cache: CacheSpace, schema: pa.Schema, buckets: range) -> None:
         self._cache = cache
         self._schema = schema
         self._number = next(cache.numbers)
@@ -110,7 +110,7 @@ def _parts_of(data: pa.Buffer) -> Iterator[tuple[int, pa.Buffer]]:
 
 
 @contextmanager
-def _explaining_full_disk(cache: Cache) -> Iterator[None]:
+def _explaining_full_disk(cache: CacheSpace) -> Iterator[None]:
     try:
         yield
     except OSError as error:

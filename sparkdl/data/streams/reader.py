@@ -12,7 +12,7 @@ from sparkdl.data.prefetch import Prefetcher
 from sparkdl.data.shards import join_batches
 from sparkdl.data.streams.index import RowIndex
 from sparkdl.data.streams.order import StreamOrder
-from sparkdl.data.streams.shuffling import Block, Blocks, shuffled_blocks
+from sparkdl.data.streams.shuffling import RowRun, RowRuns, shuffled_runs
 from sparkdl.data.streams.stored_files import Cancelled
 
 
@@ -43,8 +43,8 @@ class StreamReader:
         self._lock = threading.Lock()
         self._is_closed = False
         self._stop = threading.Event()
-        self._blocks: Prefetcher[Block] | None = None
-        self._block: Block | None = None
+        self._runs: Prefetcher[RowRun] | None = None
+        self._run: RowRun | None = None
 
     def __len__(self) -> int:
         """The rows in an epoch."""
@@ -55,9 +55,9 @@ class StreamReader:
         parts = []
         with self._lock:
             while count:
-                block = self._block_at(position)
-                start = position - block.position
-                parts.append(block.rows.take(block.order[start : start + count]))
+                run = self._run_at(position)
+                start = position - run.position
+                parts.append(run.rows.take(run.order[start : start + count]))
                 position += len(parts[-1])
                 count -= len(parts[-1])
         return join_batches(parts) if parts else empty_batch(self._index.schema)
@@ -69,17 +69,17 @@ class StreamReader:
         with self._lock:
             self._end_reading()
 
-    def _block_at(self, position: int) -> Block:
-        block = self._block
-        offset = position - block.position if block else -1
-        if block and 0 <= offset < len(block.rows):
-            return block
-        if not (block and offset == len(block.rows)):
+    def _run_at(self, position: int) -> RowRun:
+        run = self._run
+        offset = position - run.position if run else -1
+        if run and 0 <= offset < len(run.rows):
+            return run
+        if not (run and offset == len(run.rows)):
             self._begin_reading(position)
-        assert self._blocks
-        self._block = None
-        self._block = next(self._blocks)
-        return self._block
+        assert self._runs
+        self._run = None
+        self._run = next(self._runs)
+        return self._run
 
     def _begin_reading(self, position: int) -> None:
         self._end_reading()
@@ -88,9 +88,9 @@ class StreamReader:
         if self._is_closed:
             raise Cancelled
         if self._order.seed is None:
-            blocks = self._stored_blocks(position, self._stop)
+            runs = self._stored_runs(position, self._stop)
         else:
-            blocks = shuffled_blocks(
+            runs = shuffled_runs(
                 self._index,
                 self._order,
                 self._rank,
@@ -100,16 +100,16 @@ class StreamReader:
                 stop=self._stop,
                 on_progress=self._on_progress,
             )
-        self._blocks = Prefetcher(blocks, depth=1)
+        self._runs = Prefetcher(runs, depth=1)
 
     def _end_reading(self) -> None:
         self._stop.set()
-        if self._blocks:
-            self._blocks.close()
-        self._blocks = None
-        self._block = None
+        if self._runs:
+            self._runs.close()
+        self._runs = None
+        self._run = None
 
-    def _stored_blocks(self, position: int, stop: threading.Event) -> Blocks:
+    def _stored_runs(self, position: int, stop: threading.Event) -> RowRuns:
         share = self._order.share(self._rank, epoch=0)
         while True:
             rest = share.between(position % len(self), len(self))
@@ -117,5 +117,5 @@ class StreamReader:
                 with closing(self._index.read(group, spans, stop)) as chunks:
                     for chunk in chunks:
                         self._on_progress()
-                        yield Block(position, chunk, np.arange(len(chunk)))
+                        yield RowRun(position, chunk, np.arange(len(chunk)))
                         position += len(chunk)

@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from sparkdl.arrays import Array
-from sparkdl.data.streams.cache import Cache, CachedBuckets
+from sparkdl.data.streams.cache import CachedBuckets, CacheSpace
 from sparkdl.data.streams.index import RowIndex
 from sparkdl.data.streams.order import StreamOrder, Window
 from sparkdl.logs import log
@@ -24,7 +24,7 @@ _TOLERATED_EXCESS = 8
 
 
 @dataclass(frozen=True)
-class Block:
+class RowRun:
     """Rows that follow each other in a rank's stream, in memory."""
 
     #: The position of the first.
@@ -34,10 +34,10 @@ class Block:
     order: Array
 
 
-Blocks = Generator[Block, None, None]
+RowRuns = Generator[RowRun, None, None]
 
 
-def shuffled_blocks(
+def shuffled_runs(
     index: RowIndex,
     order: StreamOrder,
     rank: int,
@@ -47,9 +47,9 @@ def shuffled_blocks(
     cache_bytes: int,
     stop: threading.Event,
     on_progress: Callable[[], None],
-) -> Blocks:
+) -> RowRuns:
     """The bucket that has this position, and all that follow. Setting `stop` ends any waiting."""
-    cache = Cache(tempfile.mkdtemp(prefix="rows-", dir=cache_folder), cache_bytes, stop)
+    cache = CacheSpace(tempfile.mkdtemp(prefix="rows-", dir=cache_folder), cache_bytes, stop)
     threads = ThreadPoolExecutor(_THREADS, "sparkdl-fetch")
     windows = order.windows(rank, position)
 
@@ -74,7 +74,7 @@ def shuffled_blocks(
                 if not has_warned and rows.nbytes > _TOLERATED_EXCESS * planned:
                     _warn_of_excess(rows, planned)
                     has_warned = True
-                yield Block(int(window.bucket_edges[bucket]), rows, window.order_in(bucket))
+                yield RowRun(int(window.bucket_edges[bucket]), rows, window.order_in(bucket))
                 # The next window may take long to arrive, and these rows should be freed by then.
                 del rows
     finally:
@@ -105,7 +105,7 @@ class _Fetch:
         index: RowIndex,
         window: Window,
         first_bucket: int,
-        cache: Cache,
+        cache: CacheSpace,
         threads: ThreadPoolExecutor,
         on_progress: Callable[[], None],
     ) -> None:

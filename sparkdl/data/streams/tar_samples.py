@@ -22,7 +22,7 @@ Value = bytes | str | int
 
 
 @dataclass
-class Sample:
+class StoredSample:
     key: str
     #: Where its first header is in the tar.
     offset: int
@@ -40,7 +40,7 @@ def column_type(ending: str) -> pa.DataType:
 
 def read_samples(
     source: RetryingFile, offset: int, endings: Collection[str]
-) -> Generator[Sample, None, None]:
+) -> Generator[StoredSample, None, None]:
     """The samples from `offset` on, with the values of those endings. Damage is a ValueError."""
     buffered = io.BufferedReader(source, _BUFFER_BYTES)
     try:
@@ -51,7 +51,7 @@ def read_samples(
         buffered.detach()
 
 
-def _samples(file: BinaryIO, endings: Collection[str]) -> Iterator[Sample]:
+def _samples(file: BinaryIO, endings: Collection[str]) -> Iterator[StoredSample]:
     sample = None
     for member in _members(file):
         match = _MEMBER_NAME.fullmatch(member.name)
@@ -62,7 +62,7 @@ def _samples(file: BinaryIO, endings: Collection[str]) -> Iterator[Sample]:
         if sample is None or key != sample.key:
             if sample:
                 yield sample
-            sample = Sample(key, member.offset)
+            sample = StoredSample(key, member.offset)
         if ending in sample.members:
             raise ValueError(f'it has the member "{member.name}" twice')
         sample.members[ending] = _value(file, member, ending) if ending in endings else None

@@ -11,7 +11,7 @@ import pyarrow as pa
 from sparkdl.data.streams.index import CHUNK_BYTES, Chunks, FileSet, Groups, RowIndex
 from sparkdl.data.streams.stored_files import StoredFile, opened
 from sparkdl.data.streams.tar_counts import INDEX_NAME, KIND, count_samples
-from sparkdl.data.streams.tar_samples import KEY, Sample, Value, column_type, read_samples
+from sparkdl.data.streams.tar_samples import KEY, StoredSample, Value, column_type, read_samples
 from sparkdl.errors import SparkdlError
 
 #: This column has a sample's image, since one data set often has several kinds of image file.
@@ -67,7 +67,7 @@ class TarIndex(RowIndex):
             opened(self.file_of(group), KIND, stop) as source,
             closing(read_samples(source, offset, endings)) as samples,
         ):
-            chunk: list[Sample] = []
+            chunk: list[StoredSample] = []
             for sample in islice(samples, count):
                 if chunk and sample.offset - chunk[0].offset >= CHUNK_BYTES:
                     yield self._as_rows(chunk)
@@ -77,11 +77,11 @@ class TarIndex(RowIndex):
                 self._require_end(group, next(samples, None))
             yield self._as_rows(chunk)
 
-    def _as_rows(self, samples: Sequence[Sample]) -> pa.RecordBatch:
+    def _as_rows(self, samples: Sequence[StoredSample]) -> pa.RecordBatch:
         columns = {name: [_value(each, name) for each in samples] for name in self.schema.names}
         return pa.RecordBatch.from_pydict(columns, self.schema)
 
-    def _require_end(self, group: int, following: Sample | None) -> None:
+    def _require_end(self, group: int, following: StoredSample | None) -> None:
         """An index that counts too few samples would leave some out of every epoch."""
         groups = self.groups
         is_last = group + 1 == len(groups) or groups.file[group + 1] != groups.file[group]
@@ -96,7 +96,7 @@ class TarIndex(RowIndex):
         )
 
 
-def _value(sample: Sample, column: str) -> Value | None:
+def _value(sample: StoredSample, column: str) -> Value | None:
     if column == KEY:
         return sample.key
     endings = (IMAGE, *_IMAGE_ENDINGS) if column == IMAGE else (column,)
