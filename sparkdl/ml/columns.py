@@ -42,7 +42,7 @@ def warn_of_taken_output(frame: DataFrame, name: str, param: str) -> None:
     """Before a fit. It is no error, since the model may be meant for another DataFrame."""
     if name and name.lower() in map(str.lower, frame.columns):
         log.warning(
-            'the DataFrame has a column "%s", so the fitted model cannot transform it. Drop that '
+            'the data has a column "%s", so the fitted model cannot transform it. Drop that '
             "column, or set %s on the model.",
             name,
             param,

@@ -8,6 +8,8 @@ from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
 from sparkdl.data.sources.columns import IMAGE_FIELDS
+from sparkdl.data.streams.image_column import SIZES, ImageColumn
+from sparkdl.data.streams.projection import Taken
 from sparkdl.errors import SparkdlError, suggest_or_list
 from sparkdl.models.caffe.formats import caffe_pb2 as pb
 from sparkdl.models.caffe.formats.declared import record_columns
@@ -70,7 +72,7 @@ def record_expressions(
     for index, (name, is_image) in enumerate(layer_columns):
         found = selector.find(name, required=index == 0 or layer.type in _NAMED_COLUMN_LAYERS)
         if found and is_image:
-            selected.append(selector.image(found, layer, index))
+            selected.append(selector.image(found, layer, index).expression())
         elif found:
             selected.append(numbers(found))
     kept = [require_column(schema, name).values for name in names.kept]
@@ -81,8 +83,8 @@ def record_expressions(
     ]
 
 
-def image_expression(schema: T.StructType, images: Field) -> Column:
-    """Returns a struct of data, channels, height, width and encoded, with 0 for an unknown size.
+def image_source(schema: T.StructType, images: Field) -> "ImageSource":
+    """For images that no data layer describes. An unknown size is 0.
 
     Bytes are image files, unless the frame has all those columns, as `convert` writes them.
     """
@@ -166,59 +168,97 @@ class Selector:
                 return F.coalesce(images.values["path"].cast("string"), number.cast("string"))
         return number.cast("string")
 
-    def image(self, source: Field, layer: pb.LayerParameter, index: int) -> Column:
-        """Returns a struct of data, channels, height, width and encoded."""
+    def image(self, source: Field, layer: pb.LayerParameter, index: int) -> "ImageSource":
+        """Chooses what gives the images of the layer's column number `index`."""
+        if is_spark_image(source.dataType):
+            fields = [source.inner(name) for name in ("nChannels", "height", "width")]
+            sizes = dict(zip(SIZES, fields, strict=True))
+            return ImageSource(source.inner("data"), encoded=False, sizes=sizes)
         declared = (
             layer.cos_data_param.top[index] if layer.type == "CoSData" else layer.memory_data_param
         )
-        sizes = {name: F.lit(getattr(declared, name)) for name in ("channels", "height", "width")}
-        if is_spark_image(source.dataType):
-            image = source.values
-            sizes = {
-                "channels": image["nChannels"],
-                "height": image["height"],
-                "width": image["width"],
-            }
-            return _image_struct(image["data"], sizes, encoded=F.lit(False))
-        data, is_array = self._image_data(source)
+        defaults = {name: getattr(declared, name) for name in SIZES}
+        data = self._image_data(source)
         if is_hub_image(source.dataType):
-            return _image_struct(data, sizes, encoded=F.lit(True))
+            return ImageSource(data, encoded=True, default_sizes=defaults)
         if isinstance(declared, pb.CoSDataParameter.TopBlob):
             is_encoded = declared.type != pb.CoSDataParameter.RAW_IMAGE
-            return _image_struct(data, sizes, encoded=F.lit(is_encoded))
-        for name in sizes:
-            if found := self.find(name):
-                sizes[name] = F.coalesce(found.try_cast("int"), sizes[name])
-        # Unless something says otherwise, bytes are a file if they cannot be raw pixels.
-        encoded = F.lit(self.names.encoded)
-        if not (self.names.encoded or is_array):
-            count = sizes["channels"].cast("double") * sizes["height"] * sizes["width"]
-            encoded = (F.length(data) != count) | _begins_as_image_file(data)
-        if found := self.find("encoded"):
-            encoded = F.coalesce(found.try_cast("boolean"), encoded)
-        return _image_struct(data, sizes, encoded)
+            return ImageSource(data, encoded=is_encoded, default_sizes=defaults)
+        is_bytes = isinstance(data.dataType, T.BinaryType | T.StringType)
+        return ImageSource(
+            data,
+            encoded=None if is_bytes and not self.names.encoded else self.names.encoded,
+            sizes={name: found for name in SIZES if (found := self.find(name))},
+            default_sizes=defaults,
+            encoded_column=self.find("encoded"),
+        )
 
-    def _image_data(self, source: Field) -> tuple[Column, bool]:
-        """Returns an image column's bytes or its array of numbers, and whether it is an array."""
-        kind = source.dataType
-        data = source.values
-        if isinstance(kind, T.StructType):
-            inner = "bytes" if is_hub_image(kind) else "image"
-            if inner in kind.names:
-                kind = kind[inner].dataType
-                data = data[inner]
-        if isinstance(kind, T.BinaryType):
-            return data, False
-        if isinstance(kind, T.StringType) and self.names.base64:
-            return F.try_to_binary(data, F.lit("base64")), False
-        if is_vector_type(kind):
-            return numbers(source), True
-        if isinstance(kind, T.ArrayType) and isinstance(kind.elementType, T.NumericType):
-            return data, True
+    def _image_data(self, source: Field) -> Field:
+        """Returns what holds an image column's bytes, or its array of numbers."""
+        data = source
+        if isinstance(source.dataType, T.StructType):
+            inner = "bytes" if is_hub_image(source.dataType) else "image"
+            if inner in source.dataType.names:
+                data = source.inner(inner)
+        kind = data.dataType
+        is_base64 = isinstance(kind, T.StringType) and self.names.base64
+        is_array = isinstance(kind, T.ArrayType) and isinstance(kind.elementType, T.NumericType)
+        if isinstance(kind, T.BinaryType) or is_base64 or is_array or is_vector_type(kind):
+            return data
         raise SparkdlError(
             f'the column "{source.name}" is {kind.simpleString()}, not an image. Read image files '
             'with spark.read.format("binaryFile"), and use the column "content".'
         )
+
+
+@dataclass(frozen=True)
+class ImageSource:
+    """The columns that make up images. Both Spark and a stream can read them."""
+
+    #: Bytes, base64 text, an array of numbers or a vector.
+    data: Field
+    #: Whether the data is an image file. None lets each row's bytes decide.
+    encoded: bool | None
+    #: By the names in SIZES, where there are such columns.
+    sizes: Mapping[str, Field] = field(default_factory=dict)
+    #: By the names in SIZES, for a row that has no such size.
+    default_sizes: Mapping[str, int] = field(default_factory=dict)
+    #: Where this column has a value, that counts and not `encoded`.
+    encoded_column: Field | None = None
+
+    def expression(self) -> Column:
+        """Returns a struct of data, channels, height, width and encoded."""
+        data = self.data.values
+        if isinstance(self.data.dataType, T.StringType):
+            data = F.try_to_binary(data, F.lit("base64"))
+        elif is_vector_type(self.data.dataType):
+            data = numbers(self.data)
+        sizes = {name: self._size(name) for name in SIZES}
+        if self.encoded is None:
+            # Bytes are a file if they cannot be raw pixels.
+            count = sizes["channels"].cast("double") * sizes["height"] * sizes["width"]
+            encoded = (F.length(data) != count) | _begins_as_image_file(data)
+        else:
+            encoded = F.lit(self.encoded)
+        if self.encoded_column:
+            encoded = F.coalesce(self.encoded_column.try_cast("boolean"), encoded)
+        return _image_struct(data, sizes, encoded)
+
+    def streamed(self) -> ImageColumn:
+        """Returns what makes the same struct from streamed rows."""
+        return ImageColumn(
+            data=Taken(self.data.path),
+            sizes={name: Taken(size.path) for name, size in self.sizes.items()},
+            encoded=self.encoded,
+            encoded_column=Taken(self.encoded_column.path) if self.encoded_column else None,
+            default_sizes=self.default_sizes,
+        )
+
+    def _size(self, name: str) -> Column:
+        choices = [self.sizes[name].try_cast("int")] if name in self.sizes else []
+        if name in self.default_sizes:
+            choices.append(F.lit(self.default_sizes[name]))
+        return F.coalesce(*choices)
 
 
 def _begins_as_image_file(data: Column) -> Column:

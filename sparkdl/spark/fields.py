@@ -38,6 +38,11 @@ class Field:
             values = values[name]
         return values
 
+    def inner(self, name: str) -> "Field":
+        """The field of exactly this name in a struct."""
+        assert isinstance(self.dataType, T.StructType)
+        return Field((*self.path, name), self.dataType[name].dataType)
+
     def try_cast(self, kind: str) -> Column:
         """Null where a value does not fit. Spark 3.5 has this only in SQL."""
         return F.expr(f"try_cast({'.'.join(map(_quoted, self.path))} AS {kind})")
@@ -72,7 +77,7 @@ def require_column(schema: T.StructType, name: str) -> Field:
     found = look_up(schema, name)
     if found is None:
         raise SparkdlError(
-            f'the DataFrame has no column "{name}".{suggest_or_list(name, all_names(schema))}'
+            f'the data has no column "{name}".{suggest_or_list(name, all_names(schema))}'
         )
     return found
 

@@ -410,7 +410,7 @@ def test_a_journal_of_version_2_goes_on_with_the_same_rows_and_params_alone(spar
         ({"data": None}, "Give it as data"),
         ({"data": [1]}, "takes a Spark DataFrame"),
         ({"conf": line(validationIndicatorCol=None)}, "Set the estimator's validationIndicatorCol"),
-        ({"conf": line(inputCols=["xx"])}, 'inputCols: the DataFrame has no column "xx"'),
+        ({"conf": line(inputCols=["xx"])}, 'inputCols: the data has no column "xx"'),
         ({"conf": classifier(), "metric": "mse", "goal": "minimize"}, "is not a score of this"),
         ({"conf": classifier(), "space": {"labelSmoothing": {"choice": [0]}}}, "be compared"),
         ({"conf": classifier(), "space": {"task": {"choice": ["regression"]}}}, "be compared"),
