@@ -172,32 +172,52 @@ def _in_processes(
 
     The processes are forked at the first step, while the training thread waits for it.
     """
+    failures: list[Exception] = []
     loader: Iterable[bytes] = DataLoader(
         _Steps(make_step),
         batch_size=None,
-        sampler=requests,
+        sampler=_until_failure(requests, failures),
         num_workers=workers,
         multiprocessing_context="fork",
         worker_init_fn=_ignore_interrupts,
         # Without one, DataLoader would draw from the model's generator.
         generator=torch.Generator(),
     )
-    for pickled in _noticing_deaths(loader):
-        result = pickle.loads(pickled)
-        if isinstance(result, SparkdlError):
-            raise result
-        yield result
+    with closing(_results_of(loader)) as results:
+        for pickled in results:
+            result = pickle.loads(pickled)
+            if isinstance(result, SparkdlError):
+                raise result
+            yield result
+    if failures:
+        raise failures[0]
 
 
-def _noticing_deaths(loader: Iterable[bytes]) -> Iterator[bytes]:
-    """The collate's own errors come as results, so an error here is that of a dead process."""
+def _until_failure(
+    requests: Iterator[list[_Request]], failures: list[Exception]
+) -> Iterator[list[_Request]]:
+    """A DataLoader that meets an error while it starts would leave its processes running."""
     try:
-        yield from loader
+        yield from requests
+    except Exception as error:
+        failures.append(error)
+
+
+def _results_of(loader: Iterable[bytes]) -> Generator[bytes, None, None]:
+    """The collate's own errors come as results, so an error here is that of a dead process."""
+    results: Any = None
+    try:
+        results = iter(loader)
+        yield from results
     except (RuntimeError, OSError, EOFError) as error:
         raise RetryableError(
             f"a process that runs the task's collate has died ({first_line(error)}). That is most "
             "often a lack of memory: lower batchSize or transform_thread_per_device."
         ) from None
+    finally:
+        # torch does this only when the iterator is freed, and an error's traceback holds it.
+        if results is not None:
+            results._shutdown_workers()
 
 
 class _Steps(Dataset[bytes]):

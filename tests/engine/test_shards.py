@@ -1,5 +1,6 @@
 """Trainer on Shards."""
 
+import multiprocessing
 from contextlib import closing
 from functools import partial
 from pathlib import Path
@@ -16,11 +17,13 @@ from sparkdl.config import Config
 from sparkdl.config.training import TrainingOptions
 from sparkdl.data.streams import streamed_rows
 from sparkdl.data.streams.order import StreamOrder
+from sparkdl.data.streams.rank_stream import RankStream
 from sparkdl.data.streams.streamed_rows import OpenedShards
 from sparkdl.engine import trainer_shards
 from sparkdl.engine.loader import load_training
 from sparkdl.engine.planning import rehearse
 from sparkdl.engine.row_facts import RowFacts
+from sparkdl.errors import SparkdlError
 from tests.data.streams.files import write_parquet, write_tar
 from tests.engine.tasks import Recording, Regression, assert_same_state, make_table, plain_loop
 from tests.engine.test_recovery import Fragile
@@ -154,6 +157,28 @@ def test_a_bad_row_is_named_by_its_file_and_counts_once(capsys):
     assert f'which is row 9 of {Path.cwd()}/train/1.parquet: the column "y" has a null' in message
     Trainer(Regression(), epochs=3, onBadRecord="skip").fit(shards)
     assert "1 bad record" in capsys.readouterr().err
+
+
+class Picky(Regression):
+    def collate(self, rows, training):
+        if 39 in rows["id"].to_pylist():
+            raise ValueError("not this row")
+        return super().collate(rows, training)
+
+
+@pytest.mark.parametrize("fault", ["in the collate", "in a file"])
+def test_a_failed_fit_ends_its_collate_processes_while_its_error_is_kept(fault, monkeypatch):
+    def unreadable(*_):
+        raise SparkdlError("not this file")
+
+    if fault == "in a file":
+        monkeypatch.setattr(RankStream, "read", unreadable)
+    shards = Shards(write_files("train", make_table(), [20, 20]))
+    before = set(multiprocessing.active_children())
+    with pytest.raises(SparkdlError) as kept:
+        Trainer(Picky(), batchSize=2).fit(shards)
+    assert set(multiprocessing.active_children()) <= before
+    assert "not this" in str(kept.value)
 
 
 def test_what_cannot_work_is_refused():
