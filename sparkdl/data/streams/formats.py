@@ -7,7 +7,7 @@ from sparkdl.data.streams.filesystems import FileAccess
 from sparkdl.data.streams.index import FileSet
 from sparkdl.data.streams.listing import AccessOf, list_files
 from sparkdl.data.streams.webdataset import TarFiles, is_tar_name
-from sparkdl.errors import format_names
+from sparkdl.errors import SparkdlError, format_names
 
 PARQUET = "parquet"
 WEBDATASET = "webdataset"
@@ -24,4 +24,10 @@ def open_files(paths: Sequence[str], format: str, access_of: AccessOf = own_acce
     if format == WEBDATASET:
         return TarFiles(name, list_files(paths, access_of, is_tar_name, f"{tar_counts.KIND}s"))
     files = list_files(paths, access_of, parquet.is_parquet_name, f"{parquet.KIND}s")
+    for file in files:
+        if is_tar_name(file.name):
+            raise SparkdlError(
+                f"{file.uri} is a tar, and no parquet file. If it holds the data, give Shards "
+                f'format="{WEBDATASET}". Otherwise name the parquet files with a pattern.'
+            )
     return parquet.ParquetFiles(name, files)

@@ -48,16 +48,34 @@ class ParquetFiles(FileSet):
     def __init__(self, name: str, files: Sequence[StoredFile]) -> None:
         self.name = name
         self._files = files
-        stored = next(filter(None, map(_schema_if_rows, files)), None)
-        if stored is None:
+        for file in files:
+            if stored := _schema_if_rows(file):
+                break
+        else:
             raise SparkdlError(f"{name} has no rows.")
+        self._first_uri = file.uri
         folders = partition_schema(files)
         own = [field for field in stored if field.name not in folders.names]
+        self._own_types = {field.name: field.type for field in own}
         self.schema = pa.schema([*own, *folders])
 
     def index_as(self, schema: pa.Schema) -> "ParquetIndex":
-        by_file = list(in_parallel(partial(_groups_of, schema=schema), self._files))
+        stored = pa.schema([(field.name, self._stored_type(field)) for field in schema])
+        read = partial(_groups_of, schema=stored, first_uri=self._first_uri)
+        by_file = list(in_parallel(read, self._files))
         return _with_measured_sizes(ParquetIndex(self._files, Groups.of(by_file), schema))
+
+    def _stored_type(self, wanted: pa.Field) -> pa.DataType:
+        """Whole numbers may have another width than in the training files, or in their folders."""
+        own = self._own_types.get(wanted.name, wanted.type)
+        if own == wanted.type or pa.types.is_null(own):
+            return wanted.type
+        if pa.types.is_integer(own) and pa.types.is_integer(wanted.type):
+            return own
+        raise SparkdlError(
+            f'the column "{wanted.name}" is {own} in {self._first_uri}, but {wanted.type} in the '
+            "training files. Write all the files with the same types."
+        )
 
 
 @dataclass(frozen=True)
@@ -86,13 +104,25 @@ class ParquetIndex(RowIndex):
                 columns = [
                     pa.repeat(constants[field.name], len(chunk))
                     if field.name in constants
-                    else plain_array(chunk.column(field.name), field.type)
+                    else _as_field(chunk.column(field.name), field, file)
                     for field in self.schema
                 ]
                 yield pa.RecordBatch.from_arrays(columns, schema=self.schema)
                 count -= len(chunk)
                 if count <= 0:
                     break
+
+
+def _as_field(values: pa.Array, field: pa.Field, file: StoredFile) -> pa.Array:
+    try:
+        return plain_array(values, field.type)
+    except pa.ArrowInvalid:
+        if not pa.types.is_integer(values.type):
+            raise
+        raise SparkdlError(
+            f'the column "{field.name}" of {file.uri} has a number that does not fit {field.type}, '
+            "its type in the training files. Write all the files with the same types."
+        ) from None
 
 
 class _RecentFooters:
@@ -144,7 +174,7 @@ def _leaves(reader: pq.ParquetFile, columns: Sequence[str]) -> list[int]:
     return [leaf for leaf, path in enumerate(reader.reader.column_paths) if path[0] in columns]
 
 
-def _groups_of(file: StoredFile, schema: pa.Schema) -> Array:
+def _groups_of(file: StoredFile, schema: pa.Schema, first_uri: str) -> Array:
     """For `Groups.of`. The footer is not kept."""
     constants = partition_values(file, schema)
     constant_bytes = sum(pa.repeat(each, 1).nbytes for each in constants.values())
@@ -153,7 +183,7 @@ def _groups_of(file: StoredFile, schema: pa.Schema) -> Array:
         reader = _open_parquet(source)
         footer = reader.metadata
         if footer.num_rows:
-            _require_columns(file, plain_schema(reader), stored)
+            _require_columns(file, plain_schema(reader), stored, first_uri)
         leaves = _leaves(reader, [field.name for field in stored])
         groups = []
         for number in range(footer.num_row_groups):
@@ -163,19 +193,21 @@ def _groups_of(file: StoredFile, schema: pa.Schema) -> Array:
     return np.array(groups, np.int64)
 
 
-def _require_columns(file: StoredFile, found: pa.Schema, wanted: Sequence[pa.Field]) -> None:
+def _require_columns(
+    file: StoredFile, found: pa.Schema, wanted: Sequence[pa.Field], first_uri: str
+) -> None:
     for field in wanted:
         if found.names.count(field.name) != 1:
             amount = "several columns called" if field.name in found.names else "no column"
             raise SparkdlError(
-                f'{file.uri} has {amount} "{field.name}", unlike the first file. Write all the '
+                f'{file.uri} has {amount} "{field.name}", unlike {first_uri}. Write all the '
                 "files with the same columns, or move this one away."
             )
         kind = found.field(field.name).type
         if kind != field.type and not pa.types.is_null(kind):
             raise SparkdlError(
-                f'the column "{field.name}" is {kind} in {file.uri}, but {field.type} in the '
-                "first file. Write all the files with the same types."
+                f'the column "{field.name}" is {kind} in {file.uri}, but {field.type} in '
+                f"{first_uri}. Write all the files with the same types."
             )
 
 
@@ -261,18 +293,20 @@ def _growth(index: ParquetIndex, group: int) -> float:
                 column_indices=leaves,
                 use_threads=False,
             )
-            row_bytes = _mean_row_bytes(chunks, index.schema.field(name).type, count)
+            row_bytes = _mean_row_bytes(chunks, index.schema.field(name), file, count)
             added += row_bytes * footer.num_rows - suggested
     return 1 + added / int(index.groups.nbytes[group])
 
 
-def _mean_row_bytes(chunks: Iterable[pa.RecordBatch], kind: pa.DataType, count: int) -> float:
+def _mean_row_bytes(
+    chunks: Iterable[pa.RecordBatch], field: pa.Field, file: StoredFile, count: int
+) -> float:
     """Among about the first `count` rows of the chunks, which have one column."""
     rows = 0
     size = 0
     for chunk in chunks:
         rows += len(chunk)
-        size += plain_array(chunk.column(0), kind).nbytes
+        size += _as_field(chunk.column(0), field, file).nbytes
         if rows >= count or size >= _MOST_DECODED_BYTES:
             break
     return size / max(1, rows)

@@ -117,6 +117,10 @@ class RetryingFile(io.RawIOBase):
         #: Why a read has failed for good. A parser may hide that in an error of its own.
         self.failure: Exception | None = None
 
+    @property
+    def uri(self) -> str:
+        return self._file.uri
+
     def readable(self) -> bool:
         return True
 

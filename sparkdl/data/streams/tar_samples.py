@@ -10,9 +10,12 @@ from typing import BinaryIO
 import pyarrow as pa
 
 from sparkdl.data.streams.stored_files import RetryingFile
+from sparkdl.logs import warn_once
 
 KEY = "__key__"
 _BUFFER_BYTES = 1 << 20
+#: A tar ends with two blocks of zeros, and with more that fill its last record.
+_USUAL_END_BYTES = 2 * tarfile.BLOCKSIZE + tarfile.RECORDSIZE
 #: The ending begins at the first dot after the last slash.
 _MEMBER_NAME = re.compile(r"((?:.*/)?[^./]+)\.([^/]+)", re.DOTALL)
 #: WebDataset keeps such names for facts about the whole tar.
@@ -45,15 +48,15 @@ def read_samples(
     buffered = io.BufferedReader(source, _BUFFER_BYTES)
     try:
         buffered.seek(offset)
-        yield from _samples(buffered, endings)
+        yield from _samples(buffered, source.uri, endings)
     finally:
         # Otherwise it would close the file, which is the caller's.
         buffered.detach()
 
 
-def _samples(file: BinaryIO, endings: Collection[str]) -> Iterator[StoredSample]:
+def _samples(file: BinaryIO, uri: str, endings: Collection[str]) -> Iterator[StoredSample]:
     sample = None
-    for member in _members(file):
+    for member in _members(file, uri):
         match = _MEMBER_NAME.fullmatch(member.name)
         if not match or member.isdir() or _METADATA_NAME.match(member.name):
             continue
@@ -65,12 +68,12 @@ def _samples(file: BinaryIO, endings: Collection[str]) -> Iterator[StoredSample]
             sample = StoredSample(key, member.offset)
         if ending in sample.members:
             raise ValueError(f'it has the member "{member.name}" twice')
-        sample.members[ending] = _value(file, member, ending) if ending in endings else None
+        sample.members[ending] = _value(file, uri, member, ending) if ending in endings else None
     if sample:
         yield sample
 
 
-def _members(file: BinaryIO) -> Iterator[tarfile.TarInfo]:
+def _members(file: BinaryIO, uri: str) -> Iterator[tarfile.TarInfo]:
     archive = tarfile.TarFile(fileobj=file, encoding="utf-8", errors="replace")
     while member := archive.next():
         # It would keep every header that it has read.
@@ -83,9 +86,15 @@ def _members(file: BinaryIO) -> Iterator[tarfile.TarInfo]:
     while block := file.read(_BUFFER_BYTES):
         if block.strip(b"\0"):
             raise ValueError(f"it goes on after its end at byte {archive.offset:,}")
+    if (zeros := file.tell() - archive.offset) > _USUAL_END_BYTES:
+        warn_once(
+            f"{uri} ends with {zeros:,} bytes of zeros, which is more than a tar usually has. If a "
+            "download or a copy was cut short, samples are missing. Then repeat it."
+        )
 
 
-def _value(file: BinaryIO, member: tarfile.TarInfo, ending: str) -> Value:
+def _value(file: BinaryIO, uri: str, member: tarfile.TarInfo, ending: str) -> Value | None:
+    """It is None if the bytes are no value of the column's type, which makes a bad row."""
     if not member.isfile() or member.issparse():
         raise ValueError(
             f'its member "{member.name}" is a link or a sparse file, and not a plain one (use '
@@ -102,4 +111,8 @@ def _value(file: BinaryIO, member: tarfile.TarInfo, ending: str) -> Value:
         return data.decode("utf-8-sig") if kind == pa.string() else data
     except ValueError:
         wanted = "a whole number" if kind == pa.int64() else "UTF-8"
-        raise ValueError(f'its member "{member.name}" is not {wanted}') from None
+        warn_once(
+            f'{uri} has a member with the ending "{ending}" that is not {wanted}. Each such member '
+            "is read as null. Correct them, or give them another ending."
+        )
+        return None

@@ -104,5 +104,6 @@ def _value(sample: StoredSample, column: str) -> Value | None:
 
 
 def _first_endings(file: StoredFile) -> list[str]:
-    with opened(file, KIND) as source, closing(read_samples(source, 0, ())) as samples:
+    """It reads the classes too, so that the driver warns if they are names and not numbers."""
+    with opened(file, KIND) as source, closing(read_samples(source, 0, ["cls"])) as samples:
         return [ending for each in islice(samples, _EXAMINED_SAMPLES) for ending in each.members]

@@ -10,10 +10,12 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
+from sparkdl import Shards
 from sparkdl.data.arrow_types import is_vector
 from sparkdl.data.streams import tar_counts
 from sparkdl.data.streams.column_types import plain_array, plain_type
 from sparkdl.data.streams.stored_files import RetryingFile
+from sparkdl.data.streams.streamed_rows import OpenedShards
 from sparkdl.data.streams.vectors import STORED_VECTOR, with_dense_vectors
 from sparkdl.errors import SparkdlError
 from tests.data.streams.files import (
@@ -101,6 +103,20 @@ def test_partition_folders_are_columns(tmp_path):
         index_of(tmp_path)
 
 
+def test_validation_files_may_store_the_whole_numbers_of_partition_folders(tmp_path):
+    def validation_of(labels):
+        write_parquet(tmp_path / "val.parquet", {"id": [1], "label": labels})
+        shards = Shards(tmp_path / "train", validation=tmp_path / "val.parquet")
+        return all_rows(OpenedShards(shards).columns(None).validation)
+
+    write_parquet(tmp_path / "train/label=3/0.parquet", {"id": [0]})
+    assert validation_of([4]).column("label") == pa.array([4], pa.int32())
+    with pytest.raises(SparkdlError, match="a number that does not fit int32"):
+        validation_of([2**40])
+    with pytest.raises(SparkdlError, match=r"val.parquet, but int32 in the training files"):
+        validation_of(["a"])
+
+
 def test_only_the_chosen_columns_are_fetched(tmp_path, monkeypatch):
     noise = np.random.default_rng(0).random(200_000)
     table = {"a.b": np.arange(200_000) % 2, "a": pa.StructArray.from_arrays([noise], ["b"])}
@@ -124,7 +140,9 @@ def test_types_that_differ_only_in_their_storage_are_unified(tmp_path):
     with pytest.raises(SparkdlError, match=r'1.parquet has no column "other"'):
         index_of(tmp_path)
     write_parquet(tmp_path / "3.parquet", {"name": [1]})
-    with pytest.raises(SparkdlError, match=r'"name" is int64 in .*3.parquet, but string in'):
+    with pytest.raises(
+        SparkdlError, match=r'"name" is int64 in .*3.parquet, but string in .*0.parq'
+    ):
         index_of(tmp_path, columns=["name"])
 
 
@@ -229,8 +247,6 @@ def test_a_tar_of_the_tar_command(tmp_path):
     [
         (["a.jpg", "b.jpg", "a.txt", "b.txt"], r'"a" are not next to each other .* --sort=name'),
         (["a.jpg", "a.JPG"], 'has the member "a.JPG" twice'),
-        (["a.cls"], 'member "a.cls" is not a whole number'),
-        (["a.txt"], 'member "a.txt" is not UTF-8'),
         (["nothing"], "has no samples"),
     ],
 )
@@ -256,6 +272,28 @@ def test_damage_in_a_tar_is_not_taken_for_its_end(tmp_path, damage):
     path.write_bytes(damage(path.read_bytes()))
     with pytest.raises(SparkdlError, match=r"0.tar is damaged"):
         index_of(tmp_path, "webdataset")
+
+
+def test_a_member_of_another_type_is_null(tmp_path, caplog):
+    write_tar(tmp_path / "0.tar", [("a.cls", b"1"), ("b.cls", b"shirt"), ("b.txt", b"\xff")])
+    assert read(tmp_path, "webdataset", ["cls", "txt"]) == {"cls": [1, None], "txt": [None, None]}
+    assert 'the ending "cls" that is not a whole number' in caplog.text
+    assert 'the ending "txt" that is not UTF-8' in caplog.text
+
+
+def test_a_tar_whose_tail_is_zeros_earns_a_warning(tmp_path, caplog):
+    path = tmp_path / "0.tar"
+    write_tar(path, numbered_members(range(20)))
+    read(path, "webdataset")
+    assert "zeros" not in caplog.text.replace(str(path), "")
+    path.write_bytes(path.read_bytes()[:4096].ljust(path.stat().st_size, b"\0"))
+    index_of(path, "webdataset")
+    assert "0.tar ends with 47,104 bytes of zeros" in caplog.text
+
+
+def test_tars_that_are_taken_for_parquet_suggest_their_format():
+    with pytest.raises(SparkdlError, match='format="webdataset"'):
+        index_of(SAVED)
 
 
 def test_a_compressed_tar_is_refused(tmp_path):
