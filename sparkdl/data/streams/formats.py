@@ -6,7 +6,7 @@ from sparkdl.data.streams import parquet, tar_counts
 from sparkdl.data.streams.filesystems import FileAccess
 from sparkdl.data.streams.index import FileSet
 from sparkdl.data.streams.listing import AccessOf, list_files
-from sparkdl.data.streams.webdataset import TarFiles, is_tar_name
+from sparkdl.data.streams.webdataset import TarFiles, is_tar_name, refuse_missing_tars
 from sparkdl.errors import SparkdlError, format_names
 
 PARQUET = "parquet"
@@ -22,7 +22,9 @@ def open_files(paths: Sequence[str], format: str, access_of: AccessOf = own_acce
     """Lists the files, and finds their columns. Each path is a file, a folder or a pattern."""
     name = format_names(paths, 2)
     if format == WEBDATASET:
-        return TarFiles(name, list_files(paths, access_of, is_tar_name, f"{tar_counts.KIND}s"))
+        files = list_files(paths, access_of, is_tar_name, f"{tar_counts.KIND}s")
+        refuse_missing_tars(paths, files)
+        return TarFiles(name, files)
     files = list_files(paths, access_of, parquet.is_parquet_name, f"{parquet.KIND}s")
     for file in files:
         if is_tar_name(file.name):

@@ -43,7 +43,7 @@ def start_spacing(size: int) -> int:
 def count_samples(files: Sequence[StoredFile]) -> list[TarCounts]:
     in_folder = {file.uri.rpartition("/")[0]: file for file in files}
     listed = {}
-    for entries in in_parallel(_read_index, in_folder.values()):
+    for entries in in_parallel(read_index, in_folder.values()):
         listed.update(entries)
     counts = {
         file.uri: listed[file.uri]
@@ -61,7 +61,7 @@ def count_samples(files: Sequence[StoredFile]) -> list[TarCounts]:
     return [counts[file.uri] for file in files]
 
 
-def _read_index(beside: StoredFile) -> dict[str, TarCounts]:
+def read_index(beside: StoredFile) -> dict[str, TarCounts]:
     """By the tars' URIs. Other tools write files of this name too, which are passed over."""
     folder = beside.uri.rpartition("/")[0]
     file = find_file(f"{folder}/{INDEX_NAME}", beside.access)

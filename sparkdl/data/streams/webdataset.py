@@ -9,10 +9,12 @@ from itertools import islice
 import pyarrow as pa
 
 from sparkdl.data.streams.index import CHUNK_BYTES, Chunks, FileSet, Groups, RowIndex
-from sparkdl.data.streams.stored_files import StoredFile, opened
-from sparkdl.data.streams.tar_counts import INDEX_NAME, KIND, count_samples
+from sparkdl.data.streams.listing import expand_braces
+from sparkdl.data.streams.stored_files import StoredFile, in_parallel, opened
+from sparkdl.data.streams.tar_counts import INDEX_NAME, KIND, count_samples, read_index
 from sparkdl.data.streams.tar_samples import KEY, StoredSample, Value, column_type, read_samples
-from sparkdl.errors import SparkdlError
+from sparkdl.errors import SparkdlError, format_names
+from sparkdl.storage.paths import absolute
 
 #: This column has a sample's image, since one data set often has several kinds of image file.
 IMAGE = "image"
@@ -24,6 +26,24 @@ _EXAMINED_SAMPLES = 100
 
 def is_tar_name(name: str) -> bool:
     return name.lower().endswith((".tar", *_COMPRESSED_ENDINGS))
+
+
+def refuse_missing_tars(paths: Sequence[str], files: Sequence[StoredFile]) -> None:
+    """A folder that one of the paths names must have all the tars that its index.json lists."""
+    named = {absolute(each) for path in paths for each in expand_braces(path)}
+    in_folder = {}
+    for file in files:
+        root = file.uri.removesuffix(f"/{file.name}")
+        if root in named:
+            in_folder[file.uri.rpartition("/")[0]] = file
+    found = {file.uri for file in files}
+    for listed in in_parallel(read_index, in_folder.values()):
+        if missing := [uri for uri in listed if uri not in found]:
+            raise SparkdlError(
+                f"{format_names(missing, 3)} should be there by the {INDEX_NAME} of its folder, "
+                "but is missing or empty. Restore it. To train without it, name the other tars "
+                'with a pattern, as in "FOLDER/*.tar".'
+            )
 
 
 class TarFiles(FileSet):

@@ -330,6 +330,16 @@ def test_an_index_that_miscounts_is_refused(tmp_path, samples):
         read(folder, "webdataset")
 
 
+def test_a_folder_must_have_the_tars_of_its_index(tmp_path):
+    folder = saved_with(tmp_path, lambda index: None)
+    next(folder.glob("*000001.tar")).unlink()
+    for path in (folder, tmp_path):
+        with pytest.raises(SparkdlError, match=r"000001.tar should be there by the index.json"):
+            index_of(path, "webdataset")
+    for path in (folder / "*.tar", sorted(folder.glob("*.tar"))):
+        assert read(path, "webdataset")["cls"] == [0, 1, 2]
+
+
 def test_a_newer_index_is_refused(tmp_path):
     folder = saved_with(tmp_path, lambda index: index.update(version=2))
     with pytest.raises(SparkdlError, match=r"index.json has version 2.*Upgrade sparkdl"):
