@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 
+from sparkdl.data.streams.costs import memory_bytes
 from sparkdl.engine.accelerator import CPU
 from sparkdl.engine.batches import make_batch, uses_global_generators
 from sparkdl.engine.bundle import TaskBundle
@@ -30,8 +31,6 @@ _ACTIVATION_FACTOR = 1.25
 _GATHERED_COPIES = 4
 #: The driver has the model as it was given, and the copies that it tries out.
 _TRIAL_COPIES = 3
-#: What reading Shards adds to a trainer.
-_STREAM_MB = 300
 
 
 def estimate(
@@ -61,7 +60,7 @@ def estimate(
         checkpoint=sum(min(size, LARGE_BYTES) for size in (weights.saved, 2 * weights.trained)),
         computing=computing + int(_ACTIVATION_FACTOR * activation_bytes),
         trial=_TRIAL_COPIES * weights.total if gathered_bytes is None else gathered_bytes,
-        reading=_STREAM_MB * MEGABYTE if job.streamed else 0,
+        reading=memory_bytes(job.streamed.training) if job.streamed else 0,
         libraries=sum(_LIBRARY_MB.get(name, 0) for name in packages.needed) * MEGABYTE,
     )
     footprint = Footprint.of(sizes, on_gpu, loading_cores=1)

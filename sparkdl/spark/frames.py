@@ -135,7 +135,8 @@ class Frames:
         path = self._find(origin, options)
         if local_path(path) and not is_local(self.session.sparkContext):
             self._check_shared(path, options)
-        _warn_about_splits(path, options)
+        if not streams:  # A stream's listing has a warning of its own.
+            _warn_about_splits(path, options)
         uri = spark_uri(path)
         # Spark would take a folder called "set[1]" for a pattern, and read "set1".
         if is_pattern(path) and options.storage.exists(path):

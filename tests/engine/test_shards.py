@@ -15,7 +15,7 @@ from torch import nn
 from sparkdl import Shards, Task, Trainer
 from sparkdl.config import Config
 from sparkdl.config.training import TrainingOptions
-from sparkdl.data.streams import streamed_rows
+from sparkdl.data.streams import costs
 from sparkdl.data.streams.order import StreamOrder
 from sparkdl.data.streams.rank_stream import RankStream
 from sparkdl.data.streams.streamed_rows import OpenedShards
@@ -198,7 +198,7 @@ def test_what_cannot_work_is_refused():
 
 
 def test_row_groups_that_are_too_large_to_mix_cheaply_earn_a_warning(monkeypatch, caplog):
-    monkeypatch.setattr(streamed_rows, "_NOTICEABLE_BYTES", 0)
+    monkeypatch.setattr(costs, "_NOTICEABLE_BYTES", 0)
     write_parquet(Path("0.parquet"), make_table(1000))
     rows = OpenedShards(Shards("0.parquet")).columns(None)
     rows.announce(ranks=1)

@@ -186,6 +186,14 @@ def test_resuming_in_another_order_is_announced(spark, caplog):
         assert expected in caplog.text
 
 
+@pytest.mark.slow
+def test_trainers_may_outnumber_the_records(spark):
+    pq.write_table(pa.table({"data": [png(IMAGES[0])], "label": [1]}), "rows")
+    write_project(rows_layer(batch=1), max_iter=3)
+    alone = train(spark)
+    assert_same_weights(train(spark, clusterSize=2), alone, 1e-6)
+
+
 def test_what_cannot_be_streamed_is_refused(spark):
     write_rows()
     write_project()

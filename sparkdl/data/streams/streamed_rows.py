@@ -7,18 +7,14 @@ from dataclasses import dataclass
 import pyarrow as pa
 
 from sparkdl.config.training import TrainingOptions
+from sparkdl.data.streams.costs import warn_of_repeated_reading
 from sparkdl.data.streams.formats import open_files, own_access
 from sparkdl.data.streams.index import RowIndex
 from sparkdl.data.streams.listing import AccessOf
-from sparkdl.data.streams.order import StreamOrder
 from sparkdl.data.streams.projection import Projection
 from sparkdl.data.streams.source import Shards
 from sparkdl.errors import SettingError, SparkdlError, format_count
 from sparkdl.logs import log
-
-#: Reading each byte more often than this earns a warning, if there is at least that much to read.
-_TOLERATED_READ_FACTOR = 3
-_NOTICEABLE_BYTES = 1 << 30
 
 
 @dataclass(frozen=True)
@@ -43,17 +39,7 @@ class StreamedRows:
         index = self.training
         rows = format_count(len(index), "training row")
         log.info("Streaming %s from %s.", rows, format_count(len(index.files), "file"))
-        factor = StreamOrder(index.groups, ranks, 0, self.cache_bytes).read_factor()
-        read_bytes = factor * index.groups.nbytes.sum()
-        if factor > _TOLERATED_READ_FACTOR and read_bytes > _NOTICEABLE_BYTES:
-            log.warning(
-                "each epoch reads the files about %d times over. They can be entered only every "
-                "%s MB, which is too coarse to mix them within cacheSize and among %s. Raise "
-                "cacheSize, or write them with smaller row groups or as smaller tars.",
-                round(factor),
-                f"{index.groups.nbytes.mean() / 2**20:,.0f}",
-                format_count(ranks, "trainer"),
-            )
+        warn_of_repeated_reading(index, ranks, self.cache_bytes)
 
 
 class OpenedShards:

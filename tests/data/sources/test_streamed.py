@@ -10,6 +10,7 @@ import pytest
 from sparkdl.data.order import Blocks
 from sparkdl.data.sources.record_columns import NumberColumn, RecordColumns
 from sparkdl.data.sources.streamed import Cache, StreamedDataset
+from sparkdl.data.streams.costs import memory_bytes
 from sparkdl.data.streams.formats import open_files
 from sparkdl.data.streams.parquet import ParquetIndex
 from sparkdl.data.streams.rank_stream import NumberedIndex
@@ -77,3 +78,9 @@ def test_the_digest_changes_with_the_order_and_not_with_a_copy(shuffle):
     assert source.order_digest(2, not shuffle) != digest
     assert (source.order_digest(3, shuffle) != digest) == shuffle
     assert (replace(source, cache_bytes=5).order_digest(2, shuffle) != digest) == shuffle
+
+
+def test_hdfs_counts_as_more_memory():
+    index = dataset().index
+    on_hdfs = replace(index, files=[replace(index.files[0], uri="hdfs://node/rows")])
+    assert memory_bytes(on_hdfs) > memory_bytes(index) > 0

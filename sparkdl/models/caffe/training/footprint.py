@@ -3,9 +3,12 @@
 import math
 from dataclasses import replace
 
+from sparkdl.data.sources.streamed import StreamedDataset
+from sparkdl.data.streams.costs import memory_bytes
 from sparkdl.gang.footprint import Footprint, Sizes
 from sparkdl.models.caffe.imports import packages_of_payload
 from sparkdl.models.caffe.jobs import TrainingJob
+from sparkdl.models.caffe.shipping import datasets
 from sparkdl.models.caffe.training.state import TrainingState
 
 
@@ -18,6 +21,8 @@ def estimate(job: TrainingJob, state: TrainingState, on_gpu: bool) -> Footprint:
     images = [
         top.image for net_input in job.train.inputs for top in net_input.spec.tops if top.image
     ]
+    batches = sum(6 * state.batch_size * math.prod(each.record_shape) for each in images)
+    streams = [each.index for each in datasets(job) if isinstance(each, StreamedDataset)]
     sizes = Sizes(
         model=weights,
         # Starting weights, or the copies that parsing a snapshot makes.
@@ -26,7 +31,7 @@ def estimate(job: TrainingJob, state: TrainingState, on_gpu: bool) -> Footprint:
         # Each blob and its gradient, and the weights with two copies of their gradients and the
         # history.
         computing=8 * sum(map(math.prod, net.shapes.values())) + (3 + buffers) * weights,
-        reading=sum(6 * state.batch_size * math.prod(each.record_shape) for each in images),
+        reading=batches + max(map(memory_bytes, streams), default=0),
     )
     has_large_images = any(math.prod(each.record_shape) > 100_000 for each in images)
     decoding_cores = 7 if has_large_images else 1

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from sparkdl.data.sources.streamed import Cache, StreamedDataset
+from sparkdl.data.streams.costs import warn_of_repeated_reading
 from sparkdl.errors import SparkdlError
 from sparkdl.logs import log
 from sparkdl.models.caffe.inputs.loader import NetInput
@@ -57,15 +58,27 @@ def stream_order(job: TrainingJob, shuffle: bool, virtual_world_size: int) -> by
 
 
 def check_streams(job: TrainingJob, shuffle: bool, virtual_world_size: int) -> None:
-    """Refuses what would part records that belong together, and warns of a change of order."""
-    if shuffles_stream(job, shuffle) and len(job.train.inputs) > 1:
+    """Refuses what would part records that belong together, and warns of what may surprise."""
+    if shuffles_stream(job, shuffle):
+        _check_shuffled(job, virtual_world_size)
+    _warn_of_another_order(job, stream_order(job, shuffle, virtual_world_size))
+
+
+def _check_shuffled(job: TrainingJob, virtual_world_size: int) -> None:
+    source, *others = (each.dataset for each in job.train.inputs)
+    if others:
         raise SparkdlError(
             f"{job.train.net.definition.title} has several data layers, whose records would not "
             "stay paired in a shuffled stream. Read all the columns with one CoSData layer, add "
             "-noShuffle, or remove -stream."
         )
+    assert isinstance(source, StreamedDataset)
+    ranks = min(virtual_world_size, len(source))
+    warn_of_repeated_reading(source.index, ranks, source.cache_bytes)
+
+
+def _warn_of_another_order(job: TrainingJob, order: bytes) -> None:
     saved = job.resume.state.resume if job.resume else None
-    order = stream_order(job, shuffle, virtual_world_size)
     if not (job.resume and saved) or saved.stream_order == order:
         return
     if not order:
