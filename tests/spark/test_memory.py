@@ -1,7 +1,5 @@
 """The advice on memory, which needs no JVM."""
 
-import pickle
-
 import pyarrow as pa
 import pytest
 from torch import nn
@@ -138,7 +136,7 @@ def test_the_trial_does_not_change_what_the_trainers_get():
     rehearsal, facts = rehearsal_of(task)
     rehearsal.footprint(False, facts)
     assert calls
-    assert pickle.loads(rehearsal.pickled_job).task.loss.__closure__[0].cell_contents == []
+    assert rehearsal.packed_job[0].unpack(None).task.loss.__closure__[0].cell_contents == []
 
 
 def test_frozen_weights_need_no_optimizer_and_a_users_loss_is_not_run():
