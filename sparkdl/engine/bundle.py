@@ -9,7 +9,7 @@ from torch import nn
 from sparkdl import pickling, user_code
 from sparkdl.engine.building.guard import build_if_it_fits
 from sparkdl.engine.building.on_disk import tensors_on_disk
-from sparkdl.engine.building.on_meta import build_on_meta
+from sparkdl.engine.building.on_meta import build_on_meta, refuse_meta_weights
 from sparkdl.engine.checkpoint.weights import load_weights, map_weights
 from sparkdl.engine.seeds import seeded
 from sparkdl.engine.task import Task, fixed_weights, overrides
@@ -86,7 +86,7 @@ def build_for_loading(
         task = new_task()
         with seeded(seed), tensors_on_disk():
             module = _call_model(task)
-        _refuse_meta_weights(task, module)
+        refuse_meta_weights(module)
     return task, module
 
 
@@ -99,14 +99,6 @@ def _call_model(task: Task) -> nn.Module:
             "torch module."
         )
     return module
-
-
-def _refuse_meta_weights(task: Task, module: nn.Module) -> None:
-    if any(each.is_meta for each in module.parameters()):
-        raise SparkdlError(
-            f"{type(task).__name__}.model returned layers that have no values, since it keeps "
-            "them from an earlier call on the meta device. Let each call make new layers."
-        )
 
 
 def _has_state(value: object) -> bool:

@@ -1,6 +1,7 @@
 """Models that are built on the meta device or on the disk, mapped, packed, or refused."""
 
 import pickle
+from functools import cache
 
 import pytest
 import safetensors.torch
@@ -197,6 +198,17 @@ def test_a_model_that_was_measured_first_gets_the_same_weights(monkeypatch):
     assert_same_state(fit(Large(), epochs=0.1, learningRate=0), expected, 0)
     monkeypatch.setattr(capacity, "host_memory", lambda: 100 * 10**6)
     assert "does not fit" in refusal(fit, Large(), accelerator="cpu")
+
+
+def test_a_cache_that_keeps_a_measured_model_is_noticed(monkeypatch):
+    make = cache(Large().model)
+
+    class Cached(Large):
+        def model(self):
+            return make()
+
+    monkeypatch.setattr(capacity, "host_memory", lambda: 200 * 10**6)
+    assert "Let each call make new layers" in refusal(fit, Cached())
 
 
 def test_each_gpu_and_host_must_hold_its_own_trainers():

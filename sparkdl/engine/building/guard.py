@@ -13,7 +13,7 @@ from torch import nn
 from sparkdl.config.training import TrainingOptions
 from sparkdl.engine.building.new_parameters import observing_parameters
 from sparkdl.engine.building.on_disk import tensors_on_disk
-from sparkdl.engine.building.on_meta import parameters_on_meta
+from sparkdl.engine.building.on_meta import parameters_on_meta, refuse_meta_weights
 from sparkdl.engine.capacity import Need, WeightSizes, check_this_host, own_memory
 from sparkdl.engine.seeds import HostGenerators
 from sparkdl.errors import SettingError, SparkdlError, format_bytes
@@ -94,7 +94,9 @@ def build_if_it_fits(
     limits.has_passed = True
     _check(limits, lambda: module_of(build()), optimizer)
     generators.restore()
-    return build()
+    built = build()
+    refuse_meta_weights(module_of(built))
+    return built
 
 
 def _stopped_at(most_bytes: int) -> AbstractContextManager[None]:

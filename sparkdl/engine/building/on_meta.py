@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_leaves
 
 from sparkdl.engine.building.loading_threads import loading_one_by_one
 from sparkdl.engine.building.new_parameters import observing_parameters
+from sparkdl.errors import SparkdlError
 
 _is_on_meta = ContextVar("is_on_meta", default=False)
 
@@ -88,6 +89,15 @@ def build_on_meta(
     del state
     gc.collect()
     return None if _meta_tensors().keys() - before.keys() - loaded else module
+
+
+def refuse_meta_weights(module: object) -> None:
+    """Call it after an ordinary build that has followed one on the meta device."""
+    if isinstance(module, nn.Module) and any(each.is_meta for each in module.parameters()):
+        raise SparkdlError(
+            "the model has layers with no values, since the code that makes it keeps them from an "
+            "earlier call on the meta device. Let each call make new layers, with no cache."
+        )
 
 
 class _ValueWatch(TorchFunctionMode):
