@@ -9,7 +9,7 @@ from tests.ml.test_large_models import round_trip
 class Larger(Large):
     def model(self):
         model = super().model()
-        model[3].register_buffer("ballast", torch.zeros(25_000_000))
+        model[3].register_buffer("ballast", torch.zeros(30_000_000))
         return model
 
 
