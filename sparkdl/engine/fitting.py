@@ -27,7 +27,6 @@ from sparkdl.engine.program import TaskProgram, TaskRun
 from sparkdl.engine.row_facts import RowFacts
 from sparkdl.engine.seeds import host_generators_restored
 from sparkdl.engine.stopping import StopRequests
-from sparkdl.engine.strategies.sync import Sync
 from sparkdl.engine.task import Task
 from sparkdl.engine.trainer_shards import TrainerShards
 from sparkdl.engine.world import World
@@ -91,7 +90,7 @@ class TaskFit:
     def _keep_batches_of(self, earlier: int) -> None:
         """A run that goes on with another number of trainers makes the same updates."""
         began = f"The run began on {format_count(earlier, 'trainer')}"
-        if self._trainers > earlier and replace(self.rehearsal.job.sync, weighted=False) != Sync():
+        if self._trainers > earlier and not self.rehearsal.job.sync.exchanges_plain_gradients:
             raise SettingError(
                 f"{began}, and under {self.rehearsal.job.sync} it cannot go on with more. Use as "
                 "many as before, or another checkpointDir."

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
 from typing import Any
 
 from torch import Tensor, nn
@@ -21,7 +20,7 @@ _REMEDY = 'or set sharding="none"'
 
 
 def check_settings(sync: Sync, compiles: bool) -> None:
-    if replace(sync, weighted=False) != Sync():
+    if not sync.exchanges_plain_gradients:
         raise SettingError(
             f'sharding="full" exchanges plain gradients at every step, so it cannot go with '
             f"{sync}. Remove those settings, {_REMEDY}."

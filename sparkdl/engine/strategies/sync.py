@@ -1,6 +1,6 @@
 """The settings that say how trainers exchange what they learn."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from sparkdl.config import Config, given_settings
 from sparkdl.errors import SettingError, format_count
@@ -31,6 +31,11 @@ class Sync:
     def steps_locally(self) -> bool:
         """Trainers update their own weights, and exchange what has changed, not gradients."""
         return self.period > 1 or self.averages_models
+
+    @property
+    def exchanges_plain_gradients(self) -> bool:
+        """All trainers sum their uncompressed gradients at every step, as they do by default."""
+        return replace(self, weighted=False) == Sync()
 
     def __str__(self) -> str:
         """Empty for the default."""
