@@ -15,6 +15,7 @@ from sparkdl.engine.accelerator import CPU, Accelerator
 from sparkdl.engine.batches import Batch, make_batch, truncated_count, uses_global_generators
 from sparkdl.engine.bundle import TaskBundle
 from sparkdl.engine.evaluation import Evaluator
+from sparkdl.engine.inference import prepare_for_inference
 from sparkdl.engine.output_columns import conform, merge_types, to_columns
 from sparkdl.engine.seeds import mix_seed, seeded
 from sparkdl.engine.task import BuiltInTask, overrides
@@ -63,6 +64,7 @@ class TaskPredictor:
         self._method = f"{type(bundle.task).__name__}.predict"
         self._module.to(accelerator.device)
         self._module.eval()
+        prepare_for_inference(self._task, self._module, accelerator)
 
     def predict(
         self,

@@ -92,6 +92,14 @@ class BuiltInTask(Task):
         """Whether its attributes hold all of its model, so that a fingerprint needs only them."""
         return False
 
+    @property
+    def has_hub_model(self) -> bool:
+        """Whether all of its model is code of transformers or timm, which takes bfloat16 weights.
+
+        The user's own code may read a weight's type, or turn autocast off.
+        """
+        return False
+
     def make_batch(self, rows: pa.RecordBatch, training: bool, seed: int) -> Any:
         """Stands in for `collate`, and raises BadRecord for a row that it cannot use.
 

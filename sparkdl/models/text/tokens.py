@@ -35,6 +35,10 @@ class TextTask(BuiltInTask):
     def determines_model(self) -> bool:
         return True
 
+    @property
+    def has_hub_model(self) -> bool:
+        return True
+
     def truncated_count(self, batch: Mapping[str, Any]) -> int:
         return int(batch[TRUNCATED].sum())
 
