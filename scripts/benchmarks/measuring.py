@@ -92,8 +92,14 @@ def header(*titles: str) -> None:
     row(*["---"] * len(titles))
 
 
-def comparison_header() -> None:
-    header("Work (batch)", "Peer", "Peer's images/s", "sparkdl's", "Ratio", "Job, s", "Memory, MB")
+def has_bfloat16() -> bool:
+    """Whether the processor has instructions for it. Without them it is slower than float32."""
+    flags = Path("/proc/cpuinfo").read_text().split()
+    return not {"avx512_bf16", "amx_bf16", "bf16"}.isdisjoint(flags)
+
+
+def comparison_header(unit: str = "images") -> None:
+    header("Work (batch)", "Peer", f"Peer's {unit}/s", "sparkdl's", "Ratio", "Job, s", "Memory, MB")
 
 
 def compare(work: str, peer: str, theirs: Result, ours: Result) -> None:

@@ -25,6 +25,19 @@ class Batch:
     errors: Mapping[int, str] = field(default_factory=dict)
 
 
+@dataclass(frozen=True)
+class Predictions:
+    """The outputs for one batch of rows."""
+
+    rows: pa.RecordBatch
+    #: One row for each of `rows`. All the outputs of a bad row are null.
+    outputs: pa.RecordBatch
+    #: The cause for the place of each bad row. The caller decides what follows.
+    errors: Mapping[int, str]
+    #: How many of the rows were too long, and have been cut.
+    truncated: int
+
+
 def uses_global_generators(task: Task) -> bool:
     """The user's collate may draw from them, so it cannot run in a thread beside the model."""
     if isinstance(task, BuiltInTask):

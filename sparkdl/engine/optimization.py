@@ -174,12 +174,30 @@ def _from_options(
         "sgd": partial(torch.optim.SGD, momentum=0.9),
     }
     kind = kinds[options.optimizer]
-    # Updating all tensors at once is faster, but takes as much memory again as the weights.
-    foreach = options.sharding == "none"
-    optimizer = kind(groups, lr=rate, weight_decay=options.weightDecay, foreach=foreach)
+    kernel = _fastest_kernel(model, options)
+    optimizer = kind(groups, lr=rate, weight_decay=options.weightDecay, **kernel)
     if options.schedule == "constant":
         return optimizer, None
     return optimizer, LambdaLR(optimizer, lambda step: _warm_cosine(step, steps))
+
+
+def _fastest_kernel(model: nn.Module, options: TrainingOptions) -> dict[str, bool]:
+    """The optimizer's keywords that choose how it computes an update."""
+    if options.sharding != "none":
+        # Updating all tensors at once takes as much memory again as the weights.
+        return {"foreach": False}
+    # The fused kernel reads a weight, its gradient and its state as plain runs of memory.
+    trained = [each for each in model.parameters() if each.requires_grad]
+    are_plain = all(map(_is_plain, trained))
+    # Fused SGD fails if one parameter gets its first gradient later than another.
+    if are_plain and options.optimizer != "sgd":
+        return {"fused": True}
+    return {"foreach": True}
+
+
+def _is_plain(parameter: Tensor) -> bool:
+    is_dense = type(parameter) is nn.Parameter and parameter.layout == torch.strided
+    return is_dense and parameter.dtype == torch.float32 and parameter.is_contiguous()
 
 
 def _warm_cosine(step: int, steps: int) -> float:

@@ -1,7 +1,7 @@
 """Runs a task's `predict` over Arrow rows."""
 
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import Any
@@ -12,10 +12,17 @@ from torch import nn
 
 from sparkdl import user_code
 from sparkdl.engine.accelerator import CPU, Accelerator
-from sparkdl.engine.batches import Batch, make_batch, truncated_count, uses_global_generators
+from sparkdl.engine.batches import (
+    Batch,
+    Predictions,
+    make_batch,
+    truncated_count,
+    uses_global_generators,
+)
 from sparkdl.engine.bundle import TaskBundle
 from sparkdl.engine.evaluation import Evaluator
 from sparkdl.engine.inference import prepare_for_inference
+from sparkdl.engine.length_order import predict_by_length
 from sparkdl.engine.output_columns import conform, merge_types, to_columns
 from sparkdl.engine.seeds import mix_seed, seeded
 from sparkdl.engine.task import BuiltInTask, overrides
@@ -24,19 +31,6 @@ from sparkdl.errors import SparkdlError, format_names
 #: These keep the draws of a batch's collate apart from those of its predict.
 _COLLATE = 0
 _PREDICT = 1
-
-
-@dataclass(frozen=True)
-class Predictions:
-    """The outputs for one batch of rows."""
-
-    rows: pa.RecordBatch
-    #: One row for each of `rows`. All the outputs of a bad row are null.
-    outputs: pa.RecordBatch
-    #: The cause for the place of each bad row. The caller decides what follows.
-    errors: Mapping[int, str]
-    #: How many of the rows were too long, and have been cut.
-    truncated: int
 
 
 @dataclass(frozen=True)
@@ -73,20 +67,28 @@ class TaskPredictor:
         batch_size: int,
         partition: int = 0,
         absent: Sequence[str] = (),
+        length_columns: Sequence[str] = (),
     ) -> Iterator[Predictions]:
         """Predict in batches of `batch_size`, however `rows` is cut. `schema` is of the outputs.
 
         Random draws depend on `partition` and on the batch's number. `absent` names the task's
-        input columns that the rows lack.
+        input columns that the rows lack. With `length_columns`, the task gets batches of rows in
+        which those are about as long. The predictions are in the order of `rows` all the same.
         """
-        for given, batch, seed in self._batches(rows, batch_size, partition):
-            columns = self._predict_batch(given, batch, seed, absent)
-            if columns is None:
-                nulls = [pa.nulls(len(given), field.type) for field in schema]
-                outputs = pa.record_batch(nulls, names=schema.names)
-            else:
-                outputs = _with_null_rows(conform(columns, schema, self._method), batch)
-            yield Predictions(given, outputs, batch.errors, truncated_count(self._task, batch))
+
+        def predict_part(part: Iterable[pa.RecordBatch], first_batch: int) -> Iterator[Predictions]:
+            for given, batch, seed in self._batches(part, batch_size, partition, first_batch):
+                columns = self._predict_batch(given, batch, seed, absent)
+                if columns is None:
+                    nulls = [pa.nulls(len(given), field.type) for field in schema]
+                    outputs = pa.record_batch(nulls, names=schema.names)
+                else:
+                    outputs = _with_null_rows(conform(columns, schema, self._method), batch)
+                yield Predictions(given, outputs, batch.errors, truncated_count(self._task, batch))
+
+        if length_columns:
+            return predict_by_length(rebatch(rows, batch_size), length_columns, predict_part)
+        return predict_part(rows, first_batch=0)
 
     def sample_types(
         self, rows: pa.RecordBatch, batch_size: int, absent: Sequence[str] = ()
@@ -105,7 +107,7 @@ class TaskPredictor:
         return SampledTypes(schema, errors[0] if errors else None)
 
     def _batches(
-        self, rows: Iterable[pa.RecordBatch], batch_size: int, partition: int
+        self, rows: Iterable[pa.RecordBatch], batch_size: int, partition: int, first_batch: int = 0
     ) -> Iterator[tuple[pa.RecordBatch, Batch, int]]:
         """Each batch's rows, what the collate made of them, and the seed of its predict."""
 
@@ -113,7 +115,7 @@ class TaskPredictor:
             batch = self._collate(given, mix_seed(self._seed, partition, number, _COLLATE))
             return given, batch, mix_seed(self._seed, partition, number, _PREDICT)
 
-        numbered = enumerate(rebatch(rows, batch_size))
+        numbered = enumerate(rebatch(rows, batch_size), first_batch)
         if uses_global_generators(self._task) or not isinstance(self._task, BuiltInTask):
             yield from (make(number, given) for number, given in numbered)
             return

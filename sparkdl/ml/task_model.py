@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from pyspark.errors import PySparkException
 from pyspark.ml import Model
 from pyspark.sql import DataFrame
-from pyspark.sql.types import StructType
+from pyspark.sql.types import ArrayType, BinaryType, StringType, StructType
 
 from sparkdl import pickling
 from sparkdl.config.settings import column_names
@@ -22,6 +22,7 @@ from sparkdl.ml.params import Stage, param
 from sparkdl.ml.persistence import Persistent
 from sparkdl.ml.udf import apply_task
 from sparkdl.spark.compat import parse_type
+from sparkdl.spark.fields import require_column
 from sparkdl.storage.large_files import Contents
 from sparkdl.storage.stages import WEIGHTS, SavedStage
 
@@ -97,6 +98,12 @@ class TaskModel(HasTask, Fitted, Model):
     TaskModel(task=Embedder(), inputCols=["text"]).transform(df)
     """
 
+    groupByLength = param(
+        "groupByLength",
+        "Those of inputCols whose length decides which rows share a batch, to save padding.",
+        column_names,
+    )
+
     def __init__(self, **params: Any) -> None:
         super().__init__(**params)
         #: What a fit has learned.
@@ -166,8 +173,25 @@ class TaskModel(HasTask, Fitted, Model):
             columns=present,
             outputs=self._recorded_outputs() if outputs is None else outputs,
             absent=[name for name in inputs if name not in present],
+            length_columns=self._length_columns(dataset),
         )
         return applied.finished((name, applied.column(name)) for name in applied.outputs.names)
+
+    def _length_columns(self, frame: DataFrame) -> list[str]:
+        names: list[str] = self._get("groupByLength") or []
+        for name in names:
+            if name not in self._input_names():
+                raise SettingError(
+                    f'groupByLength names "{name}", which is not among inputCols '
+                    f"({format_names(self._input_names())}). Name one of those."
+                )
+            kind = require_column(frame.schema, name).dataType
+            if not isinstance(kind, StringType | BinaryType | ArrayType):
+                raise SettingError(
+                    f'groupByLength names "{name}", whose type {kind.simpleString()} has no '
+                    "length. Name a column of strings, bytes or arrays."
+                )
+        return names
 
     def _check_can_predict(self) -> None:
         task = self._task()

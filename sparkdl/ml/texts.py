@@ -142,7 +142,7 @@ class HoldsTextModel(ReadsText, Fitted):
         """`name` and `kind` are those of the task's output beside TRUNCATED."""
         self._refuse_image_settings()
         outputs = T.StructType().add(name, kind).add(TRUNCATED, T.BooleanType())
-        return apply_task(self, frame, self._bundle, columns, outputs)
+        return apply_task(self, frame, self._bundle, columns, outputs, length_columns=list(columns))
 
     def _finished(self, applied: Applied, columns: Iterable[tuple[str, Column]]) -> DataFrame:
         return applied.finished([*columns, (self._get("truncatedCol"), applied.column(TRUNCATED))])

@@ -89,12 +89,14 @@ def apply_task(
     columns: Mapping[str, Column | str],
     outputs: T.StructType | None = None,
     absent: Sequence[str] = (),
+    length_columns: Sequence[str] = (),
 ) -> Applied:
     """Run the task's predict over the frame, with the stage's Params.
 
     `columns` is by the name in the batch. `outputs` has all the outputs of predict. With it,
     nothing runs until the result is used, and without it the first rows are predicted now.
-    `absent` names input columns of the task that the frame lacks.
+    `absent` names input columns of the task that the frame lacks. The task's batches have rows in
+    which `length_columns` are about as long.
     """
     session = frame.sparkSession
     selection = select_columns(frame, columns)
@@ -111,6 +113,7 @@ def apply_task(
         bundle=sent,
         restore=selection.restore,
         absent=absent,
+        length_columns=length_columns,
         batch_size=batch_size,
         on_bad_record=on_bad_record,
         devices=DeviceRequest(

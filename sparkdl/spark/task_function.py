@@ -78,6 +78,8 @@ class TaskFunction:
     restore: Callable[[pa.RecordBatch], pa.RecordBatch]
     #: Those of the task's input columns that the DataFrame lacks.
     absent: Sequence[str]
+    #: The input columns by whose length the rows are grouped into batches.
+    length_columns: Sequence[str]
     outputs: pa.Schema
     batch_size: int
     on_bad_record: str
@@ -98,6 +100,7 @@ class TaskFunction:
             batch_size=self.batch_size,
             partition=context.partitionId() if context else 0,
             absent=self.absent,
+            length_columns=self.length_columns,
         )
         skips = SkipLog()
         rows = 0

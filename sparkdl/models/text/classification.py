@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from sparkdl.models.targets.labels import LABEL, Targets
 from sparkdl.models.targets.objective import Objective, guesses
+from sparkdl.models.text.padding import outputs_by_length
 from sparkdl.models.text.pretrained import Pretrained
 from sparkdl.models.text.tokens import (
     INPUTS,
@@ -37,7 +38,7 @@ class TextScores(TextTask):
         return _text_batch(self.pretrained, rows, self.max_length)
 
     def predict(self, model: Any, batch: Mapping[str, Any]) -> dict[str, Tensor]:
-        return {VALUES: model(**batch[INPUTS]).logits.float(), TRUNCATED: batch[TRUNCATED]}
+        return {VALUES: _scores(model, batch).float(), TRUNCATED: batch[TRUNCATED]}
 
 
 @dataclass(eq=False, kw_only=True)
@@ -69,13 +70,17 @@ class TextClassification(TextTraining):
         return _text_batch(self.start.pretrained, rows, self.max_length) | labels
 
     def loss(self, model: Any, batch: dict[str, Any]) -> dict[str, Tensor]:
-        return self.objective.loss(model(**batch[INPUTS]).logits, batch)
+        return self.objective.loss(_scores(model, batch), batch)
 
     def metrics(self) -> dict[str, Any]:
         return self.objective.metrics()
 
     def evaluate(self, model: Any, batch: Mapping[str, Any], metrics: Mapping[str, Any]) -> None:
         self.objective.evaluate(batch, metrics)
+
+
+def _scores(model: nn.Module, batch: Mapping[str, Any]) -> Tensor:
+    return outputs_by_length(model, batch[INPUTS], lambda inputs: model(**inputs).logits)
 
 
 def _text_batch(pretrained: Pretrained, rows: pa.RecordBatch, max_length: int) -> dict[str, Any]:

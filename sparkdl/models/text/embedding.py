@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from sparkdl.engine.checkpoint.weights import parse_state_dict
+from sparkdl.models.text.padding import outputs_by_length
 from sparkdl.models.text.pretrained import Pretrained
 from sparkdl.models.text.sentence_files import (
     MODEL_SETTINGS,
@@ -80,7 +81,8 @@ class TextEmbedding(TextTask):
             return encode_texts(tokenizer, {"text": texts}, self.max_length)
 
     def predict(self, model: Any, batch: Mapping[str, Any]) -> dict[str, Tensor]:
-        return {VALUES: model(**batch[INPUTS]).float(), TRUNCATED: batch[TRUNCATED]}
+        embeddings = outputs_by_length(model, batch[INPUTS], lambda inputs: model(**inputs))
+        return {VALUES: embeddings.float(), TRUNCATED: batch[TRUNCATED]}
 
 
 def build_encoder(pretrained: Pretrained) -> SentenceEncoder:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from sparkdl.errors import SettingError
 from sparkdl.models.hub_libraries import quiet_transformers
 from sparkdl.models.targets.labels import LABEL
+from sparkdl.models.text.padding import length_groups, takes_several_passes, without_padding
 from sparkdl.models.text.pretrained import Pretrained
 from sparkdl.models.text.prompts import PromptEncoder, Tokens, read_prompts
 from sparkdl.models.text.tokens import (
@@ -69,8 +70,15 @@ class CompletionTraining(TextTraining):
         return batch
 
     def loss(self, model: Any, batch: Mapping[str, Any]) -> Tensor:
-        loss: Tensor = model(**batch[INPUTS], use_cache=False).loss
-        return loss
+        inputs = batch[INPUTS]
+        # With an encoder, the labels have a length of their own.
+        if self.start.pretrained.has_encoder or not takes_several_passes(model, inputs):
+            loss: Tensor = model(**inputs, use_cache=False).loss
+            return loss
+        parts = [without_padding(inputs, rows) for rows in length_groups(inputs)]
+        losses = torch.stack([model(**part, use_cache=False).loss for part in parts])
+        tokens = torch.stack([(part["labels"] != _IGNORED).sum() for part in parts])
+        return (losses * tokens).sum() / tokens.sum()
 
     def _separate_batch(
         self, tokenizer: Any, rows: pa.RecordBatch, completions: list[str]

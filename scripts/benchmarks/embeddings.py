@@ -1,0 +1,125 @@
+"""MiniLM's embeddings of texts of mixed length, as a whole job from parquet to parquet.
+
+All contenders have one worker on each core, and batches of 32.
+"""
+
+import argparse
+from collections.abc import Callable, Iterator
+from functools import cache, partial
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pyarrow.parquet as pq
+import torch
+from debian_packages import read_packages
+from pyspark.ml.functions import predict_batch_udf
+from pyspark.sql.functions import pandas_udf
+from pyspark.sql.types import ArrayType, FloatType
+
+from benchmarks import measuring, ray_peer
+from benchmarks.features import speed
+from sparkdl.gang.cores import usable_cores
+from sparkdl.ml import TextFeaturizer
+
+#: The number of texts.
+ROWS = {"minilm": 2048}
+MODEL = "sentence-transformers/all-MiniLM-L6-v2"
+BATCH = 32
+#: The model's own limit, which sentence-transformers and sparkdl read from its files.
+MAX_LENGTH = 256
+EMBEDDING = ArrayType(FloatType())
+
+
+def with_transformers() -> Callable[[np.ndarray], np.ndarray]:
+    """The mean of the tokens, normalized, as the model's card advises."""
+    from transformers import AutoModel, AutoTokenizer
+
+    torch.set_num_threads(1)
+    tokenizer = AutoTokenizer.from_pretrained(MODEL)
+    model = AutoModel.from_pretrained(MODEL).eval()
+
+    @torch.inference_mode()
+    def predict(texts: np.ndarray) -> np.ndarray:
+        inputs = tokenizer(
+            list(texts), padding=True, truncation=True, max_length=MAX_LENGTH, return_tensors="pt"
+        )
+        mask = inputs["attention_mask"][:, :, None]
+        means = (model(**inputs).last_hidden_state * mask).sum(1) / mask.sum(1)
+        return torch.nn.functional.normalize(means, dim=1).numpy()
+
+    return predict
+
+
+@cache
+def sentence_encoder() -> Callable[[list[str]], np.ndarray]:
+    """It sorts the texts of each call by their length."""
+    from sentence_transformers import SentenceTransformer
+
+    torch.set_num_threads(1)
+    return partial(SentenceTransformer(MODEL, device="cpu").encode, batch_size=BATCH)
+
+
+def with_sentence_transformers(batches: Iterator[pd.Series]) -> Iterator[pd.Series]:
+    for texts in batches:
+        yield pd.Series(list(sentence_encoder()(texts.tolist())))
+
+
+def for_ray() -> ray_peer.Model:
+    encode = sentence_encoder()
+    return lambda batch: {"id": batch["id"], "features": encode(batch["text"].tolist())}
+
+
+def read_embeddings(folder: str) -> np.ndarray:
+    return np.array(pq.read_table(folder).sort_by("id")["features"].to_pylist())
+
+
+def run(args: argparse.Namespace) -> None:
+    for name in args.rows:
+        compare_with_peers(args, ROWS[name])
+
+
+def compare_with_peers(args: argparse.Namespace, count: int) -> None:
+    session = args.session()
+    texts = [text for text, _ in read_packages(whole=True)[0][:count]]
+    source = str(Path("texts").absolute())
+    rows = session.createDataFrame(enumerate(texts), "id long, text string")
+    rows.repartition(usable_cores()).write.parquet(source)
+    frame = session.read.parquet(source)
+
+    def peer_job(udf: Callable) -> float:
+        return speed(lambda: frame.select("id", udf("text").alias("features")), count)
+
+    def own_job(stage: TextFeaturizer) -> float:
+        return speed(lambda: stage.transform(frame).select("id", "features"), count)
+
+    batch_udf = predict_batch_udf(with_transformers, return_type=EMBEDDING, batch_size=BATCH)
+    peers = {
+        "`predict_batch_udf`": partial(peer_job, batch_udf),
+        "pandas UDF": partial(peer_job, pandas_udf(with_sentence_transformers, EMBEDDING)),
+    }
+    precisions = ["fp32", "bf16"] if measuring.has_bfloat16() else ["fp32"]
+    featurizer = partial(TextFeaturizer, model=f"hf:{MODEL}", outputType="array", batchSize=BATCH)
+    own = {each: partial(own_job, featurizer(precision=each)) for each in precisions}
+    # This first job loads the models into Spark's workers.
+    embeddings = {}
+    for name, job in (peers | own).items():
+        job()
+        embeddings[name] = read_embeddings("features")
+    # An actor takes its whole share at once, so that sentence-transformers can sort all of it.
+    peers["Ray Data"] = partial(ray_peer.speed, for_ray, source, count, count // usable_cores())
+    results = measuring.alternate(peers | own, args.rounds)
+    measuring.comparison_header("texts")
+    for precision in own:
+        for peer in peers:
+            measuring.compare(
+                f"MiniLM, {precision} ({BATCH})", peer, results[peer], results[precision]
+            )
+    print()
+    for precision in own:
+        difference = np.abs(embeddings[precision] - embeddings["pandas UDF"]).max()
+        print(
+            f"In {precision}, the largest difference from sentence-transformers is {difference:.1e}."
+        )
+    if "bf16" not in own:
+        print("This processor has no bfloat16 instructions, so those rows are left out.")
