@@ -118,8 +118,6 @@ def compare_with_peers(args: argparse.Namespace, count: int) -> None:
     print()
     for precision in own:
         difference = np.abs(embeddings[precision] - embeddings["pandas UDF"]).max()
-        print(
-            f"In {precision}, the largest difference from sentence-transformers is {difference:.1e}."
-        )
+        print(f"{precision} differs from sentence-transformers by {difference:.1e} at most.")
     if "bf16" not in own:
         print("This processor has no bfloat16 instructions, so those rows are left out.")

@@ -19,6 +19,7 @@ from sparkdl.arrays import Array
 from sparkdl.data.batching import BatchPlan
 from sparkdl.data.order import Blocks, Order
 from sparkdl.data.prefetch import Prefetcher
+from sparkdl.data.shard_reader import ShardReader
 from sparkdl.data.shards import Shard
 from sparkdl.data.streams.rank_stream import RankStream
 from sparkdl.engine.batches import (
@@ -60,7 +61,8 @@ class LoadedBatch:
 class _Request(NamedTuple):
     virtual_rank: int
     indices: Array
-    #: A stream's rows. The trainer reads them, since a forked process has none of its threads.
+    #: None leaves it to a forked process to take them from its shard. It cannot read a stream,
+    #: since it has none of the trainer's threads.
     rows: pa.RecordBatch | None
     #: Where the batch is in the run. All draws for it are a function of this.
     place: tuple[int, ...]
@@ -94,22 +96,29 @@ def _load(
     seed = job.options.seed
     readers = ExitStack()
     choosers: dict[int, _Chooser] = {}
+    forks = uses_global_generators(job.task)
     for rank, shard in shards.items():
         if isinstance(shard, RankStream):
             choosers[rank] = partial(shard.read, readers.enter_context(closing(shard.open())))
         else:
-            choosers[rank] = _chooser_of_shard(shard, mix_seed(seed, rank) if training else None)
+            order = _order_of(shard, mix_seed(seed, rank) if training else None)
+            choosers[rank] = (
+                partial(_only_indices, order) if forks else ShardReader(shard, order).read
+            )
     requests = _requests(plan, choosers, steps, seed, training)
     make_step = partial(_make_step, job, shards, training)
-    if not uses_global_generators(job.task):
+    if not forks:
         return Prefetcher((make_step(each) for each in requests), _DEPTH, readers.close)
     workers = job.collate_workers or min(torch.get_num_threads(), _MOST_COLLATE_WORKERS)
     return Prefetcher(_in_processes(make_step, requests, workers), _DEPTH, readers.close)
 
 
-def _chooser_of_shard(shard: Shard, seed: int | None) -> _Chooser:
-    order = Order(Blocks.sized_for(len(shard), shard.nbytes / max(1, len(shard))), seed)
-    return lambda span: (order.indices(span.start, len(span)), None)
+def _order_of(shard: Shard, seed: int | None) -> Order:
+    return Order(Blocks.sized_for(len(shard), shard.nbytes / max(1, len(shard))), seed)
+
+
+def _only_indices(order: Order, span: range) -> tuple[Array, None]:
+    return order.indices(span.start, len(span)), None
 
 
 def _requests(
@@ -133,7 +142,10 @@ def _make_step(
     batches = []
     for request in requests:
         shard = shards[request.virtual_rank]
-        rows = shard.take(request.indices) if isinstance(shard, Shard) else request.rows
+        rows = request.rows
+        if rows is None:
+            assert isinstance(shard, Shard)
+            rows = shard.take(request.indices)
         batch = make_batch(job.task, rows, training, mix_seed(*request.place, 0))
         if training and job.training.joins_last_row and batch.errors and len(batch.kept) == 1:
             cause = "it is the only good row of its batch, and BatchNorm cannot train on one row."

@@ -62,7 +62,7 @@ def compute_loss(
                 f'{method} returned {_describe(part)} as "{name}", but only single numbers can be '
                 "logged. Take its mean, or leave it out."
             )
-    return Loss(value.reshape(()), logged)
+    return Loss(value.reshape(()) if value.ndim else value, logged)
 
 
 def count_outside_weights(loss: Tensor, own: Iterable[Tensor]) -> int:

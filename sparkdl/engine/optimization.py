@@ -33,8 +33,8 @@ class Optimization:
             )
         self._max_norm = options.clipGradNorm
         own = _tasks_own(task, model, options, steps)
-        #: Adam and weight decay take no sparse gradients, so the Params' optimizer gets dense ones.
-        self._needs_dense_gradients = own is None
+        #: Whether the optimizer comes from the task's method, and not from the Params.
+        self.is_tasks_own = own is not None
         self.optimizer, self._scheduler = own or _from_options(task, model, options, steps)
         #: The iteration whose rate the scheduler has set.
         self._iteration = 0
@@ -80,7 +80,8 @@ class Optimization:
         for parameter in self._parameters:
             if parameter.grad is not None and parameter.grad.is_sparse:
                 sparse = parameter.grad.coalesce()
-                parameter.grad = sparse.to_dense() if self._needs_dense_gradients else sparse
+                # Adam and weight decay take no sparse gradients.
+                parameter.grad = sparse if self.is_tasks_own else sparse.to_dense()
         if self._max_norm:
             self._clip(self._max_norm, total_norm)
         with user_code.running("the optimizer"):

@@ -138,7 +138,9 @@ class TaskStep(TrainStep):
         self.rows += batch.rows
         # Half-precision types would round the weight.
         value = loss.value if loss.value.dtype == torch.float64 else loss.value.float()
-        return value * (batch.weight * factor)
+        scale = batch.weight * factor
+        # For a small model, one more operation in each pass is a cost that shows.
+        return value if scale == 1 else value * scale
 
     def filler_loss(self) -> Tensor:
         """A loss whose gradients are zero, for a trainer that has no rows in this step."""
@@ -167,8 +169,9 @@ class TaskStep(TrainStep):
     def update(self, iteration: int) -> float:
         """Apply the parameters' gradients. Returns the rate."""
         self._refuse_thawed_weights()
-        # An optimizer that draws random numbers must draw the same on every trainer.
-        self._seed(mix_seed(self.job.options.seed, iteration))
+        if self.optimization.is_tasks_own:
+            # An optimizer that draws random numbers must draw the same on every trainer.
+            self._seed(mix_seed(self.job.options.seed, iteration))
         self.optimization.advance_to(iteration)
         rate = self.optimization.rate
         self.optimization.apply(self.sharded.total_norm if self.sharded else get_total_norm)

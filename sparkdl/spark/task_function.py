@@ -12,12 +12,12 @@ from torch import nn
 
 from sparkdl import user_code
 from sparkdl.engine.accelerator import Accelerator
-from sparkdl.engine.batches import describe_row
+from sparkdl.engine.batches import Predictions, describe_row
 from sparkdl.engine.bundle import TaskBundle
 from sparkdl.engine.devices import DeviceRequest
 from sparkdl.engine.imports import Use, packages_of
 from sparkdl.engine.packing import Packed
-from sparkdl.engine.prediction import Predictions, TaskPredictor
+from sparkdl.engine.prediction import TaskPredictor
 from sparkdl.errors import BadRecord
 from sparkdl.gang.packages import Packages
 from sparkdl.logs import log

@@ -206,6 +206,25 @@ def test_mistakes(numbers):
     assert "Give Linear()" in refusal(TaskModel, task=Linear)
 
 
+def test_group_by_length_changes_the_batches_and_not_the_rows(spark, either_udf):
+    def describe(batch):
+        longest = max(map(len, batch["text"]))
+        return {"same": batch["text"], "padding": [longest - len(each) for each in batch["text"]]}
+
+    texts = [(id, None if id == 30 else "x" * (1 + id % 2 * 50)) for id in range(36)]
+    frame = spark.createDataFrame(texts, "id long, text string").coalesce(1)
+    model = TaskModel(
+        task=Calling(describe), inputCols=["id", "text"], batchSize=4, onBadRecord="keep"
+    )
+    assert sum(row.padding or 0 for row in model.transform(frame).collect()) == 17 * 50
+    rows = model.setGroupByLength("text").transform(frame).collect()
+    assert [(row.id, row.same) for row in rows] == texts
+    # Only the first batch is taken as it comes.
+    assert sum(row.padding or 0 for row in rows) == 2 * 50
+    assert "has no length" in refusal(model.setGroupByLength("id").transform, frame)
+    assert "not among inputCols" in refusal(model.setGroupByLength("txt").transform, frame)
+
+
 def test_a_changed_task_is_sent_again(numbers):
     task = Calling(lambda batch: {"y": batch["x"] + 1})
     model = TaskModel(task=task, inputCols=["x"])
