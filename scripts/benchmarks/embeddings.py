@@ -10,10 +10,10 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-import pyarrow.parquet as pq
 import torch
 from debian_packages import read_packages
 from pyspark.ml.functions import predict_batch_udf
+from pyspark.sql import DataFrame
 from pyspark.sql.functions import pandas_udf
 from pyspark.sql.types import ArrayType, FloatType
 
@@ -26,6 +26,8 @@ from sparkdl.ml import TextFeaturizer
 ROWS = {"minilm": 2048}
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 BATCH = 32
+#: The texts of an untimed job, which loads each model into Spark's workers.
+FIRST_JOB = 128
 #: The model's own limit, which sentence-transformers and sparkdl read from its files.
 MAX_LENGTH = 256
 EMBEDDING = ArrayType(FloatType())
@@ -70,45 +72,53 @@ def for_ray() -> ray_peer.Model:
     return lambda batch: {"id": batch["id"], "features": encode(batch["text"].tolist())}
 
 
-def read_embeddings(folder: str) -> np.ndarray:
-    return np.array(pq.read_table(folder).sort_by("id")["features"].to_pylist())
-
-
 def run(args: argparse.Namespace) -> None:
     for name in args.rows:
         compare_with_peers(args, ROWS[name])
 
 
+def write_texts(session: object, texts: list[str], name: str) -> str:
+    """One file for each core."""
+    path = str(Path(name).absolute())
+    rows = session.createDataFrame(enumerate(texts), "id long, text string")
+    rows.repartition(usable_cores()).write.parquet(path)
+    return path
+
+
+def with_udf(udf: Callable, frame: DataFrame) -> DataFrame:
+    return frame.select("id", udf("text").alias("features"))
+
+
+def with_sparkdl(stage: TextFeaturizer, frame: DataFrame) -> DataFrame:
+    return stage.transform(frame).select("id", "features")
+
+
 def compare_with_peers(args: argparse.Namespace, count: int) -> None:
     session = args.session()
     texts = [text for text, _ in read_packages(whole=True)[0][:count]]
-    source = str(Path("texts").absolute())
-    rows = session.createDataFrame(enumerate(texts), "id long, text string")
-    rows.repartition(usable_cores()).write.parquet(source)
-    frame = session.read.parquet(source)
-
-    def peer_job(udf: Callable) -> float:
-        return speed(lambda: frame.select("id", udf("text").alias("features")), count)
-
-    def own_job(stage: TextFeaturizer) -> float:
-        return speed(lambda: stage.transform(frame).select("id", "features"), count)
-
+    source = write_texts(session, texts, "texts")
     batch_udf = predict_batch_udf(with_transformers, return_type=EMBEDDING, batch_size=BATCH)
-    peers = {
-        "`predict_batch_udf`": partial(peer_job, batch_udf),
-        "pandas UDF": partial(peer_job, pandas_udf(with_sentence_transformers, EMBEDDING)),
+    on_spark = {
+        "`predict_batch_udf`": partial(with_udf, batch_udf),
+        "pandas UDF": partial(with_udf, pandas_udf(with_sentence_transformers, EMBEDDING)),
     }
-    precisions = ["fp32", "bf16"] if measuring.has_bfloat16() else ["fp32"]
-    featurizer = partial(TextFeaturizer, model=f"hf:{MODEL}", outputType="array", batchSize=BATCH)
-    own = {each: partial(own_job, featurizer(precision=each)) for each in precisions}
-    # This first job loads the models into Spark's workers.
+    peers = [*on_spark, "Ray Data"]
+    own = ["fp32", "bf16"] if measuring.has_bfloat16() else ["fp32"]
+    for precision in own:
+        stage = TextFeaturizer(
+            model=f"hf:{MODEL}", outputType="array", batchSize=BATCH, precision=precision
+        )
+        on_spark[precision] = partial(with_sparkdl, stage)
+    few = session.read.parquet(write_texts(session, texts[:FIRST_JOB], "few_texts"))
+    frame = session.read.parquet(source)
     embeddings = {}
-    for name, job in (peers | own).items():
-        job()
-        embeddings[name] = read_embeddings("features")
-    # An actor takes its whole share at once, so that sentence-transformers can sort all of it.
-    peers["Ray Data"] = partial(ray_peer.speed, for_ray, source, count, count // usable_cores())
-    results = measuring.alternate(peers | own, args.rounds)
+    contenders = {}
+    for name, embed in on_spark.items():
+        embeddings[name] = [row.features for row in sorted(embed(few).collect())]
+        contenders[name] = partial(speed, partial(embed, frame), count)
+    # sentence-transformers can then sort an actor's whole share.
+    contenders["Ray Data"] = partial(ray_peer.speed, for_ray, source, count, batch=None)
+    results = measuring.alternate(contenders, args.rounds)
     measuring.comparison_header("texts")
     for precision in own:
         for peer in peers:
@@ -117,7 +127,7 @@ def compare_with_peers(args: argparse.Namespace, count: int) -> None:
             )
     print()
     for precision in own:
-        difference = np.abs(embeddings[precision] - embeddings["pandas UDF"]).max()
+        difference = np.abs(np.subtract(embeddings[precision], embeddings["pandas UDF"])).max()
         print(f"{precision} differs from sentence-transformers by {difference:.1e} at most.")
     if "bf16" not in own:
         print("This processor has no bfloat16 instructions, so those rows are left out.")

@@ -24,8 +24,10 @@ FOLDER = Path(__file__).resolve().parents[2] / "build" / "ray"
 Model = Callable[[dict], dict]
 
 
-def speed(make_model: Callable[[], Model], source: str, count: int, batch: int) -> float:
+def speed(make_model: Callable[[], Model], source: str, count: int, batch: int | None) -> float:
     """The rows a second of one job. `make_model` runs in each actor, and must be importable.
+
+    With no `batch`, each actor gets its whole share of the rows in one call.
 
     Ray starts its actors anew for each job, while Spark's workers keep their models. So the time
     begins only when the first actor has its model.
@@ -50,7 +52,7 @@ class _Actor:
         return self._model(batch)
 
 
-def _job_seconds(make_model: Callable[[], Model], source: str, batch: int) -> float:
+def _job_seconds(make_model: Callable[[], Model], source: str, batch: int | None) -> float:
     with tempfile.TemporaryDirectory() as home, tempfile.TemporaryDirectory() as ready:
         _keep_on_this_machine(home)
         sys.path.append(str(FOLDER))
@@ -71,7 +73,11 @@ def _job_seconds(make_model: Callable[[], Model], source: str, batch: int) -> fl
         try:
             ray.data.DataContext.get_current().enable_progress_bars = False
             logging.getLogger("ray.data").setLevel(logging.ERROR)
-            outputs = ray.data.read_parquet(source, file_extensions=["parquet"]).map_batches(
+            blocks = None if batch else cores
+            rows = ray.data.read_parquet(
+                source, file_extensions=["parquet"], override_num_blocks=blocks
+            )
+            outputs = rows.map_batches(
                 _Actor,
                 fn_constructor_args=(make_model, ready),
                 compute=ray.data.ActorPoolStrategy(size=cores),
