@@ -1,19 +1,22 @@
-"""All that differs between a CPU and a GPU: discovery, precision, seeds and uploads."""
+"""All that differs between a CPU, a GPU and a TPU: precision, seeds, uploads and waiting."""
 
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import fields, is_dataclass, replace
-from typing import Any
+import copy
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import fields, is_dataclass
+from functools import partial
+from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map
 
+from sparkdl.arrays import Array, Shape
+from sparkdl.engine.clock import Clock
 from sparkdl.engine.seeds import mix_seed
-from sparkdl.engine.tf32 import tf32_allowed
 
-#: CUDA's codes for a busy or unavailable device, an uncorrectable ECC error and a launch failure.
-_CUDA_HARDWARE_FAULTS = (46, 214, 719)
+T = TypeVar("T")
 
 
 class Accelerator:
@@ -21,7 +24,7 @@ class Accelerator:
 
     #: Reading a result on the host makes the host wait for the device.
     is_asynchronous = False
-    #: It can replay a step as a CUDA graph, and upload a batch while it computes.
+    #: It can `record` a step, and replay it.
     has_graphs = False
 
     def __init__(self, device: torch.device, precision: str) -> None:
@@ -31,8 +34,12 @@ class Accelerator:
     @staticmethod
     def of(device: torch.device | str, precision: str = "fp32") -> "Accelerator":
         device = torch.device(device)
-        kind = CudaAccelerator if device.type == "cuda" else Accelerator
-        return kind(device, precision)
+        # These modules subclass this one.
+        if device.type == "cuda":
+            from sparkdl.engine.cuda import CudaAccelerator
+
+            return CudaAccelerator(device, precision)
+        return Accelerator(device, precision)
 
     def claim(self) -> None:
         """Make it the default device of its kind, in a process that has no other work."""
@@ -56,68 +63,71 @@ class Accelerator:
         """Make torch's next draws a function of `parts` alone."""
         torch.default_generator.manual_seed(mix_seed(*parts))
 
+    def host_bytes(self, shape: Shape) -> Array:
+        """An empty uint8 array, in the memory from which it is uploaded fastest."""
+        return np.empty(shape, np.uint8)
+
+    def uploads_ahead(self, size: int) -> bool:
+        """Whether `upload_ahead` moves a tensor of that many bytes."""
+        return False
+
+    def upload_ahead(self, batch: Any) -> Any:
+        """Move a batch's large tensors while the device computes. Any thread may call it.
+
+        The result must pass through `upload` before it is used.
+        """
+        return batch
+
     def upload(self, batch: Any) -> Any:
         """`batch` is any nest of tensors and other values. Its tensors go to the device."""
         return batch
+
+    def upload_tensor(self, tensor: Tensor) -> Tensor:
+        """`upload` for one tensor."""
+        return tensor.to(self.device)
+
+    def wait(self) -> None:
+        """Return once the device has done the work that this thread has given it."""
+
+    def clock(self) -> Clock:
+        """A new clock for a trainer on this device."""
+        return Clock()
+
+    def record(self, work: Callable[[], T]) -> tuple[Callable[[], object], T]:
+        """Record `work` without doing it. Each replay writes to the tensors that it has returned.
+
+        Returns what replays it, and those tensors. Python's numbers are recorded as constants.
+        """
+        raise NotImplementedError
+
+    def release_memory(self) -> None:
+        """Let other processes have the device's memory that this one no longer uses."""
 
     def is_hardware_fault(self, error: BaseException) -> bool:
         """Whether the error comes from the device itself, so that a restart may get past it."""
         return False
 
 
-class CudaAccelerator(Accelerator):
-    is_asynchronous = True
-    has_graphs = True
+def map_batch(
+    batch: Any, move: Callable[[Tensor], Tensor], device: torch.device | None = None
+) -> Any:
+    """A copy of the nest with each tensor moved. Objects that move themselves go to `device`."""
+    return tree_map(partial(_map_value, move=move, device=device), batch)
 
-    @staticmethod
-    def visible_devices() -> list[str]:
-        """The UUID of each GPU that this process sees."""
-        count = torch.cuda.device_count() if torch.cuda.is_available() else 0
-        return [str(torch.cuda.get_device_properties(index).uuid) for index in range(count)]
 
-    def claim(self) -> None:
-        torch.cuda.set_device(self.device)
-
-    @contextmanager
-    def settings(self) -> Iterator[None]:
-        tf32 = tf32_allowed(self.precision != "fp32")
-        with self.forked_generators(), torch.cuda.device(self.device), tf32:
-            was_benchmarking = torch.backends.cudnn.benchmark
-            must_repeat = (
-                torch.backends.cudnn.deterministic or torch.are_deterministic_algorithms_enabled()
-            )
-            # The fastest kernel differs from run to run, and so does the order of its sums.
-            torch.backends.cudnn.benchmark = not must_repeat
-            try:
-                yield
-            finally:
-                torch.backends.cudnn.benchmark = was_benchmarking
-
-    def forked_generators(self) -> AbstractContextManager[object]:
-        forked: AbstractContextManager[object] = torch.random.fork_rng(devices=[self.device])
-        return forked
-
-    def seed(self, *parts: int) -> None:
-        super().seed(*parts)
-        torch.cuda.manual_seed(mix_seed(*parts))
-
-    def upload(self, batch: Any) -> Any:
-        return tree_map(self._upload_value, batch)
-
-    def is_hardware_fault(self, error: BaseException) -> bool:
-        code = getattr(error, "error_code", None)
-        return isinstance(error, torch.AcceleratorError) and code in _CUDA_HARDWARE_FAULTS
-
-    def _upload_value(self, value: Any) -> Any:
-        if isinstance(value, Tensor):
-            return value.to(self.device, non_blocking=True)
-        # A tokenizer's BatchEncoding and a graph library's batch move themselves.
-        if callable(getattr(value, "to", None)):
-            return value.to(self.device)
-        if is_dataclass(value) and not isinstance(value, type):
-            parts = {each.name: getattr(value, each.name) for each in fields(value) if each.init}
-            return replace(value, **self.upload(parts))
+def _map_value(value: Any, move: Callable[[Tensor], Tensor], device: torch.device | None) -> Any:
+    if isinstance(value, Tensor):
+        return move(value)
+    # A tokenizer's BatchEncoding and a graph library's batch move themselves.
+    if callable(getattr(value, "to", None)):
+        return value if device is None else value.to(device)
+    if not is_dataclass(value) or isinstance(value, type):
         return value
+    # Making a new one would run its __post_init__ a second time.
+    moved = copy.copy(value)
+    for name in (each.name for each in fields(value) if hasattr(value, each.name)):
+        object.__setattr__(moved, name, map_batch(getattr(value, name), move, device))
+    return moved
 
 
 CPU = Accelerator.of("cpu")

@@ -76,7 +76,7 @@ class Coordinator(ABC):
         check_torch(
             {f"{each['host']} (rank {rank})": each["torch"] for rank, each in enumerate(facts)}
         )
-        hosts = [HostDevices(each["host"], each["gpus"]) for each in facts]
+        hosts = [HostDevices(each["host"], each["gpus"], each["least_busy"]) for each in facts]
         placement = place(self._devices, hosts)
         self.check_room(facts, placement)
         if not self._has_begun:
@@ -95,6 +95,7 @@ class Coordinator(ABC):
             warn_once("InfiniBand needs a GPU and an adapter for each trainer. Using sockets.")
         return {
             "devices": placement.devices,
+            "gpus": list(map(HostDevices.gpu_of, hosts, placement.devices)),
             "backend": placement.backend,
             "address": facts[0]["address"],
             "port": facts[0]["port"],

@@ -1,13 +1,9 @@
 """Which device each trainer gets, and how many cores there are to share."""
 
-import errno
-import itertools
 import os
-import socket
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
 from typing import NamedTuple
 
 from sparkdl.errors import SparkdlError, format_count
@@ -21,12 +17,18 @@ class DeviceRequest:
     gpu_mode: bool | None
     first_gpu: int
     precision: str = "fp32"
+    #: Whether it passes over GPUs that other jobs use. A solver that names its GPU does not.
+    avoids_busy_gpus: bool = True
 
     @property
     def wants_gpu(self) -> bool:
         return self.accelerator == "cuda" or (
             self.accelerator == "auto" and self.gpu_mode is not False
         )
+
+    def in_order(self, gpus: Sequence[str]) -> list[str]:
+        """A host's GPUs, beginning with `first_gpu`."""
+        return [*gpus[self.first_gpu :], *gpus[: self.first_gpu]]
 
 
 @dataclass(frozen=True)
@@ -42,17 +44,27 @@ class HostDevices(NamedTuple):
     host: str
     #: The UUID of each GPU that it sees.
     gpus: Sequence[str]
+    #: The one of them that other jobs use least, if the trainer has looked.
+    least_busy: str | None = None
+
+    def gpu_of(self, device: str) -> str | None:
+        """The UUID of a device that is named as torch names it, or None if it is no GPU."""
+        kind, _, index = device.partition(":")
+        return self.gpus[int(index)] if kind == "cuda" else None
 
 
 def place(request: DeviceRequest, trainers: Sequence[HostDevices]) -> Placement:
-    """`trainers` are in rank order. Each takes the GPU that the fewest before it have taken."""
+    """`trainers` are in rank order. Each takes the GPU that the fewest before it have taken.
+
+    Among those, it prefers the GPUs that the trainers have found least busy.
+    """
     if request.precision == "tf32" and not (
         request.wants_gpu and all(each.gpus for each in trainers)
     ):
         warn_once("only GPUs have tf32, so this runs in fp32.")
     if not request.wants_gpu:
         return Placement(["cpu"] * len(trainers), "gloo")
-    if bare := [host for host, gpus in trainers if not gpus]:
+    if bare := [each.host for each in trainers if not each.gpus]:
         if request.accelerator == "cuda":
             raise SparkdlError(
                 f"accelerator is cuda, but torch finds no GPU on {bare[0]}. Install a CUDA build "
@@ -67,15 +79,16 @@ def place(request: DeviceRequest, trainers: Sequence[HostDevices]) -> Placement:
             ["cpu"] * len(trainers), "gloo", warning if request.gpu_mode or where else None
         )
     taken: Counter[str] = Counter()
-    devices, crowded = [], None
-    for host, gpus in trainers:
+    preferred = {each.least_busy for each in trainers if request.avoids_busy_gpus}
+    devices = []
+    crowded = None
+    for host, gpus, _ in trainers:
         if not 0 <= request.first_gpu < len(gpus):
             raise SparkdlError(
                 f"the solver's device_id is {request.first_gpu}, but a trainer on {host} has "
                 f"{format_count(len(gpus), 'GPU')}, counted from 0. Correct or remove device_id."
             )
-        turns = [*gpus[request.first_gpu :], *gpus[: request.first_gpu]]
-        chosen = min(turns, key=taken.__getitem__)
+        chosen = min(request.in_order(gpus), key=lambda gpu: (taken[gpu], gpu not in preferred))
         crowded = host if taken[chosen] else crowded
         taken[chosen] += 1
         devices.append(f"cuda:{gpus.index(chosen)}")
@@ -90,7 +103,7 @@ def place(request: DeviceRequest, trainers: Sequence[HostDevices]) -> Placement:
 
 def local_devices(request: DeviceRequest) -> HostDevices:
     # Imported here, since Spark's tasks use this module and never load torch.
-    from sparkdl.engine.accelerator import CudaAccelerator
+    from sparkdl.engine.cuda import CudaAccelerator
 
     gpus = CudaAccelerator.visible_devices() if request.wants_gpu else []
     return HostDevices(os.uname().nodename, gpus)
@@ -99,35 +112,23 @@ def local_devices(request: DeviceRequest) -> HostDevices:
 def granted_gpus(addresses: Sequence[str], visible: str | None) -> list[str]:
     """Spark's addresses as entries of CUDA_VISIBLE_DEVICES, whose value so far is `visible`.
 
-    Where that is set, they count within it, as TorchDistributor takes them. If they cannot, they
-    are the entries themselves, which is what a discovery script that asks nvidia-smi gives.
+    A discovery script may give the entries themselves or their positions, and a task cannot tell
+    which. So an entry stands for itself, and the other positions stand for the other entries, in
+    order. Under either kind of script, different addresses are then different GPUs.
     """
     # Spark 3.5 repeats an address for each share that it grants of that GPU.
     addresses = list(dict.fromkeys(addresses))
     if visible is None:
         return addresses
     entries = [entry.strip() for entry in visible.split(",") if entry.strip()]
-    if all(each.isdecimal() and int(each) < len(entries) for each in addresses):
-        return [entries[int(each)] for each in addresses]
-    if not set(addresses).issubset(entries):
+    positions = [str(position) for position in range(len(entries))]
+    other_positions = [each for each in positions if each not in entries]
+    other_entries = [each for each in entries if each not in positions]
+    entry_of = dict(zip(other_positions, other_entries, strict=False))
+    granted = [entry_of.get(each, each) for each in addresses]
+    if not set(granted).issubset(entries) or len(set(granted)) < len(granted):
         raise SparkdlError(
             f"Spark granted the GPUs {', '.join(addresses)} on {os.uname().nodename}, but "
             f'CUDA_VISIBLE_DEVICES is "{visible}" there. Correct the executors\' discovery script.'
         )
-    return addresses
-
-
-@cache
-def turn_on_host() -> tuple[int, socket.socket]:
-    """The least number that no other living process of this host has, and the hold on it."""
-    for number in itertools.count():
-        holder = socket.socket(socket.AF_UNIX)
-        try:
-            # An abstract address leaves no file, and is free again when its process ends.
-            holder.bind(f"\0sparkdl-gpu-{number}")
-            return number, holder
-        except OSError as error:
-            if error.errno != errno.EADDRINUSE:
-                return os.getpid(), holder
-            holder.close()
-    raise AssertionError
+    return granted

@@ -11,6 +11,7 @@ import torch.distributed as dist
 from sparkdl.engine.accelerator import Accelerator
 from sparkdl.engine.capacity import local_memory
 from sparkdl.engine.devices import DeviceRequest, local_devices
+from sparkdl.engine.seats import Seat
 from sparkdl.engine.world import COLLECTIVE_TIMEOUT, World
 from sparkdl.errors import first_line
 from sparkdl.gang.failures import RetryableError
@@ -24,13 +25,16 @@ def joined_world(worker: Worker, request: DeviceRequest) -> Iterator[World]:
     A fault of that device inside the block is raised as a RetryableError.
     """
     store = _open_store(worker) if worker.rank == 0 and worker.size > 1 else None
-    host, gpus = local_devices(request)
+    host, gpus, _ = local_devices(request)
+    # Jobs that run side by side, such as a search's trials, would otherwise all take GPU 0.
+    seat = Seat(request.in_order(gpus))
     start = worker.meet(
         {
             "host": host,
             "address": worker.address,
             "port": store.port if store else 0,
             "gpus": list(gpus),
+            "least_busy": seat.gpu,
             "memory": local_memory(len(gpus)),
             "threads": torch.get_num_threads(),
             "infiniband": any(Path("/sys/class/infiniband").glob("*")),
@@ -38,6 +42,7 @@ def joined_world(worker: Worker, request: DeviceRequest) -> Iterator[World]:
         }
     )
     accelerator = Accelerator.of(start["devices"][worker.rank], request.precision)
+    seat.move_to(start["gpus"][worker.rank])
     world = World(
         accelerator=accelerator,
         rank=worker.rank,
@@ -65,6 +70,8 @@ def joined_world(worker: Worker, request: DeviceRequest) -> Iterator[World]:
             if cause and accelerator.is_hardware_fault(cause):
                 raise RetryableError(f"its device failed ({first_line(cause)}).") from error
         raise
+    finally:
+        seat.close()
 
 
 def _open_store(worker: Worker) -> dist.TCPStore:

@@ -62,6 +62,7 @@ class TrainLoop:
                     if self.validate_if_due():
                         break
                     self._step.begin()
+                    self._step.clock.lap("other")
                     pause = self._timetable.next_pause(self.iteration, end)
                     while self.iteration < pause and not stopped:
                         stopped = self._advance(pause, end, stop_asked)
@@ -93,7 +94,6 @@ class TrainLoop:
 
     def _advance(self, pause: int, end: int, stop_asked: Callable[[], bool] | None) -> bool:
         """Take one step, and then report and save as is due. Returns True if it must stop."""
-        self._step.clock.lap("other")
         self._meter.begin_step()
         self.iteration, loss, rate = self._strategy.advance(self.iteration, pause)
 
@@ -107,9 +107,12 @@ class TrainLoop:
         progress = self._meter.end_step(self.iteration, loss, rate, paused or saving or overdue)
         if progress and self._world.rank == 0:
             self._emit(progress)
-        self._step.clock.lap("updates")
+        if progress or paused or saving or overdue:
+            # The meter has waited for the step's loss.
+            self._step.clock.lap("updates")
         if saving or overdue:
             self.save(temporary=not saving)
+            self._step.clock.lap("other")
         return stopping
 
     def _has_unsaved_work(self) -> bool:
@@ -117,6 +120,7 @@ class TrainLoop:
         return self.iteration > max(self._last_saved, self._timetable.first_iteration)
 
     def _summary(self) -> TrainerSummary:
+        self._step.clock.settle()
         return TrainerSummary(
             rank=self._world.rank,
             host=os.uname().nodename,

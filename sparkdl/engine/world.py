@@ -104,13 +104,28 @@ class World:
 
     @contextmanager
     def waiting(self) -> Iterator[None]:
-        """Inside, this trainer waits for the others, so a delay or an error is their doing."""
+        """Inside, this trainer waits for the others, so a delay is their doing.
+
+        NCCL's calls return at once, so the block ends only when the device has caught up.
+        Otherwise the host would stall at some later place, where it would seem to be stuck.
+        """
+        # A delay or an error in the work so far is this trainer's own.
+        self.accelerator.wait()
+        with self.starting():
+            yield
+            self.accelerator.wait()
+
+    @contextmanager
+    def starting(self) -> Iterator[None]:
+        """Wraps the start of an exchange that goes on beside the computing."""
         self.heartbeat.waiting = True
         began = time.perf_counter()
         try:
             yield
         except RuntimeError as error:
-            raise PeerError(str(error)) from error
+            if is_link_error(error):
+                raise PeerError(str(error)) from error
+            raise
         finally:
             self.traffic.seconds += time.perf_counter() - began
             self.heartbeat.tick()
@@ -120,3 +135,12 @@ class World:
         with self.waiting():
             # As bytes, since the back ends lack some of torch's types.
             dist.broadcast(tensor.view(-1).view(torch.uint8), 0)
+
+
+def is_link_error(error: BaseException) -> bool:
+    """Whether an error from a collective may mean that another trainer is lost.
+
+    NCCL and the store raise a DistError for that, and gloo a plain RuntimeError. torch's other
+    types, such as OutOfMemoryError and AcceleratorError, are about this trainer's own device.
+    """
+    return type(error) is RuntimeError or isinstance(error, dist.DistError)

@@ -16,7 +16,7 @@ from pyspark.sql import DataFrame
 from pyspark.sql.types import ArrayType, FloatType, StringType, StructField, StructType
 
 from sparkdl.arrays import Array
-from sparkdl.engine.devices import local_devices, place
+from sparkdl.engine.devices import DeviceRequest, local_devices, place
 from sparkdl.errors import SparkdlError
 from sparkdl.logs import warn_once
 from sparkdl.models.caffe.formats.row_files import RowFiles
@@ -168,6 +168,7 @@ class Inference:
             token=uuid.uuid4().hex,
             columns=columns,
             threads=task_threads(context, busy_tasks),
+            devices=self.job.devices,
             warns=not is_local(context),
             summaries=summary_accumulator(context, listener),
         )
@@ -197,6 +198,7 @@ class InferenceTask:
     token: str
     columns: Sequence[str]
     threads: int
+    devices: DeviceRequest
     #: Whether to warn about devices. In local mode the driver has done so already.
     warns: bool
     summaries: "Accumulator[Any]"
@@ -246,26 +248,24 @@ class InferenceTask:
         predictor = None
         for chunk in chunks:
             if predictor is None:
-                predictor = load_predictor(self.token, self.job.open, self.threads, self.warns)
+                predictor = self._load_predictor()
             yield predictor, chunk
+
+    def _load_predictor(self) -> Predictor:
+        """The job's predictor for a new task, with nothing of an earlier task left in it."""
+        predictor = load_once(
+            self.token,
+            task_device(self.devices, self.warns),
+            lambda device: Predictor(self.job.open(), device),
+            self.threads,
+            is_reusable=lambda each: not each.carries_state,
+        )
+        predictor.rows.clear()
+        predictor.skipped.clear()
+        return predictor
 
     def _pickled(self, result: object) -> Any:
         return pa.record_batch([pa.array([pickle.dumps(result)], pa.binary())], self.columns)
-
-
-def load_predictor(
-    token: str, open_job: Callable[[], InferenceJob], threads: int | None, warns: bool
-) -> Predictor:
-    """Returns the job's predictor for a new task, with nothing of an earlier task left in it."""
-
-    def load() -> Predictor:
-        job = open_job()
-        return Predictor(job, task_device(job.devices, warns))
-
-    predictor = load_once(token, load, threads, is_reusable=lambda each: not each.carries_state)
-    predictor.rows.clear()
-    predictor.skipped.clear()
-    return predictor
 
 
 def list_column(rows: Array) -> Any:

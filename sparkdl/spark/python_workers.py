@@ -2,18 +2,15 @@
 
 import os
 from collections.abc import Callable
-from typing import Any, TypeVar
+from functools import cache
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from pyspark import SparkContext, TaskContext
 
-from sparkdl.engine.devices import (
-    DeviceRequest,
-    granted_gpus,
-    local_devices,
-    place,
-    turn_on_host,
-)
+from sparkdl.engine.accelerator import Accelerator
+from sparkdl.engine.devices import DeviceRequest, granted_gpus, local_devices, place
+from sparkdl.engine.seats import Seat
 from sparkdl.gang.allocator import keep_freed_memory
 from sparkdl.gang.cores import usable_cores
 from sparkdl.logs import warn_once
@@ -22,27 +19,47 @@ from sparkdl.spark.session import is_local, task_cpus, task_slots
 T = TypeVar("T")
 
 _MOST_LOADED = 2
+
+
+class _Loaded(NamedTuple):
+    model: Any
+    device: torch.device
+
+
 #: The models that this worker used last, by their tokens. The latest is the last.
-_loaded: dict[str, Any] = {}
+_loaded: dict[str, _Loaded] = {}
 
 
 def load_once(
     token: str,
-    load: Callable[[], T],
+    device: torch.device,
+    load: Callable[[torch.device], T],
     threads: int | None,
     is_reusable: Callable[[T], bool] = lambda model: True,
 ) -> T:
-    """Call this when a task starts. A worker loads each model once, and keeps the last few."""
+    """Call this when a task starts. A worker loads each model once, and keeps the last few.
+
+    A model is loaded again if Spark has granted this task another GPU than the one that it is on.
+    """
     if threads:
         torch.set_num_threads(threads)
-    model: T | None = _loaded.pop(token, None)
-    if model is None or not is_reusable(model):
+    if token in _loaded and not (
+        _loaded[token].device == device and is_reusable(_loaded[token].model)
+    ):
+        _unload(token)
+    if token not in _loaded:
         while len(_loaded) >= _MOST_LOADED:
-            del _loaded[next(iter(_loaded))]
+            _unload(next(iter(_loaded)))
         keep_freed_memory()
-        model = load()
-    _loaded[token] = model
+        _loaded[token] = _Loaded(load(device), device)
+    _loaded[token] = _loaded.pop(token)
+    model: T = _loaded[token].model
     return model
+
+
+def _unload(token: str) -> None:
+    device = _loaded.pop(token).device
+    Accelerator.of(device).release_memory()
 
 
 def task_threads(context: SparkContext, tasks: int | None = None) -> int:
@@ -54,7 +71,7 @@ def task_threads(context: SparkContext, tasks: int | None = None) -> int:
 
 
 def task_device(request: DeviceRequest, warns: bool) -> torch.device:
-    """The GPU that Spark has granted this task, or else one in turn with the host's other workers.
+    """The GPU that Spark has granted this task, or else the host's least busy one.
 
     A worker outlives its task and may have started CUDA, so CUDA_VISIBLE_DEVICES stays as it is.
     """
@@ -73,4 +90,11 @@ def task_device(request: DeviceRequest, warns: bool) -> torch.device:
         else:
             entries = [f"GPU-{each}" for each in host.gpus]
         return torch.device("cuda", entries.index(granted) if granted in entries else int(granted))
-    return torch.device(placement.devices[turn_on_host()[0] % len(host.gpus)])
+    seat = _seat_of_this_worker(tuple(request.in_order(host.gpus)))
+    return torch.device("cuda", host.gpus.index(seat.gpu))
+
+
+@cache
+def _seat_of_this_worker(gpus: tuple[str, ...]) -> Seat:
+    """A worker stays on one GPU, since it keeps a context on each that it has used."""
+    return Seat(gpus)

@@ -7,6 +7,7 @@ from functools import cache
 from itertools import chain
 
 import pyarrow as pa
+import torch
 from pyspark import TaskContext
 from torch import nn
 
@@ -92,7 +93,8 @@ class TaskFunction:
             # An empty partition needs no model.
             return
         token = f"{self.bundle.token} {self.devices}"
-        predictor = load_once(token, self._load, self.threads)
+        device = task_device(self.devices, warns=False)
+        predictor = load_once(token, device, self._load, self.threads)
         context = TaskContext.get()
         predicted = predictor.predict(
             map(self.restore, chain([first], batches)),
@@ -114,9 +116,8 @@ class TaskFunction:
         if truncated:
             log.warning("in one partition, %s", describe_truncation(truncated, rows, "input"))
 
-    def _load(self) -> TaskPredictor:
+    def _load(self, device: torch.device) -> TaskPredictor:
         bundle, module = self.bundle.build()
-        device = task_device(self.devices, warns=False)
         return TaskPredictor(bundle, Accelerator.of(device, self.devices.precision), module)
 
     def _report_bad_rows(self, predictions: Predictions, skips: SkipLog, start: int) -> None:

@@ -1,9 +1,12 @@
 from collections import namedtuple
+from contextlib import closing
 from dataclasses import dataclass
 
+import pytest
 import torch
 
-from sparkdl.engine.accelerator import CudaAccelerator
+from sparkdl.data.prefetch import Prefetcher
+from sparkdl.engine.cuda import CudaAccelerator
 
 
 def test_every_tensor_of_a_batch_is_uploaded():
@@ -18,3 +21,54 @@ def test_every_tensor_of_a_batch_is_uploaded():
     assert moved["pair"].image.is_meta
     assert moved["pair"].boxes.corners[0].is_meta
     assert moved["names"] == ["a"]
+
+
+def test_a_dataclass_is_not_initialized_again():
+    @dataclass(frozen=True)
+    class Doubled:
+        values: torch.Tensor
+
+        def __post_init__(self):
+            object.__setattr__(self, "values", self.values.repeat(2))
+
+    batch = Doubled(torch.ones(1))
+    gpu = CudaAccelerator(torch.device("meta"), "fp32")
+    moved = gpu.upload(gpu.upload_ahead(batch))
+    assert moved.values.is_meta
+    assert moved.values.shape == (2,)
+    assert batch.values.is_cpu
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("size", [1 << 10, 1 << 22])
+def test_no_upload_overwrites_a_batch_that_a_slow_gpu_has_yet_to_read(size):
+    gpu = CudaAccelerator(torch.device("cuda:0"), "fp32")
+
+    def batches():
+        for number in range(40):
+            values = gpu.host_bytes((size,))
+            values[:] = number
+            yield gpu.upload_ahead({"bytes": torch.from_numpy(values), "floats": full(number)})
+
+    def full(number):
+        return torch.full((1,), float(number)).expand(size)
+
+    ranges = []
+    with closing(Prefetcher(batches(), depth=2)) as prefetcher:
+        for batch in prefetcher:
+            uploaded = gpu.upload(batch)
+            torch.cuda._sleep(20_000_000)
+            ranges += [torch.stack(each.float().aminmax()) for each in uploaded.values()]
+    assert torch.stack(ranges).flatten().tolist() == [each // 4 for each in range(160)]
+
+
+@pytest.mark.gpu
+def test_the_gpus_time_is_booked_to_the_phase_that_queued_it():
+    clock = CudaAccelerator(torch.device("cuda:0"), "fp32").clock()
+    for _ in range(20):
+        torch.ones(1).to("cuda:0")
+        clock.lap("data")
+        torch.cuda._sleep(20_000_000)
+        clock.lap("gradients")
+    clock.settle()
+    assert clock.seconds["gradients"] > 3 * clock.seconds["data"] > 0

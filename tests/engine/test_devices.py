@@ -1,17 +1,26 @@
 import subprocess
 import sys
+import uuid
+from unittest.mock import Mock
 
 import pytest
 import torch
 
+from sparkdl import Config
+from sparkdl.engine import joining
+from sparkdl.engine.coordinator import Coordinator
+from sparkdl.engine.cuda import CudaAccelerator
 from sparkdl.engine.devices import (
     DeviceRequest,
     HostDevices,
     Placement,
     granted_gpus,
     place,
-    turn_on_host,
 )
+from sparkdl.engine.seats import Seat
+from sparkdl.models.caffe.job_inputs import Inputs
+from sparkdl.models.caffe.planning import plan_training
+from sparkdl.report.events import Plan
 from tests.support import make_solver, refusal, write_project
 
 GPU_MODE = DeviceRequest("auto", gpu_mode=True, first_gpu=0)
@@ -55,10 +64,62 @@ def test_a_gpu_of_which_spark_grants_two_shares_is_named_once():
     assert granted_gpus(["1", "1"], "4,5") == ["5"]
 
 
-def test_workers_of_one_host_take_turns():
-    code = "from sparkdl.engine.devices import turn_on_host; print(turn_on_host()[0])"
-    own = turn_on_host()[0]
-    assert int(subprocess.check_output([sys.executable, "-c", code])) != own
+@pytest.mark.parametrize("visible", ["1,2,3", "3,1,2", "0,2,4", "2,1,0"])
+def test_different_addresses_are_different_gpus_whichever_the_discovery_script_gives(visible):
+    entries = visible.split(",")
+    assert [granted_gpus([each], visible)[0] for each in entries] == entries
+    by_position = [granted_gpus([each], visible)[0] for each in "012"]
+    assert sorted(by_position) == sorted(entries)
+
+
+def test_processes_of_one_host_spread_over_its_gpus():
+    gpus = [uuid.uuid4().hex for _ in range(2)]
+    first = Seat(gpus)
+    code = f"from sparkdl.engine.seats import Seat; print(Seat({gpus}).gpu, end='')"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == gpus[1]
+    # That process has ended, and its seat is free again.
+    seats = [first, *(Seat(gpus) for _ in range(3))]
+    assert [seat.gpu for seat in seats] == gpus * 2
+    first.move_to(gpus[1])
+    seats.append(Seat(gpus[::-1]))
+    assert seats[-1].gpu == gpus[0]
+    for seat in seats:
+        seat.close()
+
+
+def test_a_job_passes_over_busy_gpus_unless_its_solver_names_one():
+    trainers = [B._replace(least_busy="b2"), B._replace(least_busy="b1")]
+    assert place(GPU_MODE, trainers).devices == ["cuda:1", "cuda:2"]
+    assert place(GPU_MODE, trainers[:1] * 2) == Placement(["cuda:2", "cuda:0"], "nccl")
+
+    def request_of(**solver):
+        write_project(solver_mode="GPU", **solver)
+        return plan_training(Inputs(Config(protoFile="solver.prototxt")), None).devices
+
+    assert place(request_of(), trainers[:1]).devices == ["cuda:2"]
+    assert place(request_of(device_id=0), trainers[:1]).devices == ["cuda:0"]
+
+
+def test_jobs_that_run_side_by_side_get_a_gpu_each(monkeypatch):
+    """Each joins as a search's trial does, on a host with made-up GPUs."""
+    host = HostDevices("host", [uuid.uuid4().hex for _ in range(3)])
+    monkeypatch.setattr(joining, "local_devices", lambda _: host)
+    monkeypatch.setattr(joining, "local_memory", lambda _: {})
+    monkeypatch.setattr(CudaAccelerator, "claim", lambda _: None)
+
+    class Trial(Coordinator):
+        program = None
+
+    def join():
+        trial = Trial(Mock(), GPU_MODE, Plan("net", [], 1, 1, 1, 1, 0, 1), [], Mock())
+        worker = Mock(rank=0, size=1, meet=lambda facts: trial.meet([facts]))
+        return joining.joined_world(worker, GPU_MODE)
+
+    with join() as first:
+        with join() as second, join() as third:
+            assert [each.device.index for each in (first, second, third)] == [0, 1, 2]
+        with join() as next_one:
+            assert next_one.device.index == 1
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine with no GPU")

@@ -7,12 +7,18 @@ from typing import TypeVar
 
 import numpy as np
 
-from sparkdl.arrays import Array
+from sparkdl.arrays import Array, Shape
 from sparkdl.data.images.specs import ImageSpec
 from sparkdl.data.order import random_bits
 from sparkdl.data.records import Column, Value
 
 T = TypeVar("T")
+#: Gives an empty uint8 array of a shape.
+Allocate = Callable[[Shape], Array]
+
+
+def empty_bytes(shape: Shape) -> Array:
+    return np.empty(shape, np.uint8)
 
 
 @dataclass(frozen=True)
@@ -45,6 +51,36 @@ class DecodePool:
 
     def close(self) -> None:
         self._executor.shutdown()
+
+
+class ImageStack:
+    """A batch's array, into which each thread copies the images that it has decoded.
+
+    Stacking them afterwards would take one thread as long as the decoding takes a dozen.
+    """
+
+    def __init__(self, spec: ImageSpec, count: int, allocate: Allocate) -> None:
+        self._shape = spec.sample_shape if spec.resizes_crops else spec.record_shape
+        channels, height, width = self._shape
+        self._pixels = allocate((count, height, width, channels)).transpose(0, 3, 1, 2)
+        self._filled: set[int] = set()
+
+    def put(self, index: int, image: Array) -> Array:
+        """Returns the same pixels. It takes only interleaved bytes of the expected shape."""
+        if image.shape != self._shape or image.dtype != np.uint8 or image.strides[0] != 1:
+            return image
+        place: Array = self._pixels[index]
+        place[...] = image
+        self._filled.add(index)
+        return place
+
+    @property
+    def is_full(self) -> bool:
+        return len(self._filled) == len(self._pixels)
+
+    def whole(self) -> Array:
+        """N x C x H x W."""
+        return self._pixels
 
 
 def ready_pixels(column: Column, spec: ImageSpec) -> Array | None:

@@ -17,6 +17,7 @@ from sparkdl.engine.strategies.base import StepResult, Strategy
 from sparkdl.engine.strategies.compression import BucketAverager
 from sparkdl.engine.strategies.sync import Sync
 from sparkdl.engine.task import counts_tokens
+from sparkdl.engine.world import is_link_error
 from sparkdl.errors import SparkdlError
 from sparkdl.gang.failures import PeerError
 
@@ -106,9 +107,14 @@ class DataParallel(Strategy):
     def _run_backward_pass(self, loss: Tensor) -> None:
         try:
             self.step.backward(loss)
+            if self._is_exchanging:
+                # On a GPU, the buckets may still be on their way.
+                self.world.accelerator.wait()
+                self.world.heartbeat.tick()
         except SparkdlError as error:
-            if self._is_exchanging and type(error) is SparkdlError and error.__cause__:
-                raise PeerError(str(error.__cause__)) from error
+            cause = error.__cause__
+            if self._is_exchanging and cause and is_link_error(cause):
+                raise PeerError(str(cause)) from error
             raise
         finally:
             self._is_exchanging = False

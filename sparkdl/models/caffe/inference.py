@@ -73,8 +73,8 @@ class Predictor:
 
     def __init__(self, job: InferenceJob, device: torch.device) -> None:
         self.net_with_inputs = job.net_with_inputs
-        self._device = device
-        self._evaluator = Evaluator(Accelerator.of(device, job.devices.precision))
+        self._accelerator = Accelerator.of(device, job.devices.precision)
+        self._evaluator = Evaluator(self._accelerator)
         with own_torch_generator():
             net = build_net(job.net_with_inputs, job.models).to(device)
         self.net = net
@@ -199,7 +199,7 @@ class Predictor:
             self.net,
             self._route,
             net_with_inputs,
-            self._device,
+            self._accelerator,
             positions=lambda *_: spans,
             on_skip=self.skipped.update,
         )
@@ -216,7 +216,7 @@ class Predictor:
 
     def _padded(self, inputs: dict[str, Tensor], count: int) -> dict[str, Tensor]:
         """Repeats the `count` records of a short batch until the batch is full."""
-        indices = torch.arange(self.batch_size, device=self._device) % count
+        indices = torch.arange(self.batch_size, device=self._accelerator.device) % count
         return {name: x.index_select(self._input_axes[name], indices) for name, x in inputs.items()}
 
     def _rows(self, slot: Slot, value: Tensor, count: int) -> Tensor:

@@ -1,5 +1,6 @@
 """Builds a net for its inputs, and loads their batches onto the net's device."""
 
+import math
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -8,15 +9,19 @@ import torch
 from torch import Tensor
 
 from sparkdl.data.prefetch import Prefetcher
+from sparkdl.engine.accelerator import Accelerator
 from sparkdl.errors import SparkdlError
 from sparkdl.models.caffe.formats.models import Weights
 from sparkdl.models.caffe.inputs.batches import Batch
 from sparkdl.models.caffe.inputs.loader import BatchSource, NetInput
-from sparkdl.models.caffe.inputs.transform import Transform
-from sparkdl.models.caffe.inputs.uploading import Uploader
+from sparkdl.models.caffe.inputs.specs import DataSpec
+from sparkdl.models.caffe.inputs.transform import Parts, Transform, parts_of
 from sparkdl.models.caffe.jobs import NetWithInputs
 from sparkdl.models.caffe.net.graph import Route
 from sparkdl.models.caffe.net.net import Blueprint, Net
+
+#: The batches that wait on the device.
+_UPLOADED_AHEAD = 2
 
 
 def build_net(
@@ -67,20 +72,21 @@ class DeviceLoader:
         net: Net,
         route: Route,
         net_with_inputs: NetWithInputs,
-        device: torch.device,
+        accelerator: Accelerator,
         positions: Callable[[int, NetInput], Iterable[range]],
         on_skip: Callable[[Mapping[str, str]], object],
         order: ReadOrder | None = None,
-        uploads_ahead: bool = False,
     ) -> None:
         """`positions` takes an input's index and the input, and gives each batch's records.
 
         `on_skip` is told the bad records that a batch has left out.
         """
         self._on_skip = on_skip
-        self._prefetchers: list[Prefetcher[Batch]] = []
+        self._readers: list[Prefetcher[_Read]] = []
+        #: For each input, its reader, or a second thread that uploads what that has read.
+        self._prefetchers: list[Prefetcher[_Read]] = []
         self._sources: list[BatchSource] = []
-        self._transforms: list[Callable[[Batch], dict[str, Tensor]]] = []
+        self._transforms: list[Transform] = []
         labels = net.label_ranges(route)
         threads = net_with_inputs.decode_threads or torch.get_num_threads()
         refill = order is not None
@@ -97,39 +103,61 @@ class DeviceLoader:
                 seed=(order.seed, salt),
                 shuffle=order.shuffle,
                 refill=refill,
+                allocate=accelerator.host_bytes,
             )
-            transform = Transform(net_input.spec, device)
-            reader = Uploader(source, transform, device) if uploads_ahead else source
-            batches = _read_batches(reader.batch, positions(index, net_input))
             self._sources.append(source)
-            self._transforms.append(reader.take if isinstance(reader, Uploader) else transform)
-            self._prefetchers.append(Prefetcher(batches, net_input.spec.prefetch))
+            self._transforms.append(Transform(net_input.spec, accelerator))
+            batches = _read_batches(source, positions(index, net_input))
+            prefetcher = Prefetcher(batches, net_input.spec.prefetch)
+            self._readers.append(prefetcher)
+            # A small batch gains less from another thread than that costs.
+            if accelerator.uploads_ahead(_largest_top_bytes(net_input.spec)):
+                prefetcher = Prefetcher(_upload_batches(prefetcher, accelerator), _UPLOADED_AHEAD)
+            self._prefetchers.append(prefetcher)
 
     def __iter__(self) -> "DeviceLoader":
         return self
 
     def __next__(self) -> tuple[dict[str, Tensor], Batch | None]:
         inputs: dict[str, Tensor] = {}
-        batches = [next(prefetcher) for prefetcher in self._prefetchers]
-        for transform, batch in zip(self._transforms, batches, strict=True):
-            inputs |= transform(batch)
+        reads = [next(prefetcher) for prefetcher in self._prefetchers]
+        for transform, (batch, parts) in zip(self._transforms, reads, strict=True):
+            inputs |= transform(parts)
             if batch.skipped:
                 self._on_skip(batch.skipped)
-        return inputs, next(iter(batches), None)
+        return inputs, reads[0].batch if reads else None
 
     def close(self) -> None:
         for source in self._sources:
             source.stop_reading()
-        for prefetcher in self._prefetchers:
+        # A thread that uploads must end before the reader that it takes its batches from.
+        for prefetcher in (*self._prefetchers, *self._readers):
             prefetcher.close()
         for source in self._sources:
             source.close()
 
 
-def _read_batches(
-    read: Callable[[range], Batch], positions: Iterable[range]
-) -> Generator[Batch, None, None]:
-    yield from map(read, positions)
+class _Read(NamedTuple):
+    batch: Batch
+    parts: Parts
+
+
+def _read_batches(source: BatchSource, positions: Iterable[range]) -> Generator[_Read, None, None]:
+    for batch in map(source.batch, positions):
+        yield _Read(batch, parts_of(batch))
+
+
+def _upload_batches(
+    reads: Iterable[_Read], accelerator: Accelerator
+) -> Generator[_Read, None, None]:
+    for batch, parts in reads:
+        yield _Read(batch, accelerator.upload_ahead(parts))
+
+
+def _largest_top_bytes(spec: DataSpec) -> int:
+    """On the host, where images are most often bytes and all else is float32."""
+    sizes = [math.prod(top.shape) * (1 if top.image else 4) for top in spec.tops]
+    return spec.batch_size * max(sizes, default=0)
 
 
 def _without_unread_tops(net_input: NetInput, route: Route) -> NetInput:

@@ -226,6 +226,7 @@ def _device_request(conf: Config) -> DeviceRequest:
         gpu_mode=solver.solver_mode == solver.GPU,
         first_gpu=solver.device_id,
         precision=conf.precision,
+        avoids_busy_gpus=not solver.HasField("device_id"),
     )
 
 

@@ -1,5 +1,6 @@
 """Turns records into a data layer's batch, on the host, and finds the bad ones among them."""
 
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -8,7 +9,15 @@ from typing import Any, TypeVar
 import numpy as np
 
 from sparkdl.arrays import Array
-from sparkdl.data.images.batches import Images, make_decoder, place_crops, ready_pixels
+from sparkdl.data.images.batches import (
+    Allocate,
+    Images,
+    ImageStack,
+    empty_bytes,
+    make_decoder,
+    place_crops,
+    ready_pixels,
+)
 from sparkdl.data.images.specs import ImageSpec
 from sparkdl.data.records import Records, Value
 from sparkdl.errors import BadRecord, SparkdlError
@@ -44,13 +53,14 @@ def assemble(
     seed: Sequence[int],
     mapper: Mapper = map,
     refill: bool = False,
+    allocate: Allocate = empty_bytes,
 ) -> Batch:
     """`seed` fixes the crops and mirrors. With `refill`, good records repeat for skipped ones."""
     reader = _ColumnReader(records, spec, seed)
     columns: list[Array | list[Any]] = []
     for top in spec.tops:
         if top.image:
-            columns.append(reader.images(top, top.image, mapper))
+            columns.append(reader.images(top, top.image, mapper, allocate))
         else:
             columns.append(reader.numbers(top, labels.get(top.name, {})))
     skipped = {
@@ -88,31 +98,37 @@ class _ColumnReader:
         self._seed = seed
         self.bad: dict[int, str] = {}
 
-    def images(self, top: TopSpec, image: ImageSpec, mapper: Mapper) -> Array | list[Any]:
+    def images(
+        self, top: TopSpec, image: ImageSpec, mapper: Mapper, allocate: Allocate
+    ) -> Array | list[Any]:
         """The pixels of each record, or None for a bad one."""
         ready = ready_pixels(self._records.columns[top.column], image)
         if ready is not None:
             return ready
         decode = make_decoder(image, self._records.count, self._seed)
+        stack = ImageStack(image, self._records.count, allocate)
 
         def decode_and_check(value: Value, index: int) -> Array:
             pixels = decode(value, index)
             check_pixels(image, pixels.shape)
-            return pixels
+            return stack.put(index, pixels)
 
-        return list(mapper(self._guarded(top, decode_and_check), range(self._records.count)))
+        images = list(mapper(self._guarded(top, decode_and_check), range(self._records.count)))
+        return stack.whole() if stack.is_full else images
 
     def numbers(self, top: TopSpec, ranges: Mapping[str, LabelRange]) -> Array:
         column = self._records.columns[top.column]
         count = self._records.count
-        if isinstance(column, np.ndarray) and column[0].size == np.prod(top.shape):
+        if isinstance(column, np.ndarray) and column[0].size == math.prod(top.shape):
             values = column.astype(np.float32, copy=False).reshape(count, *top.shape)
         else:
             found = map(self._guarded(top, lambda value, _: top.numbers(value)), range(count))
             filler = np.zeros(top.shape, np.float32)
-            values = np.stack([filler if each is None else each for each in found])
+            values = np.array([filler if each is None else each for each in found])
         values = top.renumbered(values)
         flat = values.reshape(count, -1)
+        if _are_plain_labels(flat, ranges):
+            return values
         missing = f"its {top.name} is missing, or is not a finite number."
         self._mark_bad(flat, ~np.isfinite(flat), lambda _: missing)
         for layer, allowed in ranges.items():
@@ -143,6 +159,14 @@ class _ColumnReader:
                 raise SparkdlError(f"{place}: {error}") from None
 
         return read
+
+
+def _are_plain_labels(values: Array, ranges: Mapping[str, LabelRange]) -> bool:
+    """A quick check that passes the usual batch, which has one good label for each record."""
+    if not ranges or values.shape[1] != 1:
+        return False
+    classes = min(each.classes for each in ranges.values())
+    return all(0 <= each < classes and each.is_integer() for each in set(values[:, 0].tolist()))
 
 
 def _out_of_range(top: str, layer: str, classes: int, value: float) -> str:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Protocol, runtime_checkable
 
-from sparkdl.data.images.batches import DecodePool
+from sparkdl.data.images.batches import Allocate, DecodePool, empty_bytes
 from sparkdl.data.order import Order
 from sparkdl.data.records import Dataset, Records
 from sparkdl.errors import SparkdlError
@@ -65,15 +65,18 @@ class BatchSource:
         seed: tuple[int, int] = (0, 0),
         shuffle: bool = False,
         refill: bool = False,
+        allocate: Allocate = empty_bytes,
     ) -> None:
         """`seed` is the run's, and a number that sets this input's crops apart from the others'.
 
-        With `refill`, a batch keeps its size when records are skipped.
+        With `refill`, a batch keeps its size when records are skipped. `allocate` gives the memory
+        that a batch's images are decoded into.
         """
         self._input = net_input
         self._labels = labels
         self._seed = seed
         self._refill = refill
+        self._allocate = allocate
         self._records = _open_series(net_input.dataset, seed[0] if shuffle else None)
         self._decoders = DecodePool(threads)
 
@@ -89,7 +92,10 @@ class BatchSource:
                 seed=(1, *self._seed, start),
                 mapper=self._decoders.map,
                 refill=self._refill,
+                allocate=self._allocate,
             )
+            if not (skipped or batch.skipped):
+                return batch
             skipped |= batch.skipped
             if batch.rows or not self._refill:
                 return replace(batch, skipped=skipped)

@@ -1,5 +1,6 @@
 """What a data layer makes of its records, in plain values."""
 
+import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -84,7 +85,7 @@ class TopSpec:
 
     def numbers(self, value: Value) -> Array:
         array = np.asarray(self.number(value) if isinstance(value, str) else value, np.float32)
-        if array.size != (size := int(np.prod(self.shape))):
+        if array.size != (size := math.prod(self.shape)):
             raise BadRecord(
                 f"its {self.name} has {format_count(array.size, 'value')}, but the data layer "
                 f"takes {size:,}. Pad or cut it, or correct the layer's sizes."

@@ -83,7 +83,7 @@ class OverlappingReducer(Reducer):
                 return
             start = updater.span(updater.trained[bucket[-1]]).start
             stop = updater.span(updater.trained[bucket[0]]).stop
-            with self._world.waiting():
+            with self._world.starting():
                 self._started.append(dist.all_reduce(updater.gradients[start:stop], async_op=True))
 
 

@@ -64,11 +64,10 @@ class TrainLoader:
             self._state.net,
             self._state.route,
             job.train,
-            self._world.device,
+            self._world.accelerator,
             partial(_positions, starts, job.seed, virtual_rank, self._world.virtual_world_size),
             self._on_skip,
             order=ReadOrder(job.seed, self._state.shuffle, virtual_rank),
-            uploads_ahead=job.cuda_graph and self._world.accelerator.has_graphs,
         )
 
 

@@ -2,12 +2,12 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from sparkdl.engine.accelerator import Accelerator
-from sparkdl.engine.cuda_graphs import capture_graph
 from sparkdl.errors import first_line
 from sparkdl.models.caffe.jobs import TrainingJob
 from sparkdl.models.caffe.net.compiling import compile_function, is_repeatable
@@ -21,6 +21,13 @@ Result = tuple[Tensor, Sequence[Tensor | None]]
 _EAGER_STEPS = 3
 
 
+class _Graph(NamedTuple):
+    replay: Callable[[], object]
+    #: The tensors that a replay reads, and those that it writes.
+    inputs: dict[str, Tensor]
+    result: Result
+
+
 class Objective:
     """What cannot be compiled or replayed runs eagerly, after a `note` that says why."""
 
@@ -30,8 +37,12 @@ class Objective:
         state: TrainingState,
         accelerator: Accelerator,
         note: Callable[[str], object],
+        has_one_batch: bool,
     ) -> None:
+        """With `has_one_batch`, `accumulate` gets the same `is_first` and `share` every time."""
         self._net = state.net
+        self._updater = state.updater
+        self._has_one_batch = has_one_batch
         self._trained = state.updater.trained
         self._note = note
         self._accelerator = accelerator
@@ -39,7 +50,7 @@ class Objective:
         self._compiles = job.compiles
         self._cuda_graph = job.cuda_graph
         self._loss: Callable[[Inputs], Tensor] = self._eager_loss
-        self._graph: tuple[torch.cuda.CUDAGraph, dict[str, Tensor], Result] | None = None
+        self._graph: _Graph | None = None
         self._recorded_modules: ModuleState | None = None
         self._calls = 0
         self._first_shapes: list[torch.Size] = []
@@ -56,28 +67,32 @@ class Objective:
         """Only then do the gradients arrive one by one."""
         return not (self._compiles or self._cuda_graph or self._loss != self._eager_loss)
 
-    def __call__(self, inputs: Inputs) -> Result:
-        """The loss, and its gradient for each trained tensor. The next call may overwrite them."""
-        shapes = [value.shape for value in inputs.values()]
-        self._first_shapes = self._first_shapes or shapes
-        # A compiled or captured step holds the sizes of its inputs, and batches of one may differ.
-        if self._net.debug or shapes != self._first_shapes:
+    def accumulate(self, inputs: Inputs, is_first: bool, share: float) -> None:
+        """Add a batch's loss and gradients, times `share`, to the updater's."""
+        if self._graph is None and self._cuda_graph and self._is_usual(inputs):
+            self._calls += 1
+            if self._calls > _EAGER_STEPS:
+                self._capture(inputs, is_first, share)
+        graph = self._graph
+        if graph is None or not self._is_usual(inputs):
+            self._add(self.compute(inputs), is_first, share)
+            return
+        for name, place in graph.inputs.items():
+            place.copy_(inputs[name])
+        graph.replay()
+        if not self._has_one_batch:
+            self._add(graph.result, is_first, share)
+
+    def compute(self, inputs: Inputs) -> Result:
+        """The loss, and its gradient for each trained tensor, with no graph."""
+        if not self._is_usual(inputs):
             result = self._differentiate(self._eager_loss(inputs))
             self.check_modules()
             return result
         if self._compiles:
             self._compiles = False
             self._compile(inputs)
-        self._calls += 1
-        if self._cuda_graph and self._graph is None and self._calls > _EAGER_STEPS:
-            self._capture(inputs)
-        if self._graph is None:
-            return self._differentiate(self._loss(inputs))
-        graph, places, result = self._graph
-        for name, place in places.items():
-            place.copy_(inputs[name])
-        graph.replay()
-        return result
+        return self._differentiate(self._loss(inputs))
 
     def check_modules(self) -> None:
         """Go back to eager steps if a user's module has changed since the step was recorded."""
@@ -88,6 +103,19 @@ class Objective:
             self._loss = self._eager_loss
             self._graph = None
             self._cuda_graph = False
+
+    def _is_usual(self, inputs: Inputs) -> bool:
+        """A compiled or captured step holds the sizes of its inputs, and batches may differ."""
+        shapes = [value.shape for value in inputs.values()]
+        self._first_shapes = self._first_shapes or shapes
+        return shapes == self._first_shapes and not self._net.debug
+
+    def _add(self, result: Result, is_first: bool, share: float) -> None:
+        loss, gradients = result
+        if share != 1:
+            loss = loss * share
+            gradients = [None if each is None else each * share for each in gradients]
+        self._updater.accumulate(loss, gradients, is_first)
 
     def _eager_loss(self, inputs: Inputs) -> Tensor:
         with self._accelerator.autocast():
@@ -117,12 +145,19 @@ class Objective:
         for tensor, value in zip(state, before, strict=True):
             tensor.copy_(value)
 
-    def _capture(self, inputs: Inputs) -> None:
+    def _capture(self, inputs: Inputs, is_first: bool, share: float) -> None:
         self._cuda_graph = False
         places = {name: value.clone() for name, value in inputs.items()}
+
+        def work() -> Result:
+            result = self._differentiate(self._loss(places))
+            if self._has_one_batch:
+                self._add(result, is_first, share)
+            return result
+
         with self._recording("captured"):
-            graph, result = capture_graph(lambda: self._differentiate(self._loss(places)))
-            self._graph = graph, places, result
+            replay, result = self._accelerator.record(work)
+            self._graph = _Graph(replay, places, result)
             self._cuda_graph = True
 
     @contextmanager

@@ -6,13 +6,32 @@ so the two part whenever the rate changes.
 
 import math
 from collections.abc import Sequence
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
 
 from sparkdl.errors import SparkdlError, suggest_or_list
 from sparkdl.models.caffe.formats import caffe_pb2 as pb
+
+
+class Numbers(NamedTuple):
+    """What changes from one update to the next.
+
+    They are scalars on the device where the update is recorded, since a float would be a constant.
+    """
+
+    rate: Tensor | float
+    #: Adam's correction of the bias, and what it adds to its divisor.
+    correction: Tensor | float = 1.0
+    epsilon: Tensor | float = 0.0
+
+
+def add_scaled(total: Tensor, values: Tensor, factor: Tensor | float) -> Tensor:
+    """Add `values` times `factor` to `total`, in one pass."""
+    if isinstance(factor, Tensor):
+        return total.addcmul_(values, factor)
+    return total.add_(values, alpha=factor)
 
 
 class Rule:
@@ -38,36 +57,40 @@ class Rule:
         """Whether the rule runs with this value in one of its `decays`."""
         return 0 <= value < 1
 
-    def change(self, gradient: Tensor, history: Sequence[Tensor], rate: float, step: int) -> Tensor:
-        """What to subtract from the weights at `step`, from 1. May overwrite `gradient`."""
+    def numbers(self, rate: float, step: int) -> Numbers:
+        """`step` counts the updates from 1."""
+        return Numbers(rate)
+
+    def change(self, gradient: Tensor, history: Sequence[Tensor], numbers: Numbers) -> Tensor:
+        """What to subtract from the weights. May overwrite `gradient`."""
         raise NotImplementedError
 
 
 class SGD(Rule):
-    def change(self, gradient: Tensor, history: Sequence[Tensor], rate: float, step: int) -> Tensor:
-        return history[0].mul_(self.solver.momentum).add_(gradient, alpha=rate)
+    def change(self, gradient: Tensor, history: Sequence[Tensor], numbers: Numbers) -> Tensor:
+        return add_scaled(history[0].mul_(self.solver.momentum), gradient, numbers.rate)
 
 
 class Nesterov(SGD):
-    def change(self, gradient: Tensor, history: Sequence[Tensor], rate: float, step: int) -> Tensor:
-        velocity = super().change(gradient, history, rate, step)
-        return gradient.mul_(rate).add_(velocity, alpha=self.solver.momentum)
+    def change(self, gradient: Tensor, history: Sequence[Tensor], numbers: Numbers) -> Tensor:
+        velocity = super().change(gradient, history, numbers)
+        return gradient.mul_(numbers.rate).add_(velocity, alpha=self.solver.momentum)
 
 
 class AdaGrad(Rule):
     takes_momentum = False
 
-    def change(self, gradient: Tensor, history: Sequence[Tensor], rate: float, step: int) -> Tensor:
+    def change(self, gradient: Tensor, history: Sequence[Tensor], numbers: Numbers) -> Tensor:
         squares = history[0].addcmul_(gradient, gradient)
-        return gradient.div_(squares.sqrt().add_(self.delta)).mul_(rate)
+        return gradient.div_(squares.sqrt().add_(self.delta)).mul_(numbers.rate)
 
 
 class RMSProp(Rule):
     takes_momentum, decays = False, ("rms_decay",)
 
-    def change(self, gradient: Tensor, history: Sequence[Tensor], rate: float, step: int) -> Tensor:
+    def change(self, gradient: Tensor, history: Sequence[Tensor], numbers: Numbers) -> Tensor:
         squares = _average_square(history[0], gradient, self.solver.rms_decay)
-        return gradient.div_(squares.sqrt().add_(self.delta)).mul_(rate)
+        return gradient.div_(squares.sqrt().add_(self.delta)).mul_(numbers.rate)
 
 
 class AdaDelta(Rule):
@@ -76,11 +99,11 @@ class AdaDelta(Rule):
     def takes_decay(self, name: str, value: float) -> bool:
         return True
 
-    def change(self, gradient: Tensor, history: Sequence[Tensor], rate: float, step: int) -> Tensor:
+    def change(self, gradient: Tensor, history: Sequence[Tensor], numbers: Numbers) -> Tensor:
         squares = _average_square(history[0], gradient, self.solver.momentum)
         gradient.mul_((history[1] + self.delta).div_(squares + self.delta).sqrt_())
         _average_square(history[1], gradient, self.solver.momentum)
-        return gradient.mul_(rate)
+        return gradient.mul_(numbers.rate)
 
 
 class Adam(Rule):
@@ -95,13 +118,16 @@ class Adam(Rule):
     def epsilon(self, step: int) -> float:
         return self.delta
 
-    def change(self, gradient: Tensor, history: Sequence[Tensor], rate: float, step: int) -> Tensor:
+    def numbers(self, rate: float, step: int) -> Numbers:
+        correction = math.sqrt(1 - self.solver.momentum2**step) / (1 - self.solver.momentum**step)
+        return Numbers(rate, correction, self.epsilon(step))
+
+    def change(self, gradient: Tensor, history: Sequence[Tensor], numbers: Numbers) -> Tensor:
         first, second = self.solver.momentum, self.solver.momentum2
         mean = history[0].lerp_(gradient, 1 - first)
         squares = _average_square(history[1], gradient, second)
-        spread = torch.sqrt(squares, out=gradient).add_(self.epsilon(step))
-        correction = math.sqrt(1 - second**step) / (1 - first**step)
-        return torch.div(mean, spread, out=gradient).mul_(rate * correction)
+        spread = torch.sqrt(squares, out=gradient).add_(numbers.epsilon)
+        return torch.div(mean, spread, out=gradient).mul_(numbers.rate * numbers.correction)
 
 
 class AdamW(Adam):

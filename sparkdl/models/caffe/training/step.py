@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from sparkdl.arrays import Array
-from sparkdl.engine.clock import Clock
 from sparkdl.engine.step import TrainStep
 from sparkdl.engine.strategies.base import Strategy
 from sparkdl.engine.strategies.sync import Sync
@@ -21,6 +20,7 @@ from sparkdl.models.caffe.net.tracing import describe_totals
 from sparkdl.models.caffe.training.all_reduce import FlatAllReduce
 from sparkdl.models.caffe.training.loader import TrainLoader
 from sparkdl.models.caffe.training.objective import Inputs, Objective
+from sparkdl.models.caffe.training.recorded_update import create_update
 from sparkdl.models.caffe.training.schedules import Schedule
 from sparkdl.models.caffe.training.snapshots import DIVERGENCE_ADVICE, to_array
 from sparkdl.models.caffe.training.state import TrainingState, report_interval
@@ -50,14 +50,18 @@ class SolverStep(TrainStep):
     ) -> None:
         """`jobs` has the job of each of its virtual ranks. They differ only in their shards."""
         self._shares = {rank: _share(job, world.virtual_world_size) for rank, job in jobs.items()}
-        super().__init__(world, Clock(), state.first_iteration, sum(self._shares.values()))
+        clock = world.accelerator.clock()
+        super().__init__(world, clock, state.first_iteration, sum(self._shares.values()))
         self._jobs = jobs
         self._job = jobs[world.rank]
         self._state = state
         self._net = state.net
         self._updater = state.updater
         self._loader = loader
-        self._objective = Objective(self._job, state, world.accelerator, state.net.write)
+        has_one_batch = len(jobs) * self._job.solver.iter_size == 1
+        write = state.net.write
+        self._objective = Objective(self._job, state, world.accelerator, write, has_one_batch)
+        self._update = create_update(self._updater, world.accelerator, self._job.cuda_graph, write)
         debugs = self._job.solver.debug_info or state.net.debug
         self._debug_interval = report_interval(self._job.solver) if debugs else 0
 
@@ -103,7 +107,7 @@ class SolverStep(TrainStep):
                 if on_gradient and is_last and share == 1 and self._objective.is_eager:
                     self._accumulate_one_by_one(inputs, is_first, on_gradient)
                 else:
-                    self._accumulate(inputs, is_first, share)
+                    self._objective.accumulate(inputs, is_first, share)
                 self._updater.collect_weights()
                 world.heartbeat.tick()
                 self.batches += 1
@@ -126,7 +130,7 @@ class SolverStep(TrainStep):
     def update(self, iteration: int) -> float:
         """Apply the gradients in the updater. Returns the rate."""
         rate = self._state.schedule.advance(iteration)
-        self._updater.apply(rate, iteration + 1)
+        self._update(self._updater.numbers(rate, iteration + 1))
         self.clock.lap("updates")
         return rate
 
@@ -154,13 +158,6 @@ class SolverStep(TrainStep):
         parts = self._updater.statistics.split([each.numel() for each in statistics])
         return [part.view_as(each) for part, each in zip(parts, statistics, strict=True)]
 
-    def _accumulate(self, inputs: Inputs, is_first: bool, share: float) -> None:
-        loss, gradients = self._objective(inputs)
-        if share != 1:
-            loss = loss * share
-            gradients = [None if each is None else each * share for each in gradients]
-        self._updater.accumulate(loss, gradients, is_first)
-
     def _accumulate_one_by_one(
         self, inputs: Inputs, is_first: bool, on_gradient: Callable[[int], object]
     ) -> None:
@@ -176,7 +173,7 @@ class SolverStep(TrainStep):
         with ExitStack() as hooks:
             for index, tensor in enumerate(updater.trained):
                 hooks.enter_context(tensor.register_hook(partial(take, index)))
-            loss, gradients = self._objective(inputs)
+            loss, gradients = self._objective.compute(inputs)
         for index in sorted(set(range(len(gradients))) - taken):
             take(index, gradients[index])
         if is_first:
@@ -200,7 +197,7 @@ class ServerUpdater:
         return self._rate
 
     def apply(self, fraction: float, updates: int) -> None:
-        self._updater.apply(self._rate * fraction, updates)
+        self._updater.apply(self._updater.numbers(self._rate * fraction, updates))
 
     def coast(self, weights: Tensor, steps: int) -> None:
         self._updater.coast(weights, steps)

@@ -12,7 +12,7 @@ from sparkdl.arrays import Array
 from sparkdl.errors import SparkdlError, format_shape
 from sparkdl.models.caffe.formats import caffe_pb2 as pb
 from sparkdl.models.caffe.net.parameters import Learnable
-from sparkdl.models.caffe.training.rules import create_rule
+from sparkdl.models.caffe.training.rules import Numbers, add_scaled, create_rule
 
 #: Each tensor begins on a cache line.
 _ALIGNMENT = 16
@@ -147,7 +147,11 @@ class Updater:
         else:
             torch._foreach_add_(slots, values)
 
-    def apply(self, rate: float, step: int) -> None:
+    def numbers(self, rate: float, step: int) -> Numbers:
+        """What `apply` needs for the update `step`, which counts from 1."""
+        return self._rule.numbers(rate, step)
+
+    def apply(self, numbers: Numbers) -> None:
         solver = self._solver
         # Caffe clips the sum over iter_size, and only then divides.
         if solver.clip_gradients >= 0:
@@ -158,16 +162,17 @@ class Updater:
             self.gradients.div_(solver.iter_size)
         for group in self._groups:
             decay = solver.weight_decay * group.decay_mult
-            if self._fuses and abs(rate * group.lr_mult) > _LEAST_FUSED_RATE:
-                _fused_sgd(group, rate * group.lr_mult, decay, solver.momentum)
+            rate = numbers.rate if group.lr_mult == 1 else numbers.rate * group.lr_mult
+            if self._fuses and not isinstance(rate, Tensor) and abs(rate) > _LEAST_FUSED_RATE:
+                _fused_sgd(group, rate, decay, solver.momentum)
                 continue
             if decay:
                 pull = group.weights.sign() if solver.regularization_type == "L1" else group.weights
                 if self._rule.decouples_decay:
-                    group.weights.sub_(pull, alpha=decay * rate * group.lr_mult)
+                    add_scaled(group.weights, pull, -decay * numbers.rate * group.lr_mult)
                 else:
                     group.gradients.add_(pull, alpha=decay)
-            change = self._rule.change(group.gradients, group.history, rate * group.lr_mult, step)
+            change = self._rule.change(group.gradients, group.history, numbers._replace(rate=rate))
             group.weights.sub_(change)
             if solver.snapshot_diff:
                 group.gradients.copy_(change)

@@ -54,7 +54,9 @@ class Validator:
             weight = _batch_weight(test, readers)
             positions = partial(_positions, own_batches, readers)
             order = ReadOrder(job.seed, False, 0)
-            loader = DeviceLoader(net, self._route, test, world.device, positions, on_skip, order)
+            loader = DeviceLoader(
+                net, self._route, test, world.accelerator, positions, on_skip, order
+            )
             with closing(loader):
                 for batch in own_batches:
                     inputs, _ = next(loader)

@@ -9,16 +9,16 @@ import cv2
 import lmdb
 import numpy as np
 import pytest
-import torch
 from PIL import Image
 
 from sparkdl import Config
 from sparkdl.data.prefetch import Prefetcher
+from sparkdl.engine.accelerator import CPU
 from sparkdl.models.caffe.config_files import files_of
 from sparkdl.models.caffe.formats import caffe_pb2 as pb
 from sparkdl.models.caffe.formats.lmdb_file import open_database
 from sparkdl.models.caffe.inputs.loader import BatchSource
-from sparkdl.models.caffe.inputs.transform import Transform
+from sparkdl.models.caffe.inputs.transform import Transform, parts_of
 from sparkdl.models.caffe.job_inputs import Inputs
 from tests.support import (
     data_layer,
@@ -49,7 +49,7 @@ def read(layer=PLAIN, positions=None, threads=1, **settings):
     net_input = open_input(layer, **settings)
     with closing(BatchSource(net_input, {}, threads)) as source:
         batch = source.batch(positions or range(len(net_input.dataset)))
-    return [top.numpy() for top in Transform(net_input.spec, torch.device("cpu"))(batch).values()]
+    return [top.numpy() for top in Transform(net_input.spec, CPU)(parts_of(batch)).values()]
 
 
 @pytest.mark.parametrize("threads", [1, 3])

@@ -2,8 +2,7 @@
 
 import gc
 import itertools
-from contextlib import nullcontext
-from unittest.mock import Mock
+import threading
 
 import numpy as np
 import pytest
@@ -11,9 +10,10 @@ import torch
 from torch import nn
 
 from sparkdl import register_layer
-from sparkdl.models.caffe import loading
+from sparkdl.data.images.decoding import encode_image
+from sparkdl.engine.accelerator import Accelerator, map_batch
+from sparkdl.models.caffe.formats import caffe_pb2 as pb
 from sparkdl.models.caffe.net import compiling, fused_layers
-from sparkdl.models.caffe.training import loader as stream
 from tests.parity.layers import one
 from tests.parity.solver_cases import NORMALIZED, RECURRENT
 from tests.support import (
@@ -163,19 +163,42 @@ def test_what_cannot_be_compiled_or_replayed_falls_back(capsys):
     assert "only GPUs have tf32" in shown
 
 
-def test_batches_that_are_uploaded_ahead_keep_their_order(monkeypatch):
-    """With stand-ins for CUDA's streams. The next test has real ones."""
-    write_project()
-    expected, side = trained().net, Mock()
-    monkeypatch.setattr(torch.cuda, "Stream", lambda _: side)
-    monkeypatch.setattr(torch.cuda, "stream", nullcontext)
-    monkeypatch.setattr(torch.cuda, "current_stream", Mock())
-    monkeypatch.setattr(torch.Tensor, "record_stream", Mock())
-    monkeypatch.setattr(
-        stream, "DeviceLoader", lambda *args, order, **_: loading.DeviceLoader(*args, order, True)
-    )
-    assert_same_weights(trained().net, expected)
-    assert side.synchronize.call_count >= 8
+def test_batches_that_are_uploaded_ahead_keep_their_order(monkeypatch, loader_threads):
+    uploaders = set()
+
+    class UploadingAhead(Accelerator):
+        def uploads_ahead(self, size):
+            return True
+
+        def upload_ahead(self, batch):
+            uploaders.add(threading.current_thread().name)
+            return map_batch(batch, torch.clone)
+
+    write_project(test_iter=2, test_interval=3)
+    expected = trained()
+    monkeypatch.setattr(Accelerator, "of", lambda *_: UploadingAhead(torch.device("cpu"), "fp32"))
+    found = trained()
+    assert_same_weights(found.net, expected.net)
+    assert uploaders == {"sparkdl-read_0"}
+    del found, expected
+    assert loader_threads() == 0
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("replays", [False, True])
+def test_large_batches_of_jpegs_reach_the_gpu_whole(replays):
+    """They are decoded into pinned memory, and uploaded on the side stream."""
+    images, labels = images_and_labels(96, (3, 64, 64))
+    files = [encode_image(image.transpose(1, 2, 0), "jpg") for image in images]
+    datums = [
+        pb.Datum(data=file, label=int(label), encoded=True)
+        for file, label in zip(files, labels, strict=True)
+    ]
+    write_datums("photos", datums)
+    body = BODY.replace("kernel_size: 3 stride: 2", "pool: AVE global_pooling: true")
+    write_project(data_layer("photos", batch=16), body)
+    on_gpu = trained(40, accelerator="cuda", cudaGraph=replays)
+    assert_same_weights(on_gpu.net, trained(40, accelerator="cpu").net, 1e-4)
 
 
 @pytest.mark.gpu

@@ -1,0 +1,48 @@
+"""Which device a Python worker's model is on. These tests make up GPUs, and need no JVM."""
+
+import uuid
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from sparkdl.engine.devices import DeviceRequest, HostDevices
+from sparkdl.engine.seats import Seat
+from sparkdl.spark import python_workers
+from sparkdl.spark.python_workers import load_once, task_device
+
+REQUEST = DeviceRequest("auto", gpu_mode=None, first_gpu=0)
+
+
+@pytest.fixture
+def gpus(monkeypatch):
+    made_up = [uuid.uuid4().hex for _ in range(3)]
+    monkeypatch.setattr(python_workers, "local_devices", lambda _: HostDevices("host", made_up))
+    monkeypatch.setattr(python_workers, "_loaded", {})
+    return made_up
+
+
+def test_a_cached_model_follows_the_gpu_of_each_task(gpus, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1,2,3")
+    loads = []
+
+    def load(device):
+        loads.append(device.index)
+        return device.index
+
+    def run_task(address):
+        granted = {"gpu": SimpleNamespace(addresses=[address])}
+        context = SimpleNamespace(resources=lambda: granted)
+        monkeypatch.setattr(python_workers.TaskContext, "get", lambda: context)
+        return load_once("model", task_device(REQUEST, warns=False), load, threads=None)
+
+    assert [run_task(address) for address in "22313"] == [1, 1, 2, 0, 2]
+    assert loads == [1, 2, 0, 2]
+    assert len(python_workers._loaded) == 1
+
+
+def test_a_worker_with_no_grant_takes_the_least_busy_gpu_and_stays_there(gpus):
+    other = Seat(gpus)
+    assert task_device(REQUEST, warns=False) == torch.device("cuda:1")
+    other.close()
+    assert task_device(REQUEST, warns=False) == torch.device("cuda:1")
