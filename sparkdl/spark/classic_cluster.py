@@ -83,6 +83,9 @@ class ClassicCluster(Cluster):
         self, task: SlotTask, rows: DataFrame | None, resources: TaskResources | None
     ) -> None:
         profile: Any = self._profile(resources) if resources else None
+        # In local mode a single task reads its rows without a shuffle, which a barrier forbids.
+        is_alone = self.settings.is_local and task.spec.tasks == 1
+        barrier = self.allows_barrier and not is_alone
         if rows is None:
             partitions = self._context.parallelize(range(task.spec.tasks), task.spec.tasks)
             stage = partitions.barrier() if self.allows_barrier else partitions
@@ -90,7 +93,7 @@ class ClassicCluster(Cluster):
             (tasks.withResources(profile) if profile else tasks).collect()
         elif profile and IS_SPARK_3:
             # Spark 3.5 takes a profile only for an RDD.
-            query = self._map_rows(task, rows, None)._jdf.queryExecution()
+            query = self._map_rows(task, rows, None, barrier)._jdf.queryExecution()
             query.toRdd().withResources(profile._java_resource_profile).count()
         else:
-            self._map_rows(task, rows, profile).collect()
+            self._map_rows(task, rows, profile, barrier).collect()

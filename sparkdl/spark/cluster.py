@@ -134,10 +134,12 @@ class Cluster(ABC):
             return made[resources]
 
     def _map_rows(
-        self, task: Callable[[Any], Iterator[Any]], rows: DataFrame, profile: ResourceProfile | None
+        self,
+        task: Callable[[Any], Iterator[Any]],
+        rows: DataFrame,
+        profile: ResourceProfile | None,
+        barrier: bool = False,
     ) -> DataFrame:
         # Spark 3.5 has no such argument.
         options = {"profile": profile} if profile else {}
-        return rows.mapInArrow(
-            lambda batches: task(batches), "none int", barrier=self.allows_barrier, **options
-        )
+        return rows.mapInArrow(lambda batches: task(batches), "none int", barrier, **options)
