@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 from google.protobuf.message import DecodeError
@@ -73,14 +74,27 @@ def raw_pixels(datum: pb.Datum) -> Array:
     return values[: math.prod(shape)].reshape(shape)
 
 
-def join_raw(values: Sequence[bytes]) -> tuple[Array, Array] | None:
-    """Returns a batch's pixels and labels without parsing each record, or None if it cannot.
+class RawRecords(NamedTuple):
+    """Raw Datums of one shape."""
 
-    Raw Datums of one shape all begin with the same bytes, and end with one of a few labels. The
-    pixels are N x channels x height x width uint8, and the labels are N int64.
+    shape: Shape
+    #: A view of each record's pixels, and each record's label.
+    pixels: list[memoryview]
+    labels: list[int]
+
+    def joined(self) -> tuple[Array, Array]:
+        """The pixels as N x channels x height x width uint8, and the labels as N int64."""
+        pixels = np.frombuffer(bytearray().join(self.pixels), np.uint8)
+        return pixels.reshape(-1, *self.shape), np.array(self.labels, np.int64)
+
+
+def find_raw(values: Sequence[bytes | memoryview]) -> RawRecords | None:
+    """Finds the records' pixels and labels without parsing each, or returns None if it cannot.
+
+    Raw Datums of one shape all begin with the same bytes, and end with one of a few labels.
     """
     try:
-        first = pb.Datum.FromString(values[0])
+        first = pb.Datum.FromString(bytes(values[0]))
     except DecodeError:
         return None
     shape = (first.channels, first.height, first.width)
@@ -90,13 +104,16 @@ def join_raw(values: Sequence[bytes]) -> tuple[Array, Array] | None:
     head = _raw_head(shape)
     start = len(head)
     end = start + size
-    if not all(value.startswith(head) and len(value) >= end for value in values):
-        return None
-    labels = [_label_of_tail(value[end:]) for value in values]
-    if None in labels:
-        return None
-    pixels = bytearray().join([memoryview(value)[start:end] for value in values])
-    return np.frombuffer(pixels, np.uint8).reshape(-1, *shape), np.array(labels, np.int64)
+    raw = RawRecords(shape, [], [])
+    for value in [memoryview(each) for each in values]:
+        if len(value) < end or value[:start].tobytes() != head:
+            return None
+        label = _label_of_tail(value[end:].tobytes())
+        if label is None:
+            return None
+        raw.pixels.append(value[start:end])
+        raw.labels.append(label)
+    return raw
 
 
 @lru_cache(maxsize=16)

@@ -5,22 +5,39 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import lmdb
 
 from sparkdl.data.order import Blocks
-from sparkdl.data.records import BlockCache, Dataset, Encoded, Reader, Records, Value
+from sparkdl.data.records import BlockCache, Column, Dataset, Encoded, Reader, Records, Value
 from sparkdl.errors import SparkdlError
+from sparkdl.models.caffe.formats import caffe_pb2 as pb
 from sparkdl.models.caffe.formats.datum import (
+    RawRecords,
+    find_raw,
     is_encoded,
-    join_raw,
     parse_datum,
     raw_pixels,
     record_id,
 )
 from sparkdl.models.caffe.formats.lmdb_file import Database, data_file_of, open_database
 from sparkdl.storage.paths import display
+
+
+class _Block(NamedTuple):
+    """Consecutive records, as views of the mapped file."""
+
+    keys: Sequence[memoryview]
+    values: Sequence[memoryview]
+    #: Set if all are raw pixels of one shape. Finding those once spares each batch the work.
+    raw: RawRecords | None
+    #: They keep the file mapped for as long as a batch refers to the views.
+    owners: tuple[Database, Any]
+
+
+#: For each record of a batch, its block and its place in that.
+_Places = Sequence[tuple[_Block, int]]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,22 +68,30 @@ class LmdbDataset(Dataset):
             first_keys = list(islice(keys, 0, None, blocks.records_per_block))
         return replace(self, blocks=blocks, first_keys=first_keys)
 
-    def _read(self, blocks: BlockCache[list[Any]], indices: Sequence[int]) -> Records:
-        pairs = [block[offset] for block, offset in map(blocks.locate, indices)]
-        keys = [key.tobytes() for key, _ in pairs]
-        values = [value.tobytes() for _, value in pairs]
-        datum = cache(lambda index: parse_datum(values[index]))
+    def _read(self, blocks: BlockCache[_Block], indices: Sequence[int]) -> Records:
+        places = list(map(blocks.locate, indices))
+
+        def id_of(index: int) -> str:
+            block, offset = places[index]
+            return record_id(block.keys[offset])
+
+        return Records(len(places), id_of, _raw_columns(places) or self._parsed_columns(places))
+
+    def _parsed_columns(self, places: _Places) -> Sequence[Column]:
+        @cache
+        def datum(index: int) -> pb.Datum:
+            block, offset = places[index]
+            return parse_datum(block.values[offset])
 
         def image(index: int) -> Value:
-            if is_encoded(datum(index), self.encoded_by_default):
-                return Encoded(datum(index).data)
-            return raw_pixels(datum(index))
+            record = datum(index)
+            if is_encoded(record, self.encoded_by_default):
+                return Encoded(record.data)
+            return raw_pixels(record)
 
-        columns = join_raw(values) or (image, lambda index: datum(index).label)
-        return Records(len(keys), lambda index: record_id(keys[index]), columns)
+        return image, lambda index: datum(index).label
 
-    def _load(self, _: Database, transaction: Any, indices: range) -> list[Any]:
-        """Returns views of the mapped file. The unused argument keeps that file open."""
+    def _load(self, database: Database, transaction: Any, indices: range) -> _Block:
         cursor = transaction.cursor()
         # lmdb touches each value's pages as it goes, so this is where the disk is read, in order.
         with _explained(self.path):
@@ -74,13 +99,29 @@ class LmdbDataset(Dataset):
             records = list(islice(cursor.iternext(), len(indices))) if found else []
         if len(records) != len(indices):
             raise self._changed()
-        return records
+        keys, values = zip(*records, strict=True)
+        return _Block(keys, values, find_raw(values), (database, transaction))
 
     def _changed(self) -> SparkdlError:
         return SparkdlError(
             f"the LMDB {self.name} is not the one that the job began with. "
             "Give every host the same copy, and do not write to it while a job reads it."
         )
+
+
+def _raw_columns(places: _Places) -> Sequence[Column] | None:
+    """The pixels and the labels as arrays, if all the records are raw and of one shape."""
+    first = places[0][0].raw
+    if first is None:
+        return None
+    batch = RawRecords(first.shape, [], [])
+    for block, offset in places:
+        raw = block.raw
+        if raw is None or raw.shape != batch.shape:
+            return None
+        batch.pixels.append(raw.pixels[offset])
+        batch.labels.append(raw.labels[offset])
+    return batch.joined()
 
 
 def index_database(path: str, encoded_by_default: bool = False) -> LmdbDataset:
