@@ -30,7 +30,7 @@ def speed(make_model: Callable[[], Model], source: str, count: int, batch: int |
     With no `batch`, each actor gets its whole share of the rows in one call.
 
     Ray starts its actors anew for each job, while Spark's workers keep their models. So the time
-    begins only when the first actor has its model.
+    begins only when an actor gets the first batch.
     """
     _install()
     return count / ours.in_new_process(_job_seconds, make_model, source, batch)
@@ -44,16 +44,18 @@ def _install() -> None:
 
 
 class _Actor:
-    def __init__(self, make_model: Callable[[], Model], ready_folder: str) -> None:
+    def __init__(self, make_model: Callable[[], Model], starts_folder: str) -> None:
         self._model = make_model()
-        Path(ready_folder, str(os.getpid())).write_text(str(time.time()))
+        self._start_file = Path(starts_folder, str(os.getpid()))
 
     def __call__(self, batch: dict) -> dict:
+        if not self._start_file.exists():
+            self._start_file.write_text(str(time.time()))
         return self._model(batch)
 
 
 def _job_seconds(make_model: Callable[[], Model], source: str, batch: int | None) -> float:
-    with tempfile.TemporaryDirectory() as home, tempfile.TemporaryDirectory() as ready:
+    with tempfile.TemporaryDirectory() as home, tempfile.TemporaryDirectory() as starts:
         _keep_on_this_machine(home)
         sys.path.append(str(FOLDER))
         os.environ["PYTHONPATH"] += f"{os.pathsep}{FOLDER}"
@@ -73,14 +75,14 @@ def _job_seconds(make_model: Callable[[], Model], source: str, batch: int | None
         try:
             ray.data.DataContext.get_current().enable_progress_bars = False
             logging.getLogger("ray.data").setLevel(logging.ERROR)
-            blocks = None if batch else cores
-            rows = ray.data.read_parquet(
-                source, file_extensions=["parquet"], override_num_blocks=blocks
-            )
-            outputs = rows.map_batches(
+            # Otherwise the first actor to be ready may take all the work.
+            ray.data.DataContext.get_current().wait_for_min_actors_s = 600
+            rows = ray.data.read_parquet(source, file_extensions=["parquet"])
+            # Ray reads small files as one block, which only one actor could take.
+            outputs = rows.repartition(cores).map_batches(
                 _Actor,
-                fn_constructor_args=(make_model, ready),
-                compute=ray.data.ActorPoolStrategy(size=cores),
+                fn_constructor_args=(make_model, starts),
+                compute=ray.data.ActorPoolStrategy(size=cores, max_tasks_in_flight_per_actor=1),
                 batch_size=batch,
                 num_cpus=1,
             )
@@ -88,7 +90,9 @@ def _job_seconds(make_model: Callable[[], Model], source: str, batch: int | None
             ended = time.time()
         finally:
             ray.shutdown()
-        return ended - min(float(path.read_text()) for path in Path(ready).iterdir())
+        began = [float(path.read_text()) for path in Path(starts).iterdir()]
+        assert len(began) == cores, "one of Ray's actors had no work"
+        return ended - min(began)
 
 
 def _keep_on_this_machine(home: str) -> None:
