@@ -26,6 +26,7 @@ from sparkdl.ml import TextFeaturizer
 ROWS = {"minilm": 2048}
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 BATCH = 32
+PRECISIONS = ("fp32", "bf16")
 #: The texts of an untimed job, which loads each model into Spark's workers.
 FIRST_JOB = 128
 #: The model's own limit, which sentence-transformers and sparkdl read from its files.
@@ -103,8 +104,7 @@ def compare_with_peers(args: argparse.Namespace, count: int) -> None:
         "pandas UDF": partial(with_udf, pandas_udf(with_sentence_transformers, EMBEDDING)),
     }
     peers = [*on_spark, "Ray Data"]
-    own = ["fp32", "bf16"] if measuring.has_bfloat16() else ["fp32"]
-    for precision in own:
+    for precision in PRECISIONS:
         stage = TextFeaturizer(
             model=f"hf:{MODEL}", outputType="array", batchSize=BATCH, precision=precision
         )
@@ -118,16 +118,24 @@ def compare_with_peers(args: argparse.Namespace, count: int) -> None:
         contenders[name] = partial(speed, partial(embed, frame), count)
     # sentence-transformers can then sort an actor's whole share.
     contenders["Ray Data"] = partial(ray_peer.speed, for_ray, source, count, batch=None)
+    if not measuring.has_bfloat16():
+        print("This processor has no bfloat16 instructions, so bf16 is not timed.\n")
+        del contenders["bf16"]
     results = measuring.alternate(contenders, args.rounds)
     measuring.comparison_header("texts")
-    for precision in own:
+    for precision in [each for each in PRECISIONS if each in results]:
         for peer in peers:
             measuring.compare(
                 f"MiniLM, {precision} ({BATCH})", peer, results[peer], results[precision]
             )
     print()
-    for precision in own:
-        difference = np.abs(np.subtract(embeddings[precision], embeddings["pandas UDF"])).max()
-        print(f"{precision} differs from sentence-transformers by {difference:.1e} at most.")
-    if "bf16" not in own:
-        print("This processor has no bfloat16 instructions, so those rows are left out.")
+    expected = np.array(embeddings["pandas UDF"])
+    for precision in PRECISIONS:
+        found = np.array(embeddings[precision])
+        difference = np.abs(found - expected).max()
+        # The embeddings are normalized.
+        cosine = (found * expected).sum(1).min()
+        print(
+            f"{precision} against sentence-transformers: the largest difference is "
+            f"{difference:.1e}, and the least cosine {cosine:.5f}."
+        )
