@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
 
 import numpy as np
 import pyarrow as pa
@@ -12,6 +13,7 @@ from sparkdl.data.arrow_types import empty_batch, field_without_views
 #: A shard is kept in record batches of about this size. Reading rows costs a call for each record
 #: batch that they are in, and writing holds two record batches in memory.
 CHUNK_BYTES = 64 << 20
+_ORDER_ENDING = ".order"
 
 
 class Shard:
@@ -21,12 +23,25 @@ class Shard:
         self.schema = schema
         self.chunks = [chunk for chunk in chunks if len(chunk)]
         self.nbytes: int = sum(chunk.nbytes for chunk in self.chunks)
-        #: The first row of each chunk, and then the number of rows.
+        #: The first row of each chunk, and then the number of rows in the chunks.
         self.edges: Array = np.cumsum([0, *map(len, self.chunks)])
+        #: Each row's number among those of the chunks, if these are not the rows in their order.
+        self.order: Array | None = None
 
     @staticmethod
     def open(folder: str, name: str, virtual_rank: int) -> "Shard":
-        with pa.memory_map(shard_path(folder, name, virtual_rank)) as file:
+        path = shard_path(folder, name, virtual_rank)
+        shard = Shard.mapped(path)
+        if os.path.exists(path + _ORDER_ENDING):
+            numbers = np.asarray(np.memmap(path + _ORDER_ENDING, np.int64, "r"))
+            shard.nbytes = int(numbers[0])
+            shard.order = numbers[1:]
+        return shard
+
+    @staticmethod
+    def mapped(path: str) -> "Shard":
+        """The rows of an Arrow IPC file, as they are stored."""
+        with pa.memory_map(path) as file:
             reader = pa.ipc.open_file(file)
             return Shard(reader.schema, map(reader.get_batch, range(reader.num_record_batches)))
 
@@ -39,8 +54,14 @@ class Shard:
         table = table.unify_dictionaries()
         return Shard(table.schema, _in_chunks(table.to_batches()))
 
+    def with_chunks(self, chunks: Sequence[pa.RecordBatch]) -> "Shard":
+        """The same rows, from another form of each of its chunks."""
+        shard = Shard(chunks[0].schema, chunks)
+        shard.order = self.order
+        return shard
+
     def __len__(self) -> int:
-        return int(self.edges[-1])
+        return int(self.edges[-1]) if self.order is None else len(self.order)
 
     def take(self, indices: Array) -> pa.RecordBatch:
         """A copy of those rows, in that order.
@@ -52,6 +73,8 @@ class Shard:
             return empty_batch(self.schema)
         if rows.min() < 0 or rows.max() >= len(self):
             raise IndexError(f"rows {rows.min()} to {rows.max()} of a shard of {len(self)}")
+        if self.order is not None:
+            rows = self.order[rows]
         if len(self.chunks) == 1:
             return self.chunks[0].take(rows)
         order = np.argsort(rows)
@@ -85,6 +108,13 @@ def write_batches(path: str, schema: pa.Schema, batches: Iterable[pa.RecordBatch
     with pa.OSFile(path, "wb") as file, pa.ipc.new_file(file, schema) as writer:
         for chunk in _in_chunks(batches):
             writer.write_batch(chunk)
+
+
+def write_order(path: str, pieces: Iterable[Array], nbytes: int) -> None:
+    """Makes the shard at `path` consist of its file's rows with those numbers, of that size."""
+    with open(path + _ORDER_ENDING, "wb") as file:
+        for numbers in chain([np.array([nbytes])], pieces):
+            file.write(numbers.astype(np.int64).data)
 
 
 def join_batches(batches: Sequence[pa.RecordBatch]) -> pa.RecordBatch:

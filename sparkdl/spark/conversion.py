@@ -33,10 +33,11 @@ from sparkdl.models.caffe.inputs.options import ReadOptions
 from sparkdl.report.progress import RecordCounter
 from sparkdl.report.skips import SkipLog
 from sparkdl.spark.failures import explained
-from sparkdl.spark.frames import RECORD_SCHEMA, Frames
+from sparkdl.spark.frames import Frames
 from sparkdl.spark.outputs import write_frame
 from sparkdl.spark.records import numbered
 from sparkdl.spark.scans import Chunk, TaskSummary, scan, summary_accumulator
+from sparkdl.spark.sequence_files import RECORD_SCHEMA
 from sparkdl.spark.sharding import in_partitions
 from sparkdl.spark.sources import record_batch
 from sparkdl.spark.staging import BroadcastPayload, shares_folder, ship

@@ -11,6 +11,7 @@ from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
 from sparkdl.data.arrow_types import RowRestorer
+from sparkdl.data.shard_sorting import Span
 from sparkdl.data.shards import Shard
 from sparkdl.data.tables import check_split
 from sparkdl.errors import SparkdlError
@@ -19,7 +20,7 @@ from sparkdl.spark.failures import explained
 from sparkdl.spark.fields import require_column
 from sparkdl.spark.hash_order import HashOrder, hash_orders, with_hash
 from sparkdl.spark.selection import find_column, select_columns
-from sparkdl.spark.sharding import ShardSet, Span, distribute
+from sparkdl.spark.sharding import ShardSet, distribute
 from sparkdl.spark.stored import StoredRows, repeated_if_rows_are_lost
 
 TRAIN = "train"
@@ -71,6 +72,8 @@ class EvaluatedFrame:
         self.validation_count = len(self._orders.get(VALIDATION, ()))
         #: The same for the same columns, rows and split, whatever their order and the seed.
         self.digest = _digest(self.schema, self._orders)
+        #: The largest sample so far. Taking one reads all the stored rows.
+        self._sample = Shard(self.schema, ())
 
     @property
     def session(self) -> SparkSession:
@@ -99,14 +102,21 @@ class EvaluatedFrame:
     @repeated_if_rows_are_lost
     def sample(self, count: int) -> pa.RecordBatch:
         """The first training rows in the fit's order, as a collate sees them."""
-        first = self._orders[TRAIN].first(_side(self._rows(), TRAIN), count)
-        with explained("read the DataFrame"):
-            table = to_arrow(first.select(*self._columns))
-        rows = Shard(self.schema, map(self._restore, table.to_batches()))
-        return rows.take(np.arange(len(rows)))
+        count = min(count, self.train_count)
+        if count > len(self._sample):
+            first = self._orders[TRAIN].first(_side(self._rows(), TRAIN), count)
+            with explained("read the DataFrame"):
+                table = to_arrow(first.select(*self._columns))
+            self._sample = Shard(self.schema, map(self._restore, table.to_batches()))
+        return self._sample.take(np.arange(count))
 
-    def partitions(self, tasks: int, devices: int, virtual_world_size: int) -> DataFrame:
-        """For `write_shards`, which gives each virtual rank a "train" and a "validation" shard."""
+    def partitions(
+        self, tasks: int, devices: int, virtual_world_size: int, as_tables: bool = False
+    ) -> DataFrame:
+        """For `write_shards`, which gives each virtual rank a "train" and a "validation" shard.
+
+        `as_tables` is as for `distribute`.
+        """
         rows = self._rows()
         sets = []
         for side in (TRAIN, VALIDATION):
@@ -116,7 +126,7 @@ class EvaluatedFrame:
                 placed = rows.limit(0).withColumns({"shard": F.lit(0), "key": F.lit(0)})
                 spans = [Span(0, 0)] * virtual_world_size
             sets.append(ShardSet(side, placed, self._columns, spans, self._restore))
-        return distribute(sets, tasks, devices)
+        return distribute(sets, tasks, devices, as_tables)
 
     def release(self) -> None:
         self._stored.release()

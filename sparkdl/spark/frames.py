@@ -2,7 +2,7 @@
 
 import itertools
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -18,11 +18,10 @@ from sparkdl.data.records import Dataset
 from sparkdl.data.sources.columns import FrameDataset, Store, count_of, text_at, to_store
 from sparkdl.data.sources.origin import Origin
 from sparkdl.data.splits import find_split
-from sparkdl.errors import BadRecord, SparkdlError
+from sparkdl.errors import SparkdlError
 from sparkdl.logs import warn_once
 from sparkdl.models.caffe.formats import caffe_pb2 as pb
 from sparkdl.models.caffe.formats.definitions import PlacedLayer
-from sparkdl.models.caffe.formats.sequence_keys import Key, parse_key
 from sparkdl.models.caffe.inputs.opening import (
     Opener,
     Replacement,
@@ -35,16 +34,14 @@ from sparkdl.spark.executors import missing_files
 from sparkdl.spark.failures import explained
 from sparkdl.spark.fields import column
 from sparkdl.spark.records import Frame, LazyFrame, ShardPlan, StoredFrame, shard_set
-from sparkdl.spark.session import is_local, prepare_workers
+from sparkdl.spark.sequence_files import SequenceFiles
+from sparkdl.spark.session import is_local
 from sparkdl.spark.sharding import distribute
 from sparkdl.spark.storage import HadoopStorage, escape_pattern, is_pattern, spark_uri
 from sparkdl.spark.stored import repeated_if_rows_are_lost
 from sparkdl.spark.streamed_sources import check_streamable, streamed
 from sparkdl.storage.paths import display, local_path
 
-RECORD_SCHEMA = (
-    "id string, label string, channels int, height int, width int, encoded boolean, data binary"
-)
 _SAMPLE_ROWS = 16
 _MAX_CLASSES = 1_000_000
 _tokens = itertools.count()
@@ -179,15 +176,8 @@ class Frames:
         if origin.kind == "frame":
             frame = self.session.read.format(origin.reader).load(uri)
             return (frame.selectExpr(*origin.select) if origin.select else frame), None
-        prepare_workers(self.session.sparkContext)
-        pairs: Any = self.session.sparkContext.sequenceFile(uri)
-        rows = pairs.mapPartitionsWithIndex(
-            partial(_sequence_rows, display(uri), options.skips_bad_records)
-        )
-        # A DataFrame's limit would cut off the Python worker, which then prints a traceback.
-        start = self.session.sparkContext.parallelize(rows.take(_SAMPLE_ROWS), 1)
-        as_frame = partial(self.session.createDataFrame, schema=RECORD_SCHEMA, verifySchema=False)
-        return as_frame(rows), as_frame(start)
+        files = SequenceFiles(self.session, uri, options.skips_bad_records)
+        return files.records(), files.first(_SAMPLE_ROWS)
 
     def _describe(
         self,
@@ -285,16 +275,3 @@ def _classes(frame: Frame, name: str) -> Classes:
             f"{name} has over {_MAX_CLASSES:,} different labels. Is that the label column?"
         )
     return sorted_classes(label for (label,) in rows if label.strip())
-
-
-def _sequence_rows(name: str, skip: bool, partition: int, pairs: Iterable[Any]) -> Iterator[Any]:
-    for number, (raw, value) in enumerate(pairs):
-        try:
-            key = parse_key(bytes(raw) if isinstance(raw, bytes | bytearray) else b"")
-        except BadRecord as error:
-            place = f"{number + 1} of split {partition + 1}"
-            if not skip:
-                raise BadRecord(f"{name}, record {place}: {error}") from None
-            key = Key(place, "0")
-            value = None
-        yield (*key, value if isinstance(value, bytes | bytearray) else None)

@@ -5,7 +5,7 @@ and so knows which buckets hold the rows at any positions. Nothing is collected 
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,13 +15,16 @@ from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
 from sparkdl.arrays import Array
+from sparkdl.data.shard_sorting import Span
 from sparkdl.data.shards import shard_sizes
 from sparkdl.spark.failures import explained
 from sparkdl.spark.selection import struct_fields
-from sparkdl.spark.sharding import Span, look_up
+from sparkdl.spark.sharding import look_up
 
 _BUCKET_BITS = 10
 _BUCKETS = 1 << _BUCKET_BITS
+#: A sum of 2**41 numbers of this many bits fits a long.
+_PART_BITS = 22
 
 
 def with_hash(frame: DataFrame, columns: Sequence[str]) -> DataFrame:
@@ -32,8 +35,15 @@ def with_hash(frame: DataFrame, columns: Sequence[str]) -> DataFrame:
 
 
 def exact_sum(hashes: Column) -> Column:
-    """A long would overflow."""
-    return F.sum(hashes.cast("decimal(38)"))
+    """A decimal. A long would overflow, and decimals add slowly, so the bits are added in parts."""
+    mask = (1 << _PART_BITS) - 1
+    parts = [
+        F.shiftright(hashes, 2 * _PART_BITS),
+        F.shiftright(hashes, _PART_BITS).bitwiseAND(mask),
+        hashes.bitwiseAND(mask),
+    ]
+    high, middle, low = (F.sum(part).cast("decimal(19)") for part in parts)
+    return (((high * (mask + 1)) + middle) * (mask + 1) + low).cast("decimal(38)")
 
 
 def _hash_parts(values: Column, kind: T.DataType) -> Iterator[Column]:
@@ -69,6 +79,11 @@ class HashOrder:
     #: Each copy of a row gets a key of its own, at the price of one more shuffle.
     numbers_copies: bool = False
 
+    @staticmethod
+    def of(seed: int, counts: Mapping[int, int], checksum: int) -> "HashOrder":
+        """`counts` has the rows in each `bucket_of(seed)` that has any."""
+        return HashOrder(seed, _as_array(counts), checksum)
+
     def __len__(self) -> int:
         return int(self.counts.sum())
 
@@ -81,6 +96,8 @@ class HashOrder:
 
         A bucket that lies across the edge of two shards is sent to both.
         """
+        if shards == 1:
+            return self._keyed(rows).withColumn("shard", F.lit(0)), [Span(0, len(self))]
         sizes = shard_sizes(len(self), shards)
         shard_ends = np.cumsum(sizes)
         bucket_ends = self.counts.cumsum()
@@ -101,11 +118,9 @@ class HashOrder:
         if self.counts.max() <= 2 * self.counts.mean() + 8:
             return self
         numbered = replace(self, numbers_copies=True)
-        counts = np.zeros(_BUCKETS, np.int64)
         with explained("count the rows"):
-            for bucket, count in numbered._keyed(rows).groupBy(_bucket()).count().collect():
-                counts[bucket] = count
-        return replace(numbered, counts=counts)
+            found = numbered._keyed(rows).groupBy(_bucket()).count().collect()
+        return replace(numbered, counts=_as_array({row[0]: row[1] for row in found}))
 
     def _keyed(self, rows: DataFrame) -> DataFrame:
         key = _key(self.seed)
@@ -116,15 +131,24 @@ class HashOrder:
 
 def hash_orders(rows: DataFrame, seed: int, group: Column) -> dict[Any, HashOrder]:
     """The order of the rows with each value of `group`, from one query."""
-    grouped = rows.withColumn("key", _key(seed)).groupBy(group, _bucket())
+    grouped = rows.groupBy(group, bucket_of(seed))
     with explained("count the rows"):
         found = grouped.agg(F.count("*"), exact_sum(F.col("hash"))).collect()
-    counts: dict[Any, Array] = defaultdict(lambda: np.zeros(_BUCKETS, np.int64))
+    counts: dict[Any, dict[int, int]] = defaultdict(dict)
     checksums: dict[Any, int] = defaultdict(int)
     for value, bucket, count, checksum in found:
         counts[value][bucket] = count
         checksums[value] += int(checksum)
-    return {value: HashOrder(seed, counts[value], checksums[value]) for value in counts}
+    return {value: HashOrder.of(seed, counts[value], checksums[value]) for value in counts}
+
+
+def bucket_of(seed: int) -> Column:
+    """Each row's bucket, from 0 up, before any copies are numbered."""
+    return _bucket(_key(seed))
+
+
+def _as_array(counts: Mapping[int, int]) -> Array:
+    return np.array([counts.get(bucket, 0) for bucket in range(_BUCKETS)], np.int64)
 
 
 def _key(seed: int) -> Column:
@@ -132,6 +156,6 @@ def _key(seed: int) -> Column:
     return F.xxhash64(F.lit(str(seed)), "hash")
 
 
-def _bucket() -> Column:
+def _bucket(key: Column | str = "key") -> Column:
     """Buckets rise with the key, which is signed."""
-    return F.shiftright("key", 64 - _BUCKET_BITS) + _BUCKETS // 2
+    return F.shiftright(key, 64 - _BUCKET_BITS) + _BUCKETS // 2

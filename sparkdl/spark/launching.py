@@ -63,7 +63,9 @@ def launch(
             sizes = shard_sizes(rows.train_count, layout.trainers)
             job = replace(
                 job,
-                rows=lambda tasks: rows.partitions(tasks, layout.devices, layout.trainers),
+                rows=lambda tasks: rows.partitions(
+                    tasks, layout.devices, layout.trainers, as_tables=True
+                ),
                 release_rows=rows.release,
             )
         # A Connect server in local mode may be on another machine.

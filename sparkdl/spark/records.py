@@ -8,15 +8,14 @@ from typing import NamedTuple, Protocol
 from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
+from sparkdl.data.shard_sorting import Span
 from sparkdl.data.shards import shard_sizes
 from sparkdl.data.sources.columns import to_shard_batch
 from sparkdl.spark.failures import explained
-from sparkdl.spark.hash_order import exact_sum, hash_orders, with_hash
-from sparkdl.spark.sharding import ShardSet, Span, look_up
+from sparkdl.spark.hash_order import HashOrder, bucket_of, exact_sum, hash_orders, with_hash
+from sparkdl.spark.sharding import ROW_BITS, ShardSet, look_up
 from sparkdl.spark.stored import StoredRows
 
-#: monotonically_increasing_id has the partition above this many bits, and the row below.
-_ROW_BITS = 33
 #: The solver's seed shuffles each shard. It has no say in which rows a shard gets.
 _SHARD_SEED = 0
 
@@ -47,6 +46,8 @@ class LazyFrame:
 class _Summary(NamedTuple):
     #: The rows of each partition.
     counts: dict[int, int]
+    #: The rows of each bucket of the order in which they are shared out.
+    buckets: dict[int, int]
     checksum: int
     #: This one also changes with the rows' partitions and their order in them.
     ordered_checksum: int
@@ -76,6 +77,12 @@ class StoredFrame:
     def counts(self) -> dict[int, int]:
         return self._stored.summary.counts
 
+    @property
+    def order(self) -> HashOrder:
+        """That of the rows of `hashed`."""
+        summary = self._stored.summary
+        return HashOrder.of(_SHARD_SEED, summary.buckets, summary.checksum)
+
     def release(self) -> None:
         self._stored.release()
 
@@ -87,17 +94,21 @@ class StoredFrame:
 
 
 def _summarize(rows: DataFrame) -> _Summary:
+    # One pass counts each row twice: in its bucket, and in its partition, as a group below zero.
     placed = rows.select(
-        F.spark_partition_id().alias("partition"),
+        F.array(bucket_of(_SHARD_SEED), -1 - F.spark_partition_id()).alias("groups"),
         "hash",
         F.xxhash64("hash", F.monotonically_increasing_id()).alias("placed"),
     )
+    grouped = placed.withColumn("group", F.explode("groups")).groupBy("group")
     sums = [exact_sum(F.col(name)).alias(name) for name in ("hash", "placed")]
-    found = placed.groupBy("partition").agg(F.count("*").alias("rows"), *sums).collect()
+    found = grouped.agg(F.count("*").alias("rows"), *sums).collect()
+    partitions = [each for each in found if each.group < 0]
     return _Summary(
-        counts={each.partition: each.rows for each in found},
-        checksum=sum(int(each.hash) for each in found),
-        ordered_checksum=sum(int(each.placed) for each in found),
+        counts={-1 - each.group: each.rows for each in partitions},
+        buckets={each.group: each.rows for each in found if each.group >= 0},
+        checksum=sum(int(each.hash) for each in partitions),
+        ordered_checksum=sum(int(each.placed) for each in partitions),
     )
 
 
@@ -106,8 +117,8 @@ def numbered(frame: Frame) -> DataFrame:
     records = frame.records.withColumn("order", F.monotonically_increasing_id())
     counts = [frame.counts.get(each, 0) for each in range(max(frame.counts, default=0) + 1)]
     starts = itertools.accumulate(counts, initial=0)
-    start = F.coalesce(look_up(starts, F.shiftright("order", _ROW_BITS)), F.lit(0))
-    return records.withColumn("row", start + F.col("order").bitwiseAND((1 << _ROW_BITS) - 1))
+    start = F.coalesce(look_up(starts, F.shiftright("order", ROW_BITS)), F.lit(0))
+    return records.withColumn("row", start + F.col("order").bitwiseAND((1 << ROW_BITS) - 1))
 
 
 @dataclass(frozen=True)
@@ -142,8 +153,10 @@ def shard_set(plan: ShardPlan, virtual_world_size: int, paired: bool) -> ShardSe
     elif plan.in_order:
         is_short = plan.trains and count < plan.batch_size * readers
         rows, spans = _in_turn(rows, count, readers, 1 if is_short else plan.batch_size)
+    elif paired:
+        rows, spans = _by_hash_of_place(rows, readers)
     else:
-        rows, spans = _hashed(rows.withColumn("hash", F.col("row")) if paired else rows, readers)
+        rows, spans = frame.order.with_copies_spread(rows).cut(rows, readers)
     spans += [Span(0, 0)] * (virtual_world_size - readers)
     return ShardSet(plan.token, rows, frame.columns, spans, to_shard_batch)
 
@@ -165,6 +178,7 @@ def _in_turn(
     return placed, [Span(0, size) for size in sizes]
 
 
-def _hashed(rows: DataFrame, readers: int) -> tuple[DataFrame, list[Span]]:
+def _by_hash_of_place(rows: DataFrame, readers: int) -> tuple[DataFrame, list[Span]]:
+    rows = rows.withColumn("hash", F.col("row"))
     (order,) = hash_orders(rows, _SHARD_SEED, F.lit(True)).values()
     return order.with_copies_spread(rows).cut(rows, readers)

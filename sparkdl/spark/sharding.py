@@ -3,29 +3,33 @@
 import itertools
 import pickle
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from functools import reduce
-from operator import itemgetter
-from typing import NamedTuple
+from operator import attrgetter
 
 import numpy as np
 import pyarrow as pa
+from pyspark import TaskContext
 from pyspark.sql import Column, DataFrame, SparkSession
 from pyspark.sql import functions as F
 
-from sparkdl.data.shards import shard_path, write_batches
+from sparkdl.arrays import Array
+from sparkdl.data.arrow_types import with_whole_offsets
+from sparkdl.data.shard_sorting import ShardSorter, Span
+from sparkdl.data.shards import CHUNK_BYTES, shard_path
 from sparkdl.errors import SparkdlError
+from sparkdl.gang.cores import usable_cores
+from sparkdl.gang.host_memory import usable_memory
 from sparkdl.spark.arrow_batches import in_small_batches
+from sparkdl.spark.settings import SparkSettings
 
-#: The `set` of the row that opens each partition, and that says which files its task writes.
-_HEADER = -1
-
-
-class Span(NamedTuple):
-    """Of the sorted rows that are sent to a shard, it leaves out `skip` and keeps `size`."""
-
-    skip: int
-    size: int
+#: monotonically_increasing_id has the partition above this many bits, and the row below.
+ROW_BITS = 33
+#: The `shard` of a row that is sent to each task only so that its partition is not empty.
+_FILLER = -1
+#: The share of a host's memory that its shards of one name are trusted to keep as page cache.
+_CACHED_SHARE = 0.25
 
 
 @dataclass(frozen=True)
@@ -51,33 +55,50 @@ class _Files:
     convert: Callable[[pa.RecordBatch], pa.RecordBatch]
 
 
-def distribute(sets: Sequence[ShardSet], tasks: int, devices: int) -> DataFrame:
-    """A partition for each task, to be given to `write_shards`.
+@dataclass(frozen=True)
+class _Header:
+    """It comes with the first row of each partition, and says which files the task writes."""
 
-    Virtual rank v goes to task (v % (tasks * devices)) // devices.
+    sets: Sequence[_Files]
+    task_of_rank: Sequence[int]
+    as_tables: bool
+
+
+def distribute(
+    sets: Sequence[ShardSet], tasks: int, devices: int, as_tables: bool = False
+) -> DataFrame:
+    """A partition for each task, to be given to `write_shards`, which sorts it.
+
+    Virtual rank v goes to task (v % (tasks * devices)) // devices. With `as_tables`, the chunks of
+    each shard are its rows in their order.
     """
-    files = [_Files(each.name, each.spans, each.convert) for each in sets]
-    virtual_ranks = range(len(sets[0].spans))
-    task_of_rank = [rank % (tasks * devices) // devices for rank in virtual_ranks]
-    task_numbers = sets[0].rows.sparkSession.range(tasks, numPartitions=1)
-    headers = task_numbers.select(
-        F.col("id").alias("task"),
-        F.lit(_HEADER).alias("set"),
-        F.lit(pickle.dumps((files, task_of_rank))).alias("header"),
+    session = sets[0].rows.sparkSession
+    ranks = len(sets[0].spans)
+    task_of_rank = [rank % (tasks * devices) // devices for rank in range(ranks)]
+    fillers = session.range(tasks, numPartitions=1).select(
+        F.col("id").alias("task"), F.lit(_FILLER).alias("shard"), F.lit(0).cast("long").alias("key")
     )
     parts = [
         each.rows.select(
             look_up(task_of_rank, F.col("shard")).alias("task"),
-            F.lit(index).alias("set"),
-            F.col("shard").cast("long").alias("shard"),
+            # The shards of all the sets are numbered in one series.
+            (index * ranks + F.col("shard")).cast("int").alias("shard"),
             "key",
             F.struct(*each.columns).alias(f"rows{index}"),
         )
         for index, each in enumerate(sets)
     ]
-    rows = reduce(lambda a, b: a.unionByName(b, allowMissingColumns=True), parts, headers)
-    placed = in_partitions(rows, tasks, F.col("task")).sortWithinPartitions("set", "shard", "key")
-    return in_small_batches(placed, parts)
+    rows = reduce(lambda a, b: a.unionByName(b, allowMissingColumns=True), parts, fillers)
+    if tasks == 1 and SparkSettings.of(session).is_local:
+        # The rows are on this task's disk already.
+        placed = rows.coalesce(1)
+    else:
+        placed = in_partitions(rows, tasks, F.col("task"))
+    files = [_Files(each.name, each.spans, each.convert) for each in sets]
+    header = F.lit(pickle.dumps(_Header(files, task_of_rank, as_tables)))
+    is_first = F.monotonically_increasing_id() % (1 << ROW_BITS) == 0
+    opened = placed.drop("task").withColumn("header", F.when(is_first, header))
+    return in_small_batches(opened, parts)
 
 
 def in_partitions(frame: DataFrame, count: int, partition: Column) -> DataFrame:
@@ -104,55 +125,57 @@ def _partition_keys(session: SparkSession, count: int) -> list[int]:
 
 
 def write_shards(batches: Iterable[pa.RecordBatch], folder: str) -> None:
-    """Write a partition of `distribute` as files for Shard.open, the empty ones too."""
+    """In its task, write a partition of `distribute` as files for Shard.open, empty ones too."""
+    context = TaskContext.get()
+    assert context
     remaining = iter(batches)
     first = next(remaining)
-    task = first["task"][0].as_py()
-    all_files, task_of_rank = pickle.loads(first["header"][0].as_py())
-    ranks = [rank for rank, owner in enumerate(task_of_rank) if owner == task]
-    runs = itertools.chain.from_iterable(map(_runs, itertools.chain([first[1:]], remaining)))
-    shards = itertools.groupby(runs, key=itemgetter(0))
-    # The files are written in the order in which their rows are sorted.
-    arrived, own_runs = next(shards, (None, iter(())))
-    for index, files in enumerate(all_files):
-        schema = files.convert(_as_batch(first[f"rows{index}"][:0])).schema
-        for rank in ranks:
-            has_rows = arrived == (index, rank)
-            sent = (rows for _, rows in own_runs) if has_rows else ()
-            kept = map(files.convert, _trimmed(sent, files.spans[rank]))
-            write_batches(shard_path(folder, files.name, rank), schema, kept)
-            if has_rows:
-                arrived, own_runs = next(shards, (None, iter(())))
-    assert arrived is None, f"task {task} was sent rows of {arrived}"
+    header: _Header = pickle.loads(first["header"][0].as_py())
+    owners = header.task_of_rank
+    ranks = [rank for rank, owner in enumerate(owners) if owner == context.partitionId()]
+    tasks_on_host = min(len(set(owners)), usable_cores())
+    cached_bytes = int(_CACHED_SHARE * usable_memory() / tasks_on_host / max(1, len(ranks)))
+    with ExitStack() as stack:
+        sorters: dict[tuple[int, int], ShardSorter] = {}
+        for index, files in enumerate(header.sets):
+            schema = files.convert(_as_batch(first[f"rows{index}"][:0])).schema
+            for rank in ranks:
+                sorter = ShardSorter(shard_path(folder, files.name, rank), schema, cached_bytes)
+                sorters[index, rank] = stack.enter_context(closing(sorter))
+        # An iterator lets go of the first batch once it has passed it.
+        remaining = itertools.chain(iter([first]), remaining)
+        del first
+        for batch in remaining:
+            for index, rank, rows, keys in _by_shard(batch, len(owners)):
+                sorters[index, rank].add(header.sets[index].convert(rows), keys)
+            while sum(each.pending_bytes for each in sorters.values()) > CHUNK_BYTES:
+                max(sorters.values(), key=attrgetter("pending_bytes")).flush()
+        for (index, rank), sorter in sorters.items():
+            span = header.sets[index].spans[rank]
+            if len(sorter) < span.skip + span.size:
+                raise SparkdlError(
+                    "the DataFrame gave a trainer fewer rows than were counted for it. Write the "
+                    "DataFrame to parquet, and train on that."
+                )
+            sorter.finish(span, must_copy=header.as_tables)
 
 
-def _runs(batch: pa.RecordBatch) -> Iterator[tuple[tuple[int, int], pa.RecordBatch]]:
-    """The batch in pieces, each with the set and the virtual rank of all its rows."""
-    if not len(batch):
-        return
-    sets = batch["set"].to_numpy()
-    ranks = batch["shard"].to_numpy()
-    changes = np.flatnonzero(np.diff(sets) | np.diff(ranks)) + 1
-    for start, stop in itertools.pairwise([0, *changes.tolist(), len(batch)]):
-        index = int(sets[start])
-        yield (index, int(ranks[start])), _as_batch(batch[f"rows{index}"][start:stop])
+def _by_shard(
+    batch: pa.RecordBatch, ranks: int
+) -> Iterator[tuple[int, int, pa.RecordBatch, Array]]:
+    """The set, the virtual rank, the rows and the keys of each shard that the batch has."""
+    shards = batch["shard"].to_numpy()
+    keys = batch["key"].to_numpy()
+    present = np.unique(shards[shards != _FILLER]).tolist()
+    for shard in present:
+        index, rank = divmod(shard, ranks)
+        places = np.flatnonzero(shards == shard)
+        rows = with_whole_offsets(batch[f"rows{index}"])
+        # A slice saves a copy, but keeps the whole batch in memory until it has been written.
+        is_slice = len(present) == 1 and places[-1] - places[0] < len(places)
+        own = rows.slice(places[0], len(places)) if is_slice else rows.take(places)
+        yield index, rank, _as_batch(own), keys[places]
 
 
 def _as_batch(rows: pa.StructArray) -> pa.RecordBatch:
     return pa.RecordBatch.from_arrays(rows.flatten(), [field.name for field in rows.type])
-
-
-def _trimmed(batches: Iterable[pa.RecordBatch], span: Span) -> Iterator[pa.RecordBatch]:
-    end = span.skip + span.size
-    seen = 0
-    for batch in batches:
-        start = max(span.skip - seen, 0)
-        stop = min(end - seen, len(batch))
-        if start < stop:
-            yield batch[start:stop]
-        seen += len(batch)
-    if seen < end:
-        raise SparkdlError(
-            "the DataFrame gave a trainer fewer rows than were counted for it. Write the "
-            "DataFrame to parquet, and train on that."
-        )

@@ -17,8 +17,9 @@ from sparkdl.models.caffe.inputs.conversion import Row, stored_row
 from sparkdl.models.caffe.job_inputs import Inputs
 from sparkdl.models.caffe.jobs import NetWithInputs
 from sparkdl.spark.columns import ColumnNames
-from sparkdl.spark.frames import RECORD_SCHEMA, Frames, UserFrame
+from sparkdl.spark.frames import Frames, UserFrame
 from sparkdl.spark.scans import Chunk, scan
+from sparkdl.spark.sequence_files import RECORD_SCHEMA
 from sparkdl.spark.session import context_of, session_of
 from sparkdl.spark.staging import BroadcastPayload, ship
 

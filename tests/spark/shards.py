@@ -19,10 +19,10 @@ def written_shards(partitions):
         return iter(())
 
     prepare_workers(partitions.sparkSession.sparkContext)
-    partitions.mapInArrow(write, "none int", barrier=True).collect()
+    partitions.mapInArrow(write, "none int").collect()
     shards = {}
     tasks = {}
-    for path in root.glob("*/*"):
+    for path in root.glob("*/*.arrow"):
         name, rank = path.stem.split("-")
         assert (name, int(rank)) not in shards
         shards[name, int(rank)] = Shard.open(str(path.parent), name, int(rank))

@@ -111,6 +111,8 @@ class ShardDataset(Dataset):
     stores: Sequence[Store] = field(repr=False)
     #: The first row of each store, and then the number of rows.
     edges: Array = field(repr=False)
+    #: As in a Shard.
+    order: Array | None = field(repr=False)
 
     @staticmethod
     def of(shard: Shard, name: str) -> "ShardDataset":
@@ -119,12 +121,19 @@ class ShardDataset(Dataset):
             blocks=Blocks.sized_for(len(shard), shard.nbytes / max(1, len(shard))),
             stores=[_view_as_store(chunk) for chunk in shard.chunks],
             edges=shard.edges,
+            order=shard.order,
         )
 
     def open(self, shuffled: bool = False) -> Reader:
+        return self._read
+
+    def _read(self, indices: Sequence[int]) -> Records:
+        rows = np.asarray(indices, np.int64)
+        if self.order is not None:
+            rows = self.order[rows]
         if len(self.stores) > 1:
-            return lambda indices: _records(_ScatteredRows(self.stores, self.edges, indices))
-        return partial(read_store, self.stores[0] if self.stores else {})
+            return _records(_ScatteredRows(self.stores, self.edges, rows))
+        return _records(_Rows(self.stores[0] if self.stores else {}, rows))
 
 
 def dataset_of(store: Store, name: str = "") -> StoreDataset:
@@ -181,7 +190,7 @@ class _Rows:
 class _ScatteredRows(_Rows):
     """Some rows of several stores that have the same arrays. `store` is the first."""
 
-    def __init__(self, stores: Sequence[Store], edges: Array, indices: Sequence[int]) -> None:
+    def __init__(self, stores: Sequence[Store], edges: Array, indices: Array) -> None:
         super().__init__(stores[0], indices)
         self._stores = stores
         self._chunks = np.searchsorted(edges, self.rows, side="right") - 1

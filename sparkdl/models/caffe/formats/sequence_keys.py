@@ -6,6 +6,7 @@ would run the code of whatever class a key named.
 
 import struct
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from sparkdl.errors import BadRecord
@@ -25,6 +26,10 @@ _FIRST_HANDLE = 0x7E0000
 _PRIMITIVES = dict(zip(b"BCDFIJSZ", "bHdfiqh?", strict=True))
 _SERIALIZABLE_FLAG = 2
 _MAX_DEPTH = 8
+#: These bytes end the description of a class that has no superclass.
+_BEFORE_FIELDS = bytes([_END, _NULL])
+#: A usual key has far fewer bytes than this beside its id and its label.
+_MOST_FRAME_BYTES = 2048
 #: The serialVersionUID of each class that we write, with the Scala of Spark 4.
 _VERSIONS = {
     "scala.Tuple6": -8509888996511846352,
@@ -44,6 +49,53 @@ class Key(NamedTuple):
 
 
 def parse_key(data: bytes) -> Key:
+    return _parse_by_frame(data) or _parse_whole(data)
+
+
+def _parse_by_frame(data: bytes) -> Key | None:
+    """Parses a key of a usual kind about twenty times as fast, or returns None.
+
+    The id and the label follow the description of the key's class, as two strings. The bytes
+    around them repeat from key to key, and so are parsed only once.
+    """
+    start = data.find(_BEFORE_FIELDS) + len(_BEFORE_FIELDS)
+    end = start
+    texts = []
+    for _ in range(2):
+        header = data[end : end + 3]
+        if len(header) < 3 or header[0] != _STRING:
+            return None
+        text_start = end + len(header)
+        end = text_start + int.from_bytes(header[1:], "big")
+        texts.append(data[text_start:end])
+    if end > len(data) or len(data) - end + start > _MOST_FRAME_BYTES:
+        return None
+    sizes = _fields_of_frame(data[:start], data[end:])
+    if sizes is None:
+        return None
+    try:
+        return Key(_from_java_utf8(texts[0]), _from_java_utf8(texts[1]), *sizes)
+    except ValueError:
+        return None
+
+
+@lru_cache(maxsize=4096)
+def _fields_of_frame(before: bytes, after: bytes) -> tuple[int, int, int, bool] | None:
+    """The fields after the label, if two strings between those bytes are the id and the label."""
+    found = []
+    # A field that refers to one of the strings is refused, or differs between the two trials.
+    for texts in (("the id", "the label"), ("", "")):
+        try:
+            key = _parse_whole(b"".join([before, *map(_string, texts), after]))
+        except BadRecord:
+            return None
+        if (key.id, key.label) != texts:
+            return None
+        found.append((key.channels, key.height, key.width, key.encoded))
+    return found[0] if found[0] == found[1] else None
+
+
+def _parse_whole(data: bytes) -> Key:
     try:
         if not data.startswith(_MAGIC):
             raise ValueError
@@ -167,9 +219,15 @@ class _Stream:
         self._offset += size
         if len(raw) < size:
             raise ValueError
-        # Java's UTF-8 has two bytes for a zero, and encodes each half of a surrogate pair.
-        halves = raw.replace(b"\xc0\x80", b"\0").decode("utf-8", "surrogatepass")
-        return halves.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+        return _from_java_utf8(raw)
+
+
+def _from_java_utf8(raw: bytes) -> str:
+    if raw.isascii():
+        return raw.decode()
+    # Java's UTF-8 has two bytes for a zero, and encodes each half of a surrogate pair.
+    halves = raw.replace(b"\xc0\x80", b"\0").decode("utf-8", "surrogatepass")
+    return halves.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
 def _java_utf8(text: str) -> bytes:
