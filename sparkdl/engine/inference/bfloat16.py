@@ -4,7 +4,8 @@ import torch
 from torch import nn
 
 #: Autocast computes these in bfloat16. A subclass may compute in any way, so it does not count.
-_LAYERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
+#: Conv2d is left to `Convolver`, which rounds a weight only after it has folded a norm into it.
+_LAYERS = (nn.Linear, nn.Conv1d, nn.Conv3d)
 
 
 def keep_weights_in_bfloat16(module: nn.Module) -> None:

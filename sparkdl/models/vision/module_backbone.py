@@ -1,8 +1,10 @@
 """What the user's modules and those from a hub have in common."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -12,17 +14,19 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from sparkdl import user_code
 from sparkdl.engine.freezing import freeze
+from sparkdl.engine.inference.fast_pass import FastPass, may_gain
 from sparkdl.engine.seeds import own_torch_generator
 from sparkdl.errors import SparkdlError, format_shape, located, suggest_or_list
-from sparkdl.models.caffe.net.folding import optimized_copy
 from sparkdl.models.modules.submodules import submodule_output
 from sparkdl.models.vision.backbone import Backbone, Readout
 
 #: The `layer` that stands for the preprocessed images themselves.
 INPUT_LAYER = "data"
 
-#: For each module whose weights are final, a faster copy, or None if it has none.
-_optimized_copies: "WeakKeyDictionary[nn.Module, nn.Module | None]" = WeakKeyDictionary()
+#: For each module whose weights are final, the pass that gives each layer, or None if it has none.
+_fast_passes: "WeakKeyDictionary[nn.Module, dict[str | None, FastPass] | None]" = (
+    WeakKeyDictionary()
+)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -40,19 +44,17 @@ class ModuleBackbone(Backbone):
         if layer == INPUT_LAYER:
             return images
         # The user's code may `view` its input, which needs the plain layout.
-        images = images.contiguous()
-        with user_code.running(type(module).__name__):
-            if layer:
-                return submodule_output(module, layer, images)
-            return self.output_of(module(images))
+        return self._forward(module, layer, images.contiguous())
 
     def run_final(self, module: nn.Module, images: Tensor, layer: str | None) -> Tensor:
-        # Folding changes what the submodules give, so it serves only the module's own output.
-        optimized = None if layer else self._optimized_copy(module, images)
-        if optimized is None:
+        if module not in _fast_passes:
+            _fast_passes[module] = defaultdict(FastPass) if may_gain(module) else None
+        by_layer = _fast_passes[module]
+        if by_layer is None or layer == INPUT_LAYER:
             return self.run(module, images, layer)
-        with user_code.running(type(module).__name__):
-            return self.output_of(optimized(images.clone(memory_format=torch.channels_last)))
+        forward = partial(self._forward, module, layer)
+        output: Tensor = by_layer[layer].run(forward, images.contiguous())
+        return output
 
     def readout(self, layer: str | None, batch_size: int) -> Readout:
         shape = self.preprocessing.shape
@@ -71,17 +73,11 @@ class ModuleBackbone(Backbone):
     def freeze(self, module: nn.Module, patterns: Sequence[str]) -> list[nn.Module]:
         return freeze(module, patterns, self.head)
 
-    def _optimized_copy(self, module: nn.Module, images: Tensor) -> nn.Module | None:
-        if module not in _optimized_copies:
-            # The trial is on noise, since real images might be blank, and differ by partition.
-            draws = torch.Generator().manual_seed(0)
-            noise = torch.randn(2, *images.shape[1:], generator=draws).to(images.device)
-            # Rounding to bfloat16 would make every copy look wrong.
-            with torch.autocast(images.device.type, enabled=False):
-                _optimized_copies[module] = optimized_copy(
-                    module, [noise], lambda result: [self.output_of(result)]
-                )
-        return _optimized_copies[module]
+    def _forward(self, module: nn.Module, layer: str | None, images: Tensor) -> Tensor:
+        with user_code.running(type(module).__name__):
+            if layer:
+                return submodule_output(module, layer, images)
+            return self.output_of(module(images))
 
 
 def first_tensor(result: Any) -> Tensor:
