@@ -170,6 +170,7 @@ class ImageClassifier(HasImageModel, LearnsTargets, TakesLora, Estimator[ImageCl
             backbone=backbone,
             readout=backbone.readout(None, self._get("batchSize")),
             threads=self._get("transform_thread_per_device"),
+            reduces=self._get("reducedDecoding"),
             objective=objective,
             augmentation=self._get("augmentation"),
             adapter=self._fresh_adapter(backbone),
@@ -197,7 +198,11 @@ class ImageClassifier(HasImageModel, LearnsTargets, TakesLora, Estimator[ImageCl
             return None
         backbone, _ = task.after_training(trained)
         guesses = ImageGuesses(
-            backbone=backbone, readout=task.readout, threads=task.threads, targets=targets
+            backbone=backbone,
+            readout=task.readout,
+            threads=task.threads,
+            reduces=task.reduces,
+            targets=targets,
         )
         caption = F.col(ID) if ID in rows.schema.names else F.lit("")
         draw = partial(_thumbnails, shape=backbone.preprocessing.spec().record_shape)

@@ -6,7 +6,7 @@ from typing import Any
 from pyspark.sql import DataFrame
 from pyspark.sql import types as T
 
-from sparkdl.config.settings import image_size, number
+from sparkdl.config.settings import boolean, image_size, number
 from sparkdl.engine.bundle import TaskBundle
 from sparkdl.errors import SettingError, SparkdlError
 from sparkdl.ml.fitted import Applies
@@ -70,17 +70,28 @@ class ReadsImages(Applies):
         "inputCol", 'Image files, or Spark\'s images. By default "data", "content" or "image".'
     )
 
+    reducedDecoding = param(
+        "reducedDecoding",
+        "Decode a large JPEG at a half, a quarter or an eighth of its size before it is resized. "
+        "It is faster, and changes the results a little.",
+        boolean,
+        False,
+    )
+
     #: The last bundle that was applied, and what it was made from. Executors get each one once.
     _applied: tuple[tuple[object, ...], TaskBundle] | None = None
 
     def _outputs_bundle(self, backbone: Backbone, layer: str | None) -> TaskBundle:
         batch_size = self._get("batchSize")
         threads = self._get("transform_thread_per_device")
-        key = (backbone, layer, batch_size, threads)
+        reduces = self._get("reducedDecoding")
+        key = (backbone, layer, batch_size, threads, reduces)
         applied = self._applied
         if applied is None or applied[0] != key:
             readout = backbone.readout(layer, batch_size)
-            task = ImageOutputs(backbone=backbone, readout=readout, threads=threads)
+            task = ImageOutputs(
+                backbone=backbone, readout=readout, threads=threads, reduces=reduces
+            )
             applied = (key, TaskBundle(task))
             self._applied = applied
         return applied[1]

@@ -25,6 +25,7 @@ from sparkdl.ml import (
 from sparkdl.spark.compat import IS_SPARK_3
 from tests.cli.test_tools import DEPLOY
 from tests.models.vision.images import PHOTOS
+from tests.models.vision.test_reduced_decoding import photo
 from tests.support import FIXTURES, images_and_labels, make_solver, png, refusal, write_project
 
 IMAGES, LABELS = images_and_labels(60)
@@ -53,6 +54,27 @@ def rows(spark):
         for at, label in enumerate(LABELS)
     ]
     return spark.createDataFrame(values, SCHEMA).coalesce(2)
+
+
+def test_reduced_decoding_is_off_by_default_and_is_saved_with_the_stage(spark):
+    frame = spark.createDataFrame([(photo(),)], "content binary").coalesce(1)
+    stage = ImageFeaturizer(model=nn.Identity(), imageSize=32, outputType="array")
+    whole = np.array(stage.transform(frame).first().features)
+    stage.setReducedDecoding(True)
+    reduced = np.array(stage.transform(frame).first().features)
+    assert 0 < np.abs(reduced - whole).mean() < 0.02
+    stage.save("stage")
+    assert ImageFeaturizer.load("stage").transform(frame).first().features == reduced.tolist()
+
+
+def test_a_fit_and_its_model_take_reduced_decoding(spark):
+    frame = spark.createDataFrame([(photo(), 0), (photo(mode="L"), 1)], "content binary, label int")
+    module = nn.Sequential(nn.Flatten(), nn.Linear(192, 2))
+    classifier = ImageClassifier(model=module, imageSize=8, epochs=1, clusterSize=1)
+    whole = classifier.fit(frame)
+    reduced = classifier.setReducedDecoding(True).fit(frame)
+    assert not torch.equal(reduced.module[1].weight, whole.module[1].weight)
+    assert (whole.getReducedDecoding(), reduced.getReducedDecoding()) == (False, True)
 
 
 @pytest.mark.slow

@@ -17,6 +17,16 @@ MAX_PIXELS = 2**27
 _BROKEN = "its bytes are not a whole image file. Replace or remove it."
 _JPEG_FRAMES = set(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
 _ORIENTATION = 0x0112
+#: What libjpeg can divide an image's sides by, with OpenCV's flag for each. It suits colour too.
+REDUCTIONS = {
+    1: 0,
+    2: cv2.IMREAD_REDUCED_GRAYSCALE_2,
+    4: cv2.IMREAD_REDUCED_GRAYSCALE_4,
+    8: cv2.IMREAD_REDUCED_GRAYSCALE_8,
+}
+#: A reduced image keeps this multiple of the size that it is resized to. libjpeg's own filter is
+#: crude, and with no margin a model's features change several times as much.
+_REDUCTION_MARGIN = 2
 
 # Images are decoded in threads of our own, which OpenCV's pool would only compete with.
 cv2.setNumThreads(0)
@@ -41,10 +51,15 @@ def read_header(data: bytes) -> Header:
     return header
 
 
-def decode_image(data: bytes, channels: int | None, follow_exif: bool) -> Array:
-    """uint8 pixels with 1 or 3 `channels`, or else with as many as the file has."""
+def decode_image(data: bytes, channels: int | None, follow_exif: bool, reduction: int = 1) -> Array:
+    """uint8 pixels with 1 or 3 `channels`, or else with as many as the file has.
+
+    With `channels`, a JPEG's sides may be divided by `reduction`, one of REDUCTIONS, rounding up.
+    """
     kind = read_header(data).format
     flags = {1: cv2.IMREAD_GRAYSCALE, 3: cv2.IMREAD_COLOR}.get(channels or 0, cv2.IMREAD_UNCHANGED)
+    if kind == "JPEG" and channels in (1, 3):
+        flags |= REDUCTIONS[reduction]
     if not follow_exif:
         flags |= cv2.IMREAD_IGNORE_ORIENTATION
     image = None
@@ -57,6 +72,22 @@ def decode_image(data: bytes, channels: int | None, follow_exif: bool) -> Array:
     if image.dtype == np.uint16:
         image = (image // 256).astype(np.uint8)
     return image.reshape(*image.shape[:2], -1)
+
+
+def decode_reduced(
+    data: bytes, channels: int | None, follow_exif: bool, side: int
+) -> tuple[Array, tuple[int, int]]:
+    """The pixels of an image whose shorter side will be resized to `side`, and their full size.
+
+    Only a JPEG is reduced. The full height and width are those of the upright image.
+    """
+    header = read_header(data)
+    shorter, longer = sorted((header.height, header.width))
+    suitable = [each for each in REDUCTIONS if shorter // each >= _REDUCTION_MARGIN * side]
+    reduction = max(suitable, default=1)
+    image = decode_image(data, channels, follow_exif, reduction)
+    is_tall = image.shape[0] > image.shape[1]
+    return image, (longer, shorter) if is_tall else (shorter, longer)
 
 
 def with_channels(image: Array, channels: int) -> Array:

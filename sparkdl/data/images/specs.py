@@ -1,7 +1,7 @@
 """Plain values that say how a record's image is decoded, sized and normalized."""
 
 import math
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -27,6 +27,10 @@ class Decoding:
     resize_shorter: int = 0
     #: "bilinear" or "bicubic", if resizing is antialiased.
     smooth: str | None = None
+    #: Whether torch, and not Pillow, does that for bytes.
+    resizes_with_torch: bool = False
+    #: Whether a JPEG that is to be resized may be decoded at a fraction of its size.
+    reduces: bool = False
 
     #: Raw pixels of the right size need no OpenCV.
     _possible_imports = ("cv2",)
@@ -41,9 +45,29 @@ class Decoding:
     def pixels(self, value: Value) -> Array:
         if isinstance(value, np.ndarray) and value.ndim == 3 and self.keeps(value.shape):
             return value
+        side = max(self.resize_to) if self.resize_to else self.resize_shorter
+        image, full_size = self.unresized(value, side)
+        if self.resize_to:
+            image = self.resized(image, *self.resize_to)
+        elif self.resize_shorter:
+            image = _middle_of_strip(image)
+            # A reduced image's sides are rounded, which must not change the size that it gets.
+            shorter = min(full_size)
+            sides = [min(each, _MAX_ASPECT_RATIO * shorter) for each in full_size]
+            height, width = (self.resize_shorter * each // shorter for each in sides)
+            image = self.resized(image, height, width)
+        return image.transpose(2, 0, 1)
+
+    def unresized(self, value: Value, side: int) -> tuple[Array, Shape]:
+        """Pixels of height x width x channels, and their height and width without any reduction.
+
+        `side` is the most that the shorter side will be resized to, or 0 if it will not be.
+        """
         # OpenCV takes a while to load, and raw records do not need it.
         from sparkdl.data.images import decoding
 
+        if isinstance(value, Encoded) and self.reduces and side:
+            return decoding.decode_reduced(value.data, self.channels, self.follow_exif, side)
         if isinstance(value, Encoded):
             image = decoding.decode_image(value.data, self.channels, self.follow_exif)
         elif isinstance(value, np.ndarray) and value.ndim == 3:
@@ -52,14 +76,17 @@ class Decoding:
                 image = decoding.with_channels(image, self.channels)
         else:
             raise BadRecord("it has no image.")
-        if self.resize_to:
-            image = decoding.resize_image(image, *self.resize_to, self.smooth)
-        elif self.resize_shorter:
-            image = _middle_of_strip(image)
-            shorter = min(image.shape[:2])
-            height, width = (self.resize_shorter * size // shorter for size in image.shape[:2])
-            image = decoding.resize_image(image, height, width, self.smooth)
-        return image.transpose(2, 0, 1)
+        return image, image.shape[:2]
+
+    def resized(self, image: Array, height: int, width: int) -> Array:
+        """The image and the result are height x width x channels."""
+        if self.resizes_with_torch and self.smooth and image.dtype == np.uint8:
+            from sparkdl.data.images.torch_resize import resize_with_torch
+
+            return resize_with_torch(image, height, width, self.smooth)
+        from sparkdl.data.images.decoding import resize_image
+
+        return resize_image(image, height, width, self.smooth)
 
 
 def _middle_of_strip(image: Array) -> Array:
@@ -112,18 +139,16 @@ class ImageSpec:
 
         `draws` is four numbers in [0, 1), for the area, the ratio, the top and the left.
         """
-        from sparkdl.data.images.decoding import resize_image
-
-        image = replace(self.decoding, resize_to=None, resize_shorter=0).pixels(value)
-        _, height, width = image.shape
         least_area = self.min_crop_area or 1
+        # Even the smallest and narrowest part must have the pixels for a crop.
+        side_for_crop = math.ceil(self.crop_size / math.sqrt(least_area * 3 / 4))
+        image, _ = self.decoding.unresized(value, side_for_crop)
+        height, width, _ = image.shape
         side = math.sqrt((least_area + (1 - least_area) * draws[0]) * height * width)
         stretch = (4 / 3) ** (draws[1] - 0.5)
         rows = min(height, max(1, round(side / stretch)))
         columns = min(width, max(1, round(side * stretch)))
         top = int(draws[2] * (height - rows + 1))
         left = int(draws[3] * (width - columns + 1))
-        part = image[:, top : top + rows, left : left + columns]
-        interleaved = np.ascontiguousarray(part.transpose(1, 2, 0))
-        resized = resize_image(interleaved, self.crop_size, self.crop_size, self.decoding.smooth)
-        return resized.transpose(2, 0, 1)
+        part = np.ascontiguousarray(image[top : top + rows, left : left + columns])
+        return self.decoding.resized(part, self.crop_size, self.crop_size).transpose(2, 0, 1)

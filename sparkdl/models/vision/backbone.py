@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from sparkdl.arrays import Shape
-from sparkdl.errors import SparkdlError, format_shape
+from sparkdl.errors import SettingError, SparkdlError, format_shape
 from sparkdl.logs import warn_once
 from sparkdl.models.targets.labels import Targets
 from sparkdl.models.vision.preprocessing import Preprocessing
@@ -31,6 +31,20 @@ class Backbone(ABC):
 
     def __deepcopy__(self, memo: object) -> "Backbone":
         return self
+
+    def require_known_size(self) -> None:
+        """reducedDecoding must know what size an image is resized to."""
+        if self.transform:
+            raise SettingError(
+                f"reducedDecoding needs the size that images are resized to, but "
+                f"{self.transform.title} prepares them, and may use every pixel. Unset "
+                "reducedDecoding."
+            )
+        if not (self.preprocessing.size or self.preprocessing.shorter_side):
+            raise SettingError(
+                "reducedDecoding needs the size that images are resized to, but this net only "
+                "crops them. Give imageSize, or unset reducedDecoding."
+            )
 
     @abstractmethod
     def build(self, batch_size: int) -> nn.Module:

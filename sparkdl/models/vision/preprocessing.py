@@ -34,6 +34,8 @@ class Preprocessing:
     rounds_crop: bool = False
     #: "bilinear" or "bicubic" as Pillow has them, or "opencv": bilinear with no antialiasing.
     interpolation: str = "opencv"
+    #: Whether bytes are resized by torch and not by Pillow. They round a few values differently.
+    resizes_with_torch: bool = False
     #: Whether colour images are in RGB order, and not in BGR.
     rgb: bool = False
     mean: tuple[float, ...] = ()
@@ -66,8 +68,11 @@ class Preprocessing:
             changed = replace(changed, std=self._per_channel("imageStd", std), scale=1.0)
         return changed
 
-    def spec(self, augmentation: str = "none") -> ImageSpec:
-        """`augmentation` is "none", "flip", or "crop" for random crops and flips."""
+    def spec(self, augmentation: str = "none", reduces: bool = False) -> ImageSpec:
+        """`augmentation` is "none", "flip", or "crop" for random crops and flips.
+
+        `reduces` lets a large JPEG be decoded at a fraction of its size.
+        """
         crop = self.crop or 0
         decoding = Decoding(
             channels=self.channels,
@@ -76,6 +81,8 @@ class Preprocessing:
             resize_to=self.size,
             resize_shorter=self.shorter_side or 0,
             smooth=None if self.interpolation == "opencv" else self.interpolation,
+            resizes_with_torch=self.resizes_with_torch,
+            reduces=reduces,
         )
         spec = ImageSpec(
             decoding=decoding,
@@ -98,6 +105,7 @@ class Preprocessing:
             "crop": self.crop,
             "roundsCrop": self.rounds_crop,
             "interpolation": self.interpolation,
+            "resizesWithTorch": self.resizes_with_torch,
             "rgb": self.rgb,
             "mean": list(self.mean),
             "meanImage": None if self.mean_image is None else self.mean_image.tolist(),
@@ -115,6 +123,7 @@ class Preprocessing:
             crop=values["crop"],
             rounds_crop=values.get("roundsCrop", False),
             interpolation=values["interpolation"],
+            resizes_with_torch=values.get("resizesWithTorch", False),
             rgb=values["rgb"],
             mean=tuple(values["mean"]),
             mean_image=None if mean_image is None else np.array(mean_image, np.float32),

@@ -51,8 +51,11 @@ def choose_preprocessing(own: Processor, channels: int, spec: ModelSpec) -> Choi
     if spec.mean or spec.std:
         processor = processor.with_statistics_of(ours)
     for rounds_crop in (False, True):
-        if agree(replace(imitation, rounds_crop=rounds_crop), own):
-            return Choice(replace(ours, rounds_crop=rounds_crop), processor, uses_processor=False)
+        candidate = replace(imitation, rounds_crop=rounds_crop)
+        if agree(candidate, own):
+            with_torch = _is_nearer_with_torch(candidate, own)
+            chosen = replace(ours, rounds_crop=rounds_crop, resizes_with_torch=with_torch)
+            return Choice(chosen, processor, uses_processor=False)
     try:
         processor, shape = _with_one_shape(processor, ours, spec.size)
         if (spec.mean or spec.std) and not _normalize_alike(ours, processor):
@@ -85,6 +88,19 @@ def agree(preprocessing: Preprocessing, processor: Processor) -> bool:
         if not _are_close(preprocess(pixels, preprocessing), theirs, preprocessing):
             return False
     return True
+
+
+def _is_nearer_with_torch(preprocessing: Preprocessing, processor: Processor) -> bool:
+    """Whether the processor resizes as torch does, as those of transformers 5 do."""
+    side = max(preprocessing.shape[1:])
+    (pixels,) = noise_images(preprocessing.channels, [(2 * side + 1, 3 * side)])
+    theirs = _try_on(processor, pixels)
+
+    def distance(with_torch: bool) -> float:
+        ours = preprocess(pixels, replace(preprocessing, resizes_with_torch=with_torch))
+        return float((ours - theirs).abs().mean())
+
+    return distance(with_torch=True) < distance(with_torch=False)
 
 
 def _try_on(processor: Processor, pixels: Array) -> Tensor:

@@ -84,6 +84,15 @@ def rounds_crop(saved: SavedStage) -> bool:
     return bool(preprocessing.get("roundsCrop"))
 
 
+def decoding_options(saved: SavedStage) -> dict[str, bool]:
+    """The fields of its `Decoding` that a data layer cannot state."""
+    preprocessing = saved.entry["model"].get("preprocessing", {}) if saved.version >= 3 else {}
+    return {
+        "resizes_with_torch": bool(preprocessing.get("resizesWithTorch")),
+        "reduces": bool(saved.metadata.get("paramMap", {}).get("reducedDecoding")),
+    }
+
+
 def _backbone_files(backbone: Backbone) -> tuple[dict[str, Contents], dict[str, Any]]:
     files, entry = _model_files(backbone)
     entry["transform"] = None

@@ -14,21 +14,27 @@ from torch import Tensor, nn
 from sparkdl.data.images.batches import DecodePool
 from sparkdl.data.images.specs import ImageSpec
 from sparkdl.data.images.transform import transform_images
+from sparkdl.engine.accelerator import Accelerator
 from sparkdl.engine.bundle import TaskBundle
+from sparkdl.engine.inference import OwnsForward
 from sparkdl.engine.seeds import seeded
 from sparkdl.engine.task import BuiltInTask
 from sparkdl.errors import SparkdlError
+from sparkdl.gang.cores import usable_cores
 from sparkdl.models import lora
 from sparkdl.models.lora import Adapter
 from sparkdl.models.targets.labels import CLASSIFICATION, LABEL, Targets
 from sparkdl.models.targets.objective import Objective, guesses
 from sparkdl.models.vision.backbone import Backbone, Readout
 from sparkdl.models.vision.batches import IMAGE, image_batch
+from sparkdl.models.vision.hub_backbone import HubBackbone
 from sparkdl.models.vision.module_backbone import stored_statistics
 from sparkdl.models.vision.transformed_batches import transformed_batch
 
 #: The name of the column that `ImageOutputs` predicts.
 VALUES = "values"
+#: A GPU gets at least so many decoding threads, since Spark gives a task one core by default.
+_THREADS_BESIDE_A_DEVICE = 4
 
 #: A task's threads end with it. They are not part of it, since it is pickled and copied.
 _decode_pools: "WeakKeyDictionary[BuiltInTask, DecodePool]" = WeakKeyDictionary()
@@ -40,9 +46,13 @@ class _ImageTask(BuiltInTask):
     readout: Readout
     #: The threads that decode images. None is as many as torch has.
     threads: int | None = None
+    #: The Param reducedDecoding.
+    reduces: bool = False
 
     def __post_init__(self) -> None:
-        self._spec = self.backbone.preprocessing.spec()
+        if self.reduces:
+            self.backbone.require_known_size()
+        self._spec = self.backbone.preprocessing.spec(reduces=self.reduces)
 
     def title(self, model: Any) -> str:
         return self.backbone.title(model)
@@ -70,9 +80,9 @@ class _ImageTask(BuiltInTask):
         # Random crops have the size of central ones, so one spec transforms both.
         return transform_images(self._spec, batch)
 
-    def _pool(self) -> DecodePool:
+    def _pool(self, least_threads: int = 1) -> DecodePool:
         if self not in _decode_pools:
-            threads = self.threads or torch.get_num_threads()
+            threads = self.threads or max(torch.get_num_threads(), least_threads)
             # Threads would draw from the global generators in any order.
             _decode_pools[self] = DecodePool(1 if self.uses_global_generators else threads)
         return _decode_pools[self]
@@ -83,11 +93,19 @@ class _ImageTask(BuiltInTask):
 
 
 @dataclass(eq=False, kw_only=True)
-class ImageOutputs(_ImageTask):
+class ImageOutputs(_ImageTask, OwnsForward):
     """Gives a layer's output for each image: a classifier's scores, or features."""
+
+    @property
+    def has_hub_model(self) -> bool:
+        return isinstance(self.backbone, HubBackbone)
 
     def model(self) -> nn.Module:
         return self.backbone.build(self.readout.batch_size)
+
+    def prepare_for(self, accelerator: Accelerator) -> None:
+        if accelerator.is_asynchronous:
+            self._pool(least_threads=min(_THREADS_BESIDE_A_DEVICE, usable_cores()))
 
     def make_batch(self, rows: pa.RecordBatch, training: bool, seed: int) -> dict[str, Tensor]:
         return self._image_batch(rows, self._spec, training=False, seed=seed)
@@ -122,7 +140,7 @@ class ImageClassification(_ImageTask):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._training_spec = self.backbone.preprocessing.spec(self.augmentation)
+        self._training_spec = self.backbone.preprocessing.spec(self.augmentation, self.reduces)
         targets = self.objective.targets
         # A prototxt's Torch layer is not resized, and only a softmax can leave scores unused.
         if targets.kind != CLASSIFICATION and self.readout.width != targets.count:

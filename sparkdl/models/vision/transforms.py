@@ -37,8 +37,12 @@ class ImageTransform(ABC):
 
 def to_pillow(pixels: Array) -> Image.Image:
     """`pixels` is channels x height x width of uint8, in BGR order or grey."""
-    interleaved = np.ascontiguousarray(pixels[::-1].transpose(1, 2, 0))
-    return Image.fromarray(interleaved[..., 0] if len(pixels) == 1 else interleaved)
+    interleaved = np.ascontiguousarray(pixels.transpose(1, 2, 0))
+    channels, height, width = pixels.shape
+    if channels == 1:
+        return Image.fromarray(interleaved[..., 0])
+    # Pillow swaps the channels as it copies, many times faster than NumPy does.
+    return Image.frombytes("RGB", (width, height), interleaved.data, "raw", "BGR")
 
 
 def noise_images(channels: int, sizes: Iterable[tuple[int, int]]) -> list[Array]:

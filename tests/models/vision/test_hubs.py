@@ -78,6 +78,14 @@ def test_images_go_in_as_the_hubs_processor_has_them(kind, settings, is_imitated
     assert errors.mean() <= (0.005 * float(expected.std()) if is_imitated else 0)
 
 
+def test_images_are_resized_by_the_library_that_the_processor_uses():
+    backbone = load(write_transformers())
+    expected = transformers_pixels("hub").flatten(1)
+    found = outputs(saved_and_loaded(backbone), IMAGES, "data")
+    np.testing.assert_allclose(found, expected, atol=1e-5)
+    assert not load(write_timm()).preprocessing.resizes_with_torch
+
+
 def test_a_processor_takes_the_params():
     name = write_transformers(**NEAREST)
     backbone = load(name, size=(10, 15), mean=[0.1, 0.2, 0.3], std=[0.5])

@@ -1,6 +1,7 @@
 """The user's modules and those from a hub."""
 
 import json
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +11,10 @@ import torch
 from torch import nn
 
 from sparkdl import Trainer
+from sparkdl.engine.accelerator import Accelerator
+from sparkdl.engine.inference import prepare_for_inference
+from sparkdl.models.vision import tasks
+from tests.engine.inference.test_fast_pass import operators
 from tests.models.vision.images import (
     PHOTOS,
     classification,
@@ -79,6 +84,31 @@ def test_outputs_are_those_of_the_module_and_of_its_submodules():
             expected = part(as_input(SMALL)).flatten(1)
             np.testing.assert_allclose(outputs(backbone, SMALL, layer), expected, atol=1e-5)
     assert 'no submodule "7"' in refusal(outputs, backbone, SMALL, "7")
+
+
+@pytest.mark.parametrize("layer", [None, "1"])
+def test_a_norm_is_folded_for_the_output_and_for_a_layer(layer):
+    backbone = load(normalized(), size=(8, 8))
+    module = backbone.build(1)
+    images = as_input(SMALL)
+    with torch.no_grad():
+        expected = backbone.run(module, images, layer)
+        torch.testing.assert_close(backbone.run_final(module, images, layer), expected)
+    assert "aten::batch_norm" not in operators(lambda: backbone.run_final(module, images, layer))
+    torch.testing.assert_close(module.state_dict(), backbone.module.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(("threads", "expected"), [(None, 4), (2, 2)])
+def test_a_gpu_gets_several_decoding_threads_unless_the_param_says(threads, expected, monkeypatch):
+    monkeypatch.setattr(tasks, "usable_cores", lambda: 16)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
+    backbone = load(normalized(), size=(8, 8))
+    task = tasks.ImageOutputs(backbone=backbone, readout=backbone.readout(None, 1), threads=threads)
+    prepare_for_inference(task, task.model(), Accelerator.of("cuda"))
+    # Each call returns only once that many threads wait together.
+    barrier = threading.Barrier(expected, timeout=20)
+    places = task._pool().map(lambda _: barrier.wait(), range(expected))
+    assert sorted(places) == list(range(expected))
 
 
 def test_each_image_gets_its_own_values_whichever_axis_the_batch_is():
