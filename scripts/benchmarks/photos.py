@@ -1,0 +1,152 @@
+"""ResNet-50's features of 12-megapixel JPEGs, from parquet to parquet.
+
+The peers use the hub's processor and transformers' model in float32. Everyone has one worker of one
+thread for each core, with its model loaded. A speed is a whole job's.
+"""
+
+import argparse
+import io
+import sys
+from collections.abc import Callable
+from functools import partial
+from itertools import cycle, islice
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import torch
+from PIL import Image, ImageOps
+from pyspark.ml.functions import predict_batch_udf
+from pyspark.sql import Column, DataFrame
+from pyspark.sql.types import ArrayType, FloatType
+
+from benchmarks import measuring, ray_peer
+from sparkdl.gang.cores import usable_cores
+
+MODEL = "microsoft/resnet-50"
+#: The Params of each row.
+ROWS = {
+    "photos": {},
+    "photos-reduced": {"reducedDecoding": True},
+    "photos-bf16": {"precision": "bf16"},
+    "photos-bf16-reduced": {"precision": "bf16", "reducedDecoding": True},
+}
+#: These photographs come with Debian's package lomiri-wallpapers-16.04.
+FOLDER = Path("/usr/share/backgrounds")
+ORIGINALS = (
+    "Bridge_by_Sander_Klootwijk",
+    "Dragonfly_by_Bolly",
+    "Wine_by_Jakkub_Mede",
+    "aitzgorri_by_Aitzol_Berasategi",
+    "life_by_Aitzol_Berasategi",
+    "picosdeeuropa_by_Aitzol_Berasategi",
+    "seeding_by_Clements_Engelhardt",
+    "sunset_by_Aitzol_Berasategi",
+)
+SIZE = (4000, 3000)
+PHOTOS_FOR_EACH_CORE = 64
+#: sparkdl has its default batch. On one thread, the peers are fastest with the smallest of all.
+PEER_BATCH = 1
+
+
+def as_from_a_camera(path: Path) -> bytes:
+    """A baseline JPEG of 12 megapixels. Most of the originals are progressive, which is slower."""
+    buffer = io.BytesIO()
+    ImageOps.fit(Image.open(path), SIZE).save(buffer, "JPEG", quality=95)
+    return buffer.getvalue()
+
+
+def write_photos(folder: Path) -> int:
+    """One parquet file for each core. Returns the number of photos."""
+    paths = [FOLDER / f"{name}.jpg" for name in ORIGINALS]
+    if not all(path.exists() for path in paths):
+        sys.exit("The photos are missing. Run: apt-get install lomiri-wallpapers-16.04")
+    files = list(islice(cycle(map(as_from_a_camera, paths)), PHOTOS_FOR_EACH_CORE))
+    print(f"A photo has {np.mean(list(map(len, files))) / 1e6:.1f} MB on average.\n")
+    folder.mkdir()
+    for core in range(usable_cores()):
+        ids = np.arange(len(files)) + core * len(files)
+        # A dictionary or compression would store a repeated photo only once.
+        pq.write_table(
+            pa.table({"id": ids, "content": files}),
+            folder / f"{core}.parquet",
+            row_group_size=16,
+            use_dictionary=False,
+            compression="none",
+        )
+    return usable_cores() * len(files)
+
+
+def make_predict() -> Callable[[np.ndarray], np.ndarray]:
+    import transformers
+
+    torch.set_num_threads(1)
+    processor = transformers.AutoImageProcessor.from_pretrained(MODEL)
+    model = transformers.AutoModel.from_pretrained(MODEL).eval()
+
+    @torch.inference_mode()
+    def predict(files: np.ndarray) -> np.ndarray:
+        # The processor converts to RGB where an image needs that.
+        images = [Image.open(io.BytesIO(each)) for each in files]
+        return model(**processor(images, return_tensors="pt")).pooler_output.flatten(1).numpy()
+
+    return predict
+
+
+def make_ray_model() -> ray_peer.Model:
+    predict = make_predict()
+    return lambda batch: {"id": batch["id"], "features": predict(batch["content"])}
+
+
+def peer_column(frame: DataFrame) -> Column:
+    udf = predict_batch_udf(make_predict, return_type=ArrayType(FloatType()), batch_size=PEER_BATCH)
+    # Spark keeps a pool of workers for each environment. The peer gets its own, since sparkdl
+    # changes the settings of a worker's allocator.
+    with mock.patch.dict(frame.sparkSession.sparkContext.environment, BENCHMARK_PEER="1"):
+        return udf("content").alias("features")
+
+
+def read_features(folder: str) -> torch.Tensor:
+    table = pq.read_table(folder).sort_by("id")
+    return torch.tensor(table["features"].to_pylist())
+
+
+def run(args: argparse.Namespace) -> None:
+    # The peers' workers import this file, and do not need the stages.
+    from benchmarks.features import speed
+    from sparkdl.ml import ImageFeaturizer
+
+    rows = [name for name in args.rows if "bf16" not in name or measuring.has_bfloat16()]
+    if rows != args.rows:
+        print("This processor has no bfloat16 instructions, so those rows are left out.")
+    if not rows:
+        return
+    source = Path("photos").absolute()
+    count = write_photos(source)
+    frame = args.session().read.parquet(str(source))
+
+    def with_sparkdl(stage: ImageFeaturizer) -> DataFrame:
+        return stage.transform(frame).select("id", "features")
+
+    on_spark = {"predict_batch_udf": partial(frame.select, "id", peer_column(frame))}
+    for name in rows:
+        stage = ImageFeaturizer(model=f"hf:{MODEL}", outputType="array", **ROWS[name])
+        on_spark[name] = partial(with_sparkdl, stage)
+    contenders = {name: partial(speed, make, count) for name, make in on_spark.items()}
+    # These untimed jobs load the models, and show that all compute the same features.
+    features = {}
+    for name, contender in contenders.items():
+        contender()
+        features[name] = read_features("features")
+    contenders["Ray Data"] = partial(ray_peer.speed, make_ray_model, str(source), count, PEER_BATCH)
+    results = measuring.alternate(contenders, args.rounds)
+    measuring.comparison_header()
+    for name in rows:
+        for peer in ("predict_batch_udf", "Ray Data"):
+            measuring.compare(name, peer, results[peer], results[name])
+    print()
+    for name in rows:
+        cosines = torch.cosine_similarity(features[name], features["predict_batch_udf"])
+        print(f"{name}: the least cosine with the peer's features is {cosines.min():.6f}.")
