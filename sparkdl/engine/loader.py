@@ -1,10 +1,11 @@
 """Reads a trainer's shards and collates their rows, ahead of the model."""
 
+import gc
 import pickle
 import signal
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import count
 from typing import Any, NamedTuple
@@ -22,6 +23,7 @@ from sparkdl.data.prefetch import Prefetcher
 from sparkdl.data.shard_reader import ShardReader
 from sparkdl.data.shards import Shard
 from sparkdl.data.streams.rank_stream import RankStream
+from sparkdl.engine.accelerator import CPU, Accelerator
 from sparkdl.engine.batches import (
     Batch,
     bad_row_error,
@@ -44,7 +46,7 @@ _MOST_COLLATE_WORKERS = 8
 
 @dataclass(frozen=True)
 class LoadedBatch:
-    #: What the task's collate has made, on the host.
+    #: What the task's collate has made. It has yet to pass through `Accelerator.upload`.
     values: Any
     #: The rows in it. With none, there are no values.
     rows: int
@@ -74,16 +76,20 @@ _Chooser = Callable[[range], tuple[Array, pa.RecordBatch | None]]
 StepLoader = Prefetcher[list[LoadedBatch]]
 
 
-def load_training(job: TaskJob, shards: Mapping[int, RankRows], first_step: int) -> StepLoader:
+def load_training(
+    job: TaskJob, shards: Mapping[int, RankRows], first_step: int, accelerator: Accelerator = CPU
+) -> StepLoader:
     """`shards` is by virtual rank. The steps never end, and each epoch has an order of its own."""
-    return _load(job, shards, job.training, count(first_step), training=True)
+    return _load(job, shards, job.training, count(first_step), accelerator, training=True)
 
 
-def load_validation(job: TaskJob, shards: Mapping[int, RankRows]) -> StepLoader:
+def load_validation(
+    job: TaskJob, shards: Mapping[int, RankRows], accelerator: Accelerator
+) -> StepLoader:
     """Each row once, in the stored order."""
     assert job.validation
     steps = range(job.validation.steps_per_epoch)
-    return _load(job, shards, job.validation, steps, training=False)
+    return _load(job, shards, job.validation, steps, accelerator, training=False)
 
 
 def _load(
@@ -91,6 +97,7 @@ def _load(
     shards: Mapping[int, RankRows],
     plan: BatchPlan,
     steps: Iterable[int],
+    accelerator: Accelerator,
     training: bool,
 ) -> StepLoader:
     seed = job.options.seed
@@ -107,10 +114,22 @@ def _load(
             )
     requests = _requests(plan, choosers, steps, seed, training)
     make_step = partial(_make_step, job, shards, training)
-    if not forks:
-        return Prefetcher((make_step(each) for each in requests), _DEPTH, readers.close)
-    workers = job.collate_workers or min(torch.get_num_threads(), _MOST_COLLATE_WORKERS)
-    return Prefetcher(_in_processes(make_step, requests, workers), _DEPTH, readers.close)
+    if forks:
+        workers = job.collate_workers or min(torch.get_num_threads(), _MOST_COLLATE_WORKERS)
+        made = _in_processes(make_step, requests, workers)
+    else:
+        made = (make_step(each) for each in requests)
+    if accelerator.is_asynchronous:
+        made = _uploaded_ahead(made, accelerator)
+    return Prefetcher(made, _DEPTH, readers.close)
+
+
+def _uploaded_ahead(
+    steps: Generator[list[LoadedBatch], None, None], accelerator: Accelerator
+) -> Generator[list[LoadedBatch], None, None]:
+    with closing(steps):
+        for batches in steps:
+            yield [replace(each, values=accelerator.upload_ahead(each.values)) for each in batches]
 
 
 def _order_of(shard: Shard, seed: int | None) -> Order:
@@ -191,7 +210,7 @@ def _in_processes(
         sampler=_until_failure(requests, failures),
         num_workers=workers,
         multiprocessing_context="fork",
-        worker_init_fn=_ignore_interrupts,
+        worker_init_fn=_prepare_process,
         # Without one, DataLoader would draw from the model's generator.
         generator=torch.Generator(),
     )
@@ -256,6 +275,8 @@ def _pickled(batches: list[LoadedBatch]) -> bytes:
         return pickled
 
 
-def _ignore_interrupts(_: int) -> None:
-    """Ctrl-C reaches every process on a terminal, and it is the trainer's to act on."""
+def _prepare_process(_: int) -> None:
+    # Ctrl-C reaches every process on a terminal, and it is the trainer's to act on.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
+    # Collecting one of the trainer's tensors here would call CUDA, which fails after a fork.
+    gc.freeze()

@@ -115,6 +115,10 @@ class TaskPredictor:
             batch = self._collate(given, mix_seed(self._seed, partition, number, _COLLATE))
             return given, batch, mix_seed(self._seed, partition, number, _PREDICT)
 
+        def make_ahead(number: int, given: pa.RecordBatch) -> tuple[pa.RecordBatch, Batch, int]:
+            _, batch, seed = make(number, given)
+            return given, replace(batch, values=self._accelerator.upload_ahead(batch.values)), seed
+
         numbered = enumerate(rebatch(rows, batch_size), first_batch)
         if uses_global_generators(self._task) or not isinstance(self._task, BuiltInTask):
             yield from (make(number, given) for number, given in numbered)
@@ -123,7 +127,7 @@ class TaskPredictor:
         with ThreadPoolExecutor(1, "sparkdl-collate") as thread:
             pending: deque[Future[tuple[pa.RecordBatch, Batch, int]]] = deque()
             for number, given in numbered:
-                pending.append(thread.submit(make, number, given))
+                pending.append(thread.submit(make_ahead, number, given))
                 if len(pending) > 1:
                     yield pending.popleft().result()
             yield from (each.result() for each in pending)

@@ -9,7 +9,6 @@ from torch import Tensor, nn
 from torch.nn.utils import get_total_norm
 
 from sparkdl import user_code
-from sparkdl.engine.clock import Clock
 from sparkdl.engine.compiling import compile_loss
 from sparkdl.engine.flat import ModuleBuffers, ModuleServerOptimizer
 from sparkdl.engine.freezing import recurrent_layers, training_without_dropout
@@ -64,7 +63,7 @@ class TaskStep(TrainStep):
         share: float = len(shards)
         if job.sync.weighted:
             share = self._own_rows * world.virtual_world_size / sum(job.training.shard_sizes)
-        super().__init__(world, Clock(), first_iteration, share)
+        super().__init__(world, world.accelerator.clock(), first_iteration, share)
         self.job = job
         self.model = model
         self.optimization = Optimization(job.task, model, job.options, job.max_iteration)
@@ -115,7 +114,9 @@ class TaskStep(TrainStep):
     def next_batches(self) -> list[LoadedBatch]:
         """Those of its next step that have rows. At the end of an epoch there may be none."""
         if self._loader is None:
-            self._loader = load_training(self.job, self._shards, self.position)
+            self._loader = load_training(
+                self.job, self._shards, self.position, self.world.accelerator
+            )
         batches = next(self._loader)
         self.position += 1
         for batch in batches:

@@ -61,7 +61,7 @@ class TaskValidator:
         metrics = self._new_metrics()
         means: dict[str, Mean] = defaultdict(Mean)
         rows = 0
-        with closing(load_validation(self._job, self._shards)) as loader:
+        with closing(load_validation(self._job, self._shards, self._world.accelerator)) as loader:
             for batches in loader:
                 fillers = self._count_fillers(batches)
                 for batch in batches:

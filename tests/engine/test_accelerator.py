@@ -1,3 +1,4 @@
+import threading
 from collections import namedtuple
 from contextlib import closing
 from dataclasses import dataclass
@@ -5,8 +6,11 @@ from dataclasses import dataclass
 import pytest
 import torch
 
+from sparkdl import Trainer
 from sparkdl.data.prefetch import Prefetcher
+from sparkdl.engine.accelerator import Accelerator
 from sparkdl.engine.cuda import CudaAccelerator
+from tests.engine.tasks import Regression, assert_same_state, make_table
 
 
 def test_every_tensor_of_a_batch_is_uploaded():
@@ -72,3 +76,21 @@ def test_the_gpus_time_is_booked_to_the_phase_that_queued_it():
         clock.lap("gradients")
     clock.settle()
     assert clock.seconds["gradients"] > 3 * clock.seconds["data"] > 0
+
+
+def test_a_tasks_batches_are_uploaded_off_the_training_thread(monkeypatch):
+    class UploadingAhead(Accelerator):
+        is_asynchronous = True
+
+        def upload_ahead(self, batch):
+            return {**batch, "uploader": threading.current_thread()}
+
+    class Checking(Regression):
+        def loss(self, model, batch):
+            assert batch["uploader"] is not threading.current_thread()
+            return super().loss(model, batch)
+
+    params = {"epochs": 2, "batchSize": 7, "validationIndicatorCol": "held"}
+    expected = Trainer(Regression(), **params).fit(make_table())
+    monkeypatch.setattr(Accelerator, "of", lambda *_: UploadingAhead(torch.device("cpu"), "fp32"))
+    assert_same_state(Trainer(Checking(), **params).fit(make_table()), expected, 0)

@@ -170,3 +170,20 @@ def test_the_precision_holds_whatever_the_caller_has_told_torch(choice):
     """Each choice is made in a new process, since torch cannot undo all of them."""
     code = PRECISION_CHECK.format(choice=choice)
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+class Wide(Regression):
+    """Its batches are large enough for the side stream, and its collate runs in other processes."""
+
+    def collate(self, rows, training):
+        batch = super().collate(rows, training)
+        return batch | {"x": batch["x"][:, :, None].repeat(1, 1, 4096)}
+
+    def loss(self, model, batch):
+        return super().loss(model, batch | {"x": batch["x"].mean(2)})
+
+
+def test_large_batches_reach_the_gpu_whole():
+    params = {"epochs": 3, "batchSize": 8, "optimizer": "sgd", "validationIndicatorCol": "held"}
+    on_gpu = fit(Wide(), accelerator="cuda", **params)
+    assert_same_state(on_gpu, fit(Wide(), accelerator="cpu", **params), 1e-5)
