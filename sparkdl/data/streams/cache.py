@@ -7,15 +7,24 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from itertools import count
+from typing import NamedTuple
 
+import numpy as np
 import pyarrow as pa
 
+from sparkdl.arrays import Array
 from sparkdl.data.shards import join_batches
 from sparkdl.data.streams.stored_files import Cancelled
 from sparkdl.errors import DiskFull
 
-#: Before each part of a bucket's file: the part's place in the window, and its length.
+#: Before each part of a bucket's file: the bytes of its origins, and those of its rows.
 _HEADER = struct.Struct("<qq")
+
+
+class _Part(NamedTuple):
+    #: As `CachedBuckets.add` takes them.
+    origins: bytes | pa.Buffer
+    rows: pa.Buffer
 
 
 class CacheSpace:
@@ -44,27 +53,34 @@ class CachedBuckets:
         self._number = next(cache.numbers)
         #: The buckets that it still collects.
         self.buckets = buckets
-        self._in_memory: list[tuple[int, pa.Buffer]] = []
+        self._in_memory: list[_Part] = []
         self._sizes: dict[int, int] = {}
         self._used = 0
 
-    def add(self, bucket: int, place: int, rows: pa.RecordBatch) -> None:
-        """The parts of a bucket may come in any order. `place` says which is the right one."""
-        data = rows.serialize()
-        size = _HEADER.size + len(data)
+    def add(self, bucket: int, origins: Array, rows: pa.RecordBatch) -> None:
+        """The rows of a bucket may come in any order of chunks.
+
+        `origins` has a pair for each chunk that these rows are from: the chunk's place in the
+        window, and the number of its rows that are here.
+        """
+        part = _Part(origins.astype(np.int64).tobytes(), rows.serialize())
+        size = _HEADER.size + len(part.origins) + len(part.rows)
         with self._cache.changed:
             if bucket == self.buckets.start:
-                self._in_memory.append((place, data))
+                self._in_memory.append(part)
             elif self._make_room(bucket, size):
                 with _explaining_full_disk(self._cache), open(self._path(bucket), "ab") as file:
-                    file.write(_HEADER.pack(place, len(data)))
-                    file.write(data)
+                    file.write(_HEADER.pack(len(part.origins), len(part.rows)))
+                    file.writelines(part)
                 self._sizes[bucket] = self._sizes.get(bucket, 0) + size
                 self._used += size
                 self._cache.used += size
 
-    def pop(self, bucket: int) -> pa.RecordBatch:
-        """A complete bucket's rows in stored order. Its space is freed."""
+    def pop(self, bucket: int) -> tuple[pa.RecordBatch, Array]:
+        """A complete bucket's rows, and the indices that give their stored order.
+
+        Its space is freed.
+        """
         if bucket == self.buckets.start:
             parts = self._in_memory
             self._in_memory = []
@@ -73,8 +89,10 @@ class CachedBuckets:
                 parts = list(_parts_of(file.read_buffer()))
             with self._cache.changed:
                 self._remove(bucket)
-        parts.sort(key=lambda part: part[0])
-        return join_batches([pa.ipc.read_record_batch(data, self._schema) for _, data in parts])
+        rows = join_batches([pa.ipc.read_record_batch(part.rows, self._schema) for part in parts])
+        origins = np.concatenate([np.frombuffer(part.origins, np.int64) for part in parts])
+        places, counts = origins.reshape(-1, 2).T
+        return rows, np.argsort(np.repeat(places, counts), kind="stable")
 
     def _make_room(self, bucket: int, size: int) -> bool:
         """Returns False if the bucket has been given up."""
@@ -101,12 +119,13 @@ class CachedBuckets:
         return os.path.join(self._cache.folder, f"{self._number}-{bucket}")
 
 
-def _parts_of(data: pa.Buffer) -> Iterator[tuple[int, pa.Buffer]]:
+def _parts_of(data: pa.Buffer) -> Iterator[_Part]:
     offset = 0
     while offset < len(data):
-        place, length = _HEADER.unpack_from(data, offset)
-        yield place, data.slice(offset + _HEADER.size, length)
-        offset += _HEADER.size + length
+        origin_bytes, row_bytes = _HEADER.unpack_from(data, offset)
+        offset += _HEADER.size
+        yield _Part(data.slice(offset, origin_bytes), data.slice(offset + origin_bytes, row_bytes))
+        offset += origin_bytes + row_bytes
 
 
 @contextmanager

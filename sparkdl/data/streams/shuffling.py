@@ -8,11 +8,11 @@ from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from contextlib import closing
 from dataclasses import dataclass
 
-import numpy as np
 import pyarrow as pa
 
 from sparkdl.arrays import Array
 from sparkdl.data.streams.cache import CachedBuckets, CacheSpace
+from sparkdl.data.streams.dealing import Dealer
 from sparkdl.data.streams.index import RowIndex
 from sparkdl.data.streams.order import StreamOrder, Window
 from sparkdl.logs import log
@@ -70,11 +70,12 @@ def shuffled_runs(
                 fetch = begin(next(windows), 0)
             planned = max(order.bucket_bytes, window.slices.nbytes // window.bucket_count)
             for bucket in fetched.buckets:
-                rows = fetched.pop(bucket)
+                rows, stored_order = fetched.pop(bucket)
                 if not has_warned and rows.nbytes > _TOLERATED_EXCESS * planned:
                     _warn_of_excess(rows, planned)
                     has_warned = True
-                yield RowRun(int(window.bucket_edges[bucket]), rows, window.order_in(bucket))
+                shuffled = stored_order[window.order_in(bucket)]
+                yield RowRun(int(window.bucket_edges[bucket]), rows, shuffled)
                 # The next window may take long to arrive, and these rows should be freed by then.
                 del rows
     finally:
@@ -111,6 +112,7 @@ class _Fetch:
     ) -> None:
         self.window = window
         self.cached = CachedBuckets(cache, index.schema, range(first_bucket, window.bucket_count))
+        self._dealer = Dealer(window, self.cached)
         self._index = index
         self._stop = cache.stop
         self._on_progress = on_progress
@@ -130,15 +132,6 @@ class _Fetch:
         """`place` is the number in the window of the first of these rows."""
         with closing(self._index.read(group, spans, self._stop)) as chunks:
             for chunk in chunks:
-                self._deal(chunk, place)
+                self._dealer.add(chunk, place)
                 place += len(chunk)
                 self._on_progress()
-
-    def _deal(self, chunk: pa.RecordBatch, place: int) -> None:
-        buckets = self.window.buckets_of(range(place, place + len(chunk)))
-        by_bucket = np.argsort(buckets, kind="stable")
-        edges = np.searchsorted(buckets[by_bucket], np.arange(self.window.bucket_count + 1))
-        dealt = chunk.take(by_bucket)
-        for bucket in self.cached.buckets:
-            if count := edges[bucket + 1] - edges[bucket]:
-                self.cached.add(bucket, place, dealt.slice(edges[bucket], count))
