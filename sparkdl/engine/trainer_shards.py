@@ -1,5 +1,6 @@
 """One trainer's rows."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -53,7 +54,16 @@ def opened_streams(
         order = StreamOrder(index.groups, len(job.training.shard_sizes), seed, rows.cache_bytes)
         cache_bytes = rows.cache_bytes // max(1, len(ranks))
         return {
-            rank: RankStream(index, order, rank, rows.projection, folder, cache_bytes, on_progress)
+            rank: RankStream(
+                index,
+                order,
+                rank,
+                rows.projection,
+                folder,
+                cache_bytes,
+                on_progress,
+                end=math.ceil(job.options.epochs * order.sizes[rank]),
+            )
             for rank in ranks
         }
 

@@ -45,8 +45,14 @@ class StreamedDataset(FrameDataset):
         return hashlib.sha256(numbers.astype("<i8").tobytes()).digest()
 
     def share(
-        self, rank: int, ranks: int, cache: Cache, on_progress: Callable[[], None]
+        self,
+        rank: int,
+        ranks: int,
+        cache: Cache,
+        on_progress: Callable[[], None],
+        end: int | None = None,
     ) -> "StreamShare":
+        """`end` is as for a StreamReader."""
         order = StreamOrder(self.index.groups, ranks, None, self.cache_bytes)
         return StreamShare(
             name=self.name,
@@ -56,6 +62,7 @@ class StreamedDataset(FrameDataset):
             rank=rank,
             cache=cache,
             on_progress=on_progress,
+            end=end,
         )
 
 
@@ -68,6 +75,7 @@ class StreamShare(Dataset):
     rank: int
     cache: Cache
     on_progress: Callable[[], None]
+    end: int | None
 
     def open_stream(self, seed: int | None) -> "RecordStream":
         """With no seed, the records come in stored order."""
@@ -78,6 +86,7 @@ class StreamShare(Dataset):
             cache_folder=self.cache.folder,
             cache_bytes=self.order.cache_bytes // self.cache.shared_by,
             on_progress=self.on_progress,
+            end=self.end,
         )
         return RecordStream(reader, self.source)
 

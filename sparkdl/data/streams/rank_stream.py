@@ -60,13 +60,20 @@ class RankStream:
     cache_folder: str
     cache_bytes: int
     on_progress: Callable[[], None]
+    end: int | None = None
 
     def __len__(self) -> int:
         return self.order.sizes[self.rank]
 
     def open(self) -> StreamReader:
         return StreamReader(
-            self.index, self.order, self.rank, self.cache_folder, self.cache_bytes, self.on_progress
+            self.index,
+            self.order,
+            self.rank,
+            self.cache_folder,
+            self.cache_bytes,
+            self.on_progress,
+            self.end,
         )
 
     def read(self, reader: StreamReader, positions: range) -> tuple[Array, pa.RecordBatch]:

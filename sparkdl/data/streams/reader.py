@@ -32,8 +32,14 @@ class StreamReader:
         cache_folder: str | None = None,
         cache_bytes: int = 0,
         on_progress: Callable[[], None] = lambda: None,
+        end: int | None = None,
     ) -> None:
-        """Threads call `on_progress` whenever rows have arrived."""
+        """Threads call `on_progress` whenever rows have arrived.
+
+        `end` is the position at which reading is expected to end, so that no window beyond it is
+        fetched in vain. It may be read past all the same.
+        """
+        self._end = end
         self._index = index
         self._order = order
         self._rank = rank
@@ -99,6 +105,7 @@ class StreamReader:
                 cache_bytes=self._cache_bytes,
                 stop=self._stop,
                 on_progress=self._on_progress,
+                end=self._end,
             )
         self._runs = Prefetcher(runs, depth=1)
 

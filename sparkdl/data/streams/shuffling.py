@@ -47,8 +47,12 @@ def shuffled_runs(
     cache_bytes: int,
     stop: threading.Event,
     on_progress: Callable[[], None],
+    end: int | None,
 ) -> RowRuns:
-    """The bucket that has this position, and all that follow. Setting `stop` ends any waiting."""
+    """The bucket that has this position, and all that follow. Setting `stop` ends any waiting.
+
+    The first window from `end` on is fetched only when its rows are asked for.
+    """
     cache = CacheSpace(tempfile.mkdtemp(prefix="rows-", dir=cache_folder), cache_bytes, stop)
     threads = ThreadPoolExecutor(_THREADS, "sparkdl-fetch")
     windows = order.windows(rank, position)
@@ -65,9 +69,13 @@ def shuffled_runs(
             window = fetch.window
             fetched = fetch.cached
             if fetched.buckets.stop < window.bucket_count:
-                fetch = begin(window, fetched.buckets.stop)
+                following = (window, fetched.buckets.stop)
+                is_last = False
             else:
-                fetch = begin(next(windows), 0)
+                following = (next(windows), 0)
+                is_last = end is not None and window.position < end <= following[0].position
+            if not is_last:
+                fetch = begin(*following)
             planned = max(order.bucket_bytes, window.slices.nbytes // window.bucket_count)
             for bucket in fetched.buckets:
                 rows, stored_order = fetched.pop(bucket)
@@ -78,6 +86,8 @@ def shuffled_runs(
                 yield RowRun(int(window.bucket_edges[bucket]), rows, shuffled)
                 # The next window may take long to arrive, and these rows should be freed by then.
                 del rows
+            if is_last:
+                fetch = begin(*following)
     finally:
         with cache.changed:
             stop.set()

@@ -83,6 +83,22 @@ def test_a_position_gives_the_same_rows_however_it_is_reached(index, cache, seed
             assert ids(reader, start, start + 200, batch=7) == unbroken[start : start + 200]
 
 
+def test_no_window_is_fetched_ahead_beyond_the_end_but_reading_may_go_on(index, cache):
+    def arrivals_in_one_epoch(end):
+        calls = []
+        options = {"limit": 10**9, "on_progress": lambda: calls.append(1), "end": end}
+        with reader_of(index, cache, **options) as reader:
+            # The last buckets are left, since handing those out begins the next window.
+            rows = ids(reader, 0, 1050)
+            time.sleep(0.3)
+            return len(calls), rows + ids(reader, 1050, 2500)
+
+    endless, expected = arrivals_in_one_epoch(None)
+    ending, found = arrivals_in_one_epoch(1200)
+    assert ending < endless
+    assert found == expected
+
+
 def disk_use(folder):
     total = 0
     for parent, _, names in os.walk(folder):
