@@ -22,15 +22,16 @@ _RELEASE_S = 1.5
 
 
 class Checkpointed(ABC):
-    """Making one evaluates the DataFrame."""
+    """Making one may leave the evaluation to the first query of `frame`, which must read it all."""
 
     def __init__(self, source: DataFrame) -> None:
         self._session = source.sparkSession
         self._settings = SparkSettings.of(self._session)
         is_local = self._settings.is_local
         level = StorageLevel.DISK_ONLY if is_local else StorageLevel.DISK_ONLY_2
+        eager = not _may_wait_for_query(self._session)
         # A DataFrame that has been run keeps its shuffle files for as long as it lives.
-        self.frame = local_checkpoint(source.select("*"), level)
+        self.frame = local_checkpoint(source.select("*"), level, eager)
 
     @staticmethod
     def of(source: DataFrame) -> "Checkpointed":
@@ -51,10 +52,18 @@ class _InContext(Checkpointed):
         self._rdd: Any = self.frame._jdf.queryExecution().logical().rdd()
 
     def is_whole(self) -> bool:
+        if self._has_places():
+            return True
+        if not _may_wait_for_query(self._session):
+            return False
+        # The scheduler may have last looked when the job that has stored them began.
+        self._session.range(1, numPartitions=1)._jdf.collect()
+        return self._has_places()
+
+    def _has_places(self) -> bool:
         """A stored partition's preferred places are the executors that have it.
 
-        The scheduler looks them up anew after an executor's loss, and for each job. The first job
-        to find them all is the summary's.
+        The scheduler looks them up anew after an executor's loss, and for each job.
         """
         scala = self._context._jsc.sc()
         partitions = range(self._rdd.getNumPartitions())
@@ -100,6 +109,15 @@ class _OverConnect(Checkpointed):
         # A session that has ended has freed everything.
         with suppress(Exception):
             client.execute_command(RemoveRemoteCachedRelation(self._relation).command(client))
+
+
+def _may_wait_for_query(session: SparkSession) -> bool:
+    """That saves a pass over the stored rows, which Spark makes just to count them.
+
+    Until the query has ended, Spark would silently compute lost rows again. So there must be no
+    executor that can be lost.
+    """
+    return SparkSettings.of(session).is_local and not is_connect(session)
 
 
 def _free_shuffles(session: SparkSession) -> None:

@@ -34,18 +34,19 @@ def refuse_old_connect(session_or_frame: object) -> None:
         )
 
 
-def local_checkpoint(frame: DataFrame, level: StorageLevel) -> DataFrame:
-    """Evaluates the frame now, and returns its rows as the executors have stored them."""
+def local_checkpoint(frame: DataFrame, level: StorageLevel, eager: bool = True) -> DataFrame:
+    """Returns the frame's rows as the executors store them: now if `eager`, or else when read."""
     if not IS_SPARK_3:
-        return frame.localCheckpoint(eager=True, storageLevel=level)
+        return frame.localCheckpoint(eager=eager, storageLevel=level)
     # Spark 3.5 takes no level here, but lets one be set until the rows are computed.
     stored = frame.localCheckpoint(eager=False)
     context: Any = frame.sparkSession.sparkContext
     rdd = stored._jdf.queryExecution().logical().rdd()
     rdd.persist(context._getJavaStorageLevel(level))
-    # A job on the RDD itself would run without the session's SQL settings.
-    stored.count()
-    rdd.doCheckpoint()
+    if eager:
+        # A job on the RDD itself would run without the session's SQL settings.
+        stored.count()
+        rdd.doCheckpoint()
     return stored
 
 

@@ -132,8 +132,7 @@ class HashOrder:
 def hash_orders(rows: DataFrame, seed: int, group: Column) -> dict[Any, HashOrder]:
     """The order of the rows with each value of `group`, from one query."""
     grouped = rows.groupBy(group, bucket_of(seed))
-    with explained("count the rows"):
-        found = grouped.agg(F.count("*"), exact_sum(F.col("hash"))).collect()
+    found = grouped.agg(F.count("*"), exact_sum(F.col("hash"))).collect()
     counts: dict[Any, dict[int, int]] = defaultdict(dict)
     checksums: dict[Any, int] = defaultdict(int)
     for value, bucket, count, checksum in found:

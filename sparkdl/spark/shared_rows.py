@@ -7,7 +7,6 @@ import threading
 from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
-from sparkdl.spark.failures import explained
 from sparkdl.spark.hash_order import exact_sum, with_hash
 from sparkdl.spark.stored import StoredRows
 
@@ -34,8 +33,7 @@ def _digest(rows: DataFrame) -> str:
     # The user's names may have dots and repeats, so the columns are numbered.
     numbered = {f"c{index}": field for index, field in enumerate(rows.schema)}
     in_order = sorted(numbered, key=lambda key: numbered[key].name)
-    with explained("count the rows"):
-        hashed = with_hash(rows.toDF(*numbered), in_order)
-        (totals,) = hashed.agg(F.count("*"), exact_sum(F.col("hash"))).collect()
+    hashed = with_hash(rows.toDF(*numbered), in_order)
+    (totals,) = hashed.agg(F.count("*"), exact_sum(F.col("hash"))).collect()
     columns = [numbered[key].simpleString() for key in in_order]
     return hashlib.sha256(repr((columns, tuple(totals))).encode()).hexdigest()

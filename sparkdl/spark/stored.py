@@ -49,7 +49,7 @@ class StoredRows(Generic[Summary]):
     def __init__(
         self, source: DataFrame, name: str, summarize: Callable[[DataFrame], Summary]
     ) -> None:
-        """`name` is what messages call the source. `summarize` runs a query on the stored rows."""
+        """`name` is what messages call the source. `summarize` runs a query on all the rows."""
         self._source = source
         self._name = name
         self._summarize = summarize

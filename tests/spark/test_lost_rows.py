@@ -9,6 +9,7 @@ from sparkdl import Config, DataSource
 from sparkdl.ml import ImageClassifier
 from sparkdl.ml.number_columns import FrameLabels, describe_columns
 from sparkdl.models.caffe.planning import plan_training
+from sparkdl.spark import checkpointed
 from sparkdl.spark.evaluated import evaluate_once
 from sparkdl.spark.frames import Frames
 from tests.spark.shards import lose_blocks, stored_rdds
@@ -67,7 +68,9 @@ def test_a_search_for_large_numbers_is_run_again(spark):
         assert describe_columns(rows, rows.sample(2))["x"].has_large_numbers
 
 
-def test_rows_that_are_lost_while_they_are_counted_are_read_again_a_few_times(spark):
+def test_rows_that_are_lost_while_they_are_counted_are_read_again_a_few_times(spark, monkeypatch):
+    # As on a cluster, the rows are stored before they are counted.
+    monkeypatch.setattr(checkpointed, "_may_wait_for_query", lambda session: False)
     with losing_rows(spark, {0, 1}), evaluated(spark) as rows:
         assert rows.train_count == 5
     with losing_rows(spark, range(99)):
