@@ -114,7 +114,7 @@ def _plan(
     flags: Flags, saved: SavedStage | None, storage: Storage, opener: "Opener"
 ) -> "InferenceJob":
     from sparkdl.models.caffe.prediction import PredictRequest, plan_prediction
-    from sparkdl.models.vision.saving import rounds_crop
+    from sparkdl.models.vision.saving import decoding_options, rounds_crop
 
     stage = stage_as_net(saved) if saved else None
     request = PredictRequest(
@@ -129,6 +129,7 @@ def _plan(
         size=flags.resize,
         stage=stage,
         rounds_crop=saved is not None and rounds_crop(saved),
+        decoding=decoding_options(saved) if saved else {},
     )
     return plan_prediction(request, storage, opener)
 

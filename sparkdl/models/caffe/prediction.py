@@ -1,8 +1,9 @@
 """Classifies images with a net and a model alone: no solver, and no labels."""
 
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 
@@ -60,6 +61,8 @@ class PredictRequest:
     stage: ModelBundle | None = None
     #: A stage's `ImageSpec.rounds_crop`, which its data layer cannot state.
     rounds_crop: bool = False
+    #: The same for fields of its `Decoding`.
+    decoding: Mapping[str, Any] = field(default_factory=dict)
 
 
 def plan_prediction(request: PredictRequest, storage: Storage, opener: Opener) -> InferenceJob:
@@ -92,6 +95,8 @@ def plan_prediction(request: PredictRequest, storage: Storage, opener: Opener) -
     placed = PlacedLayer(layer, index=0, place="the input", files=NetFiles())
     (net_input,) = open_inputs([placed], replace(options, resize=resizes(layer)), opener)
     spec = net_input.spec.for_inference().with_images(rounds_crop=request.rounds_crop)
+    if request.decoding and (image := spec.tops[0].image):
+        spec = spec.with_images(decoding=replace(image.decoding, **request.decoding))
     net_input = replace(net_input, spec=spec)
     _log_summary(request, net, scores, net_input)
     blob = scores.blob

@@ -43,8 +43,8 @@ def load(model, **spec):
     return load_backbone(ModelSpec(model=model, **spec), Storage())
 
 
-def outputs(backbone, images=PHOTOS, layer=None, batch_size=32):
-    task = ImageOutputs(backbone=backbone, readout=backbone.readout(layer, batch_size))
+def outputs(backbone, images=PHOTOS, layer=None, batch_size=32, **options):
+    task = ImageOutputs(backbone=backbone, readout=backbone.readout(layer, batch_size), **options)
     batch = task.make_batch(rows_of(images), training=False, seed=0)
     with torch.no_grad():
         return task.predict(TaskBundle(task).build().eval(), batch)[VALUES].numpy()
@@ -60,9 +60,10 @@ def opened(folder):
     return SavedStage.open(Storage(), str(Path(folder).absolute()))
 
 
-def save(model, folder, adapter_only=False):
+def save(model, folder, adapter_only=False, **params):
     files, entry = model.to_files(adapter_only)
-    files[METADATA] = json.dumps({"class": "sparkdl.ml.ImageClassifierModel"}).encode()
+    metadata = {"class": "sparkdl.ml.ImageClassifierModel", "paramMap": params}
+    files[METADATA] = json.dumps(metadata).encode()
     write_stage(Storage(), str(Path(folder).absolute()), files, entry, pickled_params=[])
 
 

@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
+from PIL import Image
 from torch import nn
 
 from sparkdl.cli.main import main
@@ -19,7 +20,7 @@ from sparkdl.models.vision.saving import ImageModel
 from sparkdl.spark import startup
 from sparkdl.storage.stages import SavedStage
 from tests.models.vision.hubs import IMAGES, write_timm, write_transformers
-from tests.models.vision.images import load, outputs, save
+from tests.models.vision.images import image_file, load, outputs, save
 from tests.support import png, raw_datum, write_datums
 
 PREDICT = ["predict", "-model", "stage", "-input", "photos", "-output", "classes.csv"]
@@ -85,6 +86,22 @@ def test_predict_and_export_give_the_stages_scores(make):
     images = outputs(backbone, IMAGES, "data").reshape(6, *backbone.preprocessing.shape)
     found = torch.export.load("n.pt2").module()(torch.from_numpy(images)).detach()
     np.testing.assert_allclose(found, expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("reduces", [False, True])
+def test_predict_decodes_and_resizes_as_the_stage_does(reduces):
+    backbone = load(write_transformers(), classes=3)
+    assert backbone.preprocessing.resizes_with_torch
+    model = ImageModel(backbone, Targets("multilabel", 3, ("a", "b", "c")))
+    save(model, "stage", reducedDecoding=reduces)
+    Path("photos").mkdir()
+    pixels = np.random.RandomState(0).randint(0, 256, (100, 150, 3), np.uint8)
+    Image.fromarray(pixels).save("photos/0.jpg")
+    image = image_file(IMAGES[0]) | {"data": Path("photos/0.jpg").read_bytes()}
+    assert main(PREDICT) == 0
+    expected = outputs(backbone, [image], reduces=reduces)
+    np.testing.assert_allclose(predicted_scores(), expected, atol=1e-5)
+    assert not np.allclose(expected, outputs(backbone, [image], reduces=not reduces), atol=1e-4)
 
 
 def test_predict_names_or_skips_a_bad_image_and_refuses_other_preprocessing(capsys):
