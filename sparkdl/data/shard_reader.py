@@ -20,7 +20,7 @@ class ShardReader:
         # Arrow gathers a list number by number, but bytes of a fixed size all at once.
         self._widths = [_common_width(shard, place) for place in range(len(shard.schema))]
         chunks = [self._packed(chunk) for chunk in shard.chunks]
-        self._shard = Shard(chunks[0].schema, chunks) if chunks else shard
+        self._shard = shard.with_chunks(chunks) if chunks else shard
         #: The positions that have been gathered, with their indices and their rows.
         self._span = range(0)
         self._indices: Array = np.zeros(0, np.int64)
