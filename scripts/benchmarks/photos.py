@@ -24,6 +24,7 @@ from pyspark.sql.types import ArrayType, FloatType
 
 from benchmarks import measuring, ray_peer
 from sparkdl.gang.cores import usable_cores
+from sparkdl.spark.columnar_input import pass_rows_singly
 
 MODEL = "microsoft/resnet-50"
 #: The Params of each row.
@@ -49,6 +50,13 @@ SIZE = (4000, 3000)
 PHOTOS_FOR_EACH_CORE = 64
 #: sparkdl has its default batch. On one thread, the peers are fastest with the smallest of all.
 PEER_BATCH = 1
+#: sparkdl and the UDF share these. The first makes each file one task, so that no core waits for
+#: another. The others let two tasks' photos fit into Spark's default heap of 1 GB.
+SPARK_SETTINGS = {
+    "spark.sql.files.maxPartitionBytes": "1g",
+    "spark.sql.parquet.columnarReaderBatchSize": "4",
+    "spark.sql.execution.arrow.maxBytesPerBatch": "8m",
+}
 
 
 def as_from_a_camera(path: Path) -> bytes:
@@ -125,7 +133,12 @@ def run(args: argparse.Namespace) -> None:
         return
     source = Path("photos").absolute()
     count = write_photos(source)
-    frame = args.session().read.parquet(str(source))
+    session = args.session().newSession()
+    for name, value in SPARK_SETTINGS.items():
+        session.conf.set(name, value)
+    # The stage does this by itself. Without it, the peer's job would run out of heap.
+    pass_rows_singly(session)
+    frame = session.read.parquet(str(source))
 
     def with_sparkdl(stage: ImageFeaturizer) -> DataFrame:
         return stage.transform(frame).select("id", "features")

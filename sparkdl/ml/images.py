@@ -23,6 +23,7 @@ from sparkdl.models.vision.pretrained import require_hub_model, settings_files, 
 from sparkdl.models.vision.saving import ImageModel
 from sparkdl.models.vision.spec import ModelSpec
 from sparkdl.models.vision.tasks import VALUES, ImageOutputs
+from sparkdl.spark.columnar_input import pass_rows_singly
 from sparkdl.storage.protection import ReadPaths
 
 _OUTPUTS = T.StructType([T.StructField(VALUES, T.ArrayType(T.FloatType()))])
@@ -103,6 +104,7 @@ class ReadsImages(Applies):
         columns = image_columns(frame, self._get("inputCol"))
         bundle = self._outputs_bundle(backbone, layer)
         assert isinstance(bundle.task, ImageOutputs)
+        pass_rows_singly(frame.sparkSession)
         return apply_task(self, frame, bundle, columns, _OUTPUTS), bundle.task.readout.width
 
 

@@ -8,6 +8,8 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import torch
 from pyspark.ml import Pipeline, PipelineModel
@@ -65,6 +67,30 @@ def test_reduced_decoding_is_off_by_default_and_is_saved_with_the_stage(spark):
     assert 0 < np.abs(reduced - whole).mean() < 0.02
     stage.save("stage")
     assert ImageFeaturizer.load("stage").transform(frame).first().features == reduced.tolist()
+
+
+def test_a_saved_stage_keeps_its_way_of_decoding_and_resizing(spark):
+    folder = FIXTURES / "version_3_images"
+    frame = spark.read.format("binaryFile").load(str(folder / "photo.jpg"))
+    found = ImageFeaturizer.load(str(folder / "reduced")).transform(frame).first().features
+    expected = json.loads((folder / "reduced.json").read_text())
+    np.testing.assert_allclose(found, expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("given", [None, "true"])
+def test_photos_from_parquet_are_not_gathered_on_the_heap_unless_the_user_says(spark, given):
+    setting = "spark.sql.execution.arrow.pythonUDF.columnarInput.enabled"
+    session = spark.newSession()
+    if not session.conf.isModifiable(setting):
+        pytest.skip("this Spark always passes rows singly")
+    if given:
+        session.conf.set(setting, given)
+    path = str(Path("photos.parquet").absolute())
+    pq.write_table(pa.table({"content": [photo()]}), path)
+    found = ImageFeaturizer(model=nn.Identity(), imageSize=2).transform(session.read.parquet(path))
+    plan = found._jdf.queryExecution().executedPlan().toString()
+    gathers = plan.index("ColumnarToRow") < plan.index("ArrowEvalPython")
+    assert gathers == bool(given)
 
 
 def test_a_fit_and_its_model_take_reduced_decoding(spark):
