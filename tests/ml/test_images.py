@@ -89,8 +89,8 @@ def test_photos_from_parquet_are_not_gathered_on_the_heap_unless_the_user_says(s
     pq.write_table(pa.table({"content": [photo()]}), path)
     found = ImageFeaturizer(model=nn.Identity(), imageSize=2).transform(session.read.parquet(path))
     plan = found._jdf.queryExecution().executedPlan().toString()
-    gathers = plan.index("ColumnarToRow") < plan.index("ArrowEvalPython")
-    assert gathers == bool(given)
+    _, its_input = plan.split("ArrowEvalPython")
+    assert ("ColumnarToRow" in its_input) == (given is None)
 
 
 def test_a_fit_and_its_model_take_reduced_decoding(spark):
