@@ -21,9 +21,12 @@ COUNTS = (20_000, 200_000)
 ROWS = {
     "lmdb": "LMDB",
     "parquet": "ImageDataFrame",
+    "stream": "ImageDataFrame",
     "sequence": "SeqImageDataSource",
     "folder": "LMDB",
 }
+#: A row reads the source of its own name, except that "stream" reads parquet with -stream.
+SOURCES = {row: "parquet" if row == "stream" else row for row in ROWS}
 NET = """layer {{ name: "data" type: "MemoryData" top: "data" top: "label"
   source_class: "com.yahoo.ml.caffe.{reader}" transform_param {{ scale: 0.001 }}
   memory_data_param {{ source: "{source}" batch_size: 100 channels: 3 height: 64 width: 64 }} }}
@@ -58,7 +61,12 @@ def one_epoch(session: object, kind: str, source: str, count: int) -> float:
     )
     root = source if kind == "folder" else None
     conf = Config(
-        session, protoFile="solver.prototxt", modelPath="m", clusterSize=1, imageRoot=root
+        session,
+        protoFile="solver.prototxt",
+        modelPath="m",
+        clusterSize=1,
+        imageRoot=root,
+        stream=kind == "stream",
     )
     driver = CaffeOnSpark(session)
     driver.train(DataSource(session).getSource(conf, True))
@@ -66,19 +74,22 @@ def one_epoch(session: object, kind: str, source: str, count: int) -> float:
 
 
 def run(args: argparse.Namespace) -> None:
-    measuring.header("Source", "Records", "Images/s", "Epoch, s", "Job, s", "Memory, MB")
-    for kind in args.rows:
-        sources = {count: write_source(args.session(), kind, count) for count in COUNTS}
+    titles = ("Images/s", "Epoch, s", "Job, s", "Job / epoch", "Memory, MB")
+    measuring.header("Source", "Records", *titles)
+    for stored in dict.fromkeys(SOURCES[row] for row in args.rows):
+        sources = {count: write_source(args.session(), stored, count) for count in COUNTS}
         # Or the disk would still be writing them during the first round.
         os.sync()
+        cases = [(row, count) for row in args.rows if SOURCES[row] == stored for count in COUNTS]
         contenders = {
-            f"{count:,}": partial(one_epoch, args.session(), kind, source, count)
-            for count, source in sources.items()
+            f"{row} {count}": partial(one_epoch, args.session(), row, sources[count], count)
+            for row, count in cases
         }
         results = measuring.alternate(contenders, args.rounds)
-        for count, (records, result) in zip(COUNTS, results.items(), strict=True):
-            figures = (count / result.speed, result.seconds, result.peak_mb)
-            measuring.row(kind, records, result, *map(measuring.figure, figures))
-        if kind != "lmdb":
+        for (row, count), result in zip(cases, results.values(), strict=True):
+            epoch_s = count / result.speed
+            figures = (epoch_s, result.seconds, result.seconds / epoch_s, result.peak_mb)
+            measuring.row(row, f"{count:,}", result, *map(measuring.figure, figures))
+        if stored != "lmdb":
             for source in sources.values():
                 shutil.rmtree(source)
