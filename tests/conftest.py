@@ -5,6 +5,7 @@ import sys
 import threading
 import time
 from contextlib import closing
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -30,6 +31,9 @@ def pytest_sessionstart():
     signal.signal(signal.SIGINT, signal.default_int_handler)
     # The tests' JVMs run too briefly to gain from an optimizing compiler or a parallel collector.
     os.environ.setdefault("_JAVA_OPTIONS", "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC")
+    # No test may take a TPU, or let torch-xla ask a cloud's metadata server about one.
+    os.environ["PJRT_DEVICE"] = "CPU"
+    os.environ["TPU_SKIP_MDS_QUERY"] = "1"
 
 
 def pytest_addoption(parser):
@@ -54,6 +58,8 @@ def pytest_collection_modifyitems(config, items):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
+    if item.get_closest_marker("xla") and not find_spec("torch_xla"):
+        pytest.skip("needs torch-xla")
 
 
 @pytest.fixture(autouse=True)

@@ -132,13 +132,13 @@ class Config:
     portRange = Setting[tuple[int, int] | None](
         "portRange", port_range, None, "Ports for the driver and the rendezvous.", "FIRST-LAST")
     accelerator = Setting(
-        "accelerator", choice("auto", "cpu", "cuda"), "auto",
-        "Overrides the solver's solver_mode. cuda with no GPU is an error.", "auto|cpu|cuda")
+        "accelerator", choice("auto", "cpu", "cuda", "xla"), "auto",
+        "Overrides the solver's solver_mode. xla is for TPUs.", "auto|cpu|cuda|xla")
     precision = Setting(
         "precision", choice("fp32", "tf32", "bf16"), "fp32",
         "tf32 and bf16 are faster where the hardware has them.", "fp32|tf32|bf16")
     compile = Setting("compile", boolean, False, "Compile the training step with torch.compile.")
-    cudaGraph = Setting("cudaGraph", boolean, False, "Replay steps as a graph, and upload ahead.")
+    cudaGraph = Setting("cudaGraph", boolean, False, "Replay a solver's steps as CUDA graphs.")
     updateType = Setting(
         "updateType", choice("BSP", "ASP", "SSP", "SBP"), "BSP",
         "In step, asynchronous, boundedly stale, or with backup workers.", "BSP|ASP|SSP|SBP")

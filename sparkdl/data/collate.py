@@ -18,6 +18,7 @@ from sparkdl.data.arrow_types import (
     is_vector,
     without_views,
 )
+from sparkdl.data.padding import padded_length
 from sparkdl.errors import BadRecord, SparkdlError
 
 _LARGEST_INT64 = np.iinfo(np.int64).max
@@ -154,7 +155,9 @@ def _flatten(array: pa.Array, column: str, nesting: _Nesting) -> tuple[pa.Array,
     lengths = pc.list_value_length(array).to_numpy()
     longest = int(lengths.max(initial=0))
     if not is_vector(kind):
-        return _flatten(array.flatten(), column, nesting.inside(_Axis(longest, lengths)))
+        # Arrays that all have one length are most often features, whose number must stay.
+        size = padded_length(longest) if (lengths != longest).any() else longest
+        return _flatten(array.flatten(), column, nesting.inside(_Axis(size, lengths)))
     if (lengths != longest).any():
         raise BadRecord(
             f'the column "{column}" has vectors of {lengths.min():,} and of {longest:,} numbers. '

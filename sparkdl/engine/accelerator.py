@@ -1,7 +1,7 @@
 """All that differs between a CPU, a GPU and a TPU: precision, seeds, uploads and waiting."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import fields, is_dataclass
 from functools import partial
@@ -9,7 +9,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 import torch
-from torch import Tensor
+import torch.distributed as dist
+from torch import Tensor, nn
 from torch.utils._pytree import tree_map
 
 from sparkdl.arrays import Array, Shape
@@ -26,19 +27,32 @@ class Accelerator:
     is_asynchronous = False
     #: It can `record` a step, and replay it.
     has_graphs = False
+    #: It compiles a program for each shape of batch, and for each number that it takes as constant.
+    compiles_each_shape = False
+    #: Its tensors have addresses, so a parameter can be a view, and torch's DDP can exchange them.
+    has_plain_memory = True
 
     def __init__(self, device: torch.device, precision: str) -> None:
         self.device = device
         self.precision = precision
 
     @staticmethod
-    def of(device: torch.device | str, precision: str = "fp32") -> "Accelerator":
+    def of(
+        device: torch.device | str,
+        precision: str = "fp32",
+        environment: Mapping[str, str] | None = None,
+    ) -> "Accelerator":
+        """`environment` is this trainer's from its gang's Placement."""
         device = torch.device(device)
         # These modules subclass this one.
         if device.type == "cuda":
             from sparkdl.engine.cuda import CudaAccelerator
 
             return CudaAccelerator(device, precision)
+        if device.type == "xla":
+            from sparkdl.engine.xla import XlaAccelerator
+
+            return XlaAccelerator(device, precision, environment or {})
         return Accelerator(device, precision)
 
     def claim(self) -> None:
@@ -63,6 +77,10 @@ class Accelerator:
         """Make torch's next draws a function of `parts` alone."""
         torch.default_generator.manual_seed(mix_seed(*parts))
 
+    def place(self, module: nn.Module) -> None:
+        """Move a module to the device. Its parameters stay the same objects."""
+        module.to(self.device)
+
     def host_bytes(self, shape: Shape) -> Array:
         """An empty uint8 array, in the memory from which it is uploaded fastest."""
         return np.empty(shape, np.uint8)
@@ -85,6 +103,27 @@ class Accelerator:
     def upload_tensor(self, tensor: Tensor) -> Tensor:
         """`upload` for one tensor."""
         return tensor.to(self.device)
+
+    def addressable(self, tensor: Tensor) -> Tensor:
+        """The tensor itself or, without `has_plain_memory`, a copy of it on the host."""
+        return tensor
+
+    def read_scalars(self, scalars: Sequence[Tensor]) -> list[float]:
+        return torch.stack(list(scalars)).tolist()
+
+    def all_reduce(self, tensor: Tensor) -> None:
+        """Replace `tensor` with its sum over all trainers."""
+        self.exchange(tensor, dist.all_reduce)
+
+    def exchange(self, tensor: Tensor, collective: Callable[[Tensor], object]) -> None:
+        """Let one of torch's collectives change `tensor` in place."""
+        exchanged = self.addressable(tensor)
+        collective(exchanged)
+        if exchanged is not tensor:
+            tensor.copy_(exchanged)
+
+    def end_step(self) -> None:
+        """Start the work that has been asked for, on a device that only collects it until then."""
 
     def wait(self) -> None:
         """Return once the device has done the work that this thread has given it."""

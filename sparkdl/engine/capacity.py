@@ -115,7 +115,7 @@ def check_devices(need: Need, facts: Sequence[Mapping[str, Any]], devices: Seque
             places.append((host, memory["host"]))
             for number, limit in memory["containers"].items():
                 places.append((f"container {number} on {host}", limit))
-        else:
+        elif device.type == "cuda":
             name = f"the GPU {fact['gpus'][device.index]} on {host}"
             places.append((name, memory["gpus"][device.index]))
     for (name, size), count in Counter(places).items():
@@ -126,7 +126,7 @@ def check_room_here(need: Need, device: torch.device) -> None:
     """For one trainer in this process."""
     if device.type == "cpu":
         check_this_host(need, 1)
-    else:
+    elif device.type == "cuda":
         check_place(need, 1, 1, "the GPU", torch.cuda.get_device_properties(device).total_memory)
 
 

@@ -11,6 +11,7 @@ from sparkdl.engine.background import Background
 from sparkdl.engine.devices import DeviceRequest, HostDevices, Placement, place
 from sparkdl.engine.outputs import RunOutputs
 from sparkdl.engine.stopping import StopRequests
+from sparkdl.engine.tpu_hosts import XlaHost
 from sparkdl.engine.versions import check_torch
 from sparkdl.gang.footprint import Footprint
 from sparkdl.gang.gang import Gang, Layout
@@ -76,7 +77,7 @@ class Coordinator(ABC):
         check_torch(
             {f"{each['host']} (rank {rank})": each["torch"] for rank, each in enumerate(facts)}
         )
-        hosts = [HostDevices(each["host"], each["gpus"], each["least_busy"]) for each in facts]
+        hosts = list(map(_host_of, facts))
         placement = place(self._devices, hosts)
         self.check_room(facts, placement)
         if not self._has_begun:
@@ -84,6 +85,7 @@ class Coordinator(ABC):
             plan = replace(
                 self._plan,
                 devices=placement.devices,
+                topology=placement.topology,
                 threads=min(each["threads"] for each in facts),
                 virtual_world_size=layout.virtual_world_size,
             )
@@ -96,6 +98,7 @@ class Coordinator(ABC):
         return {
             "devices": placement.devices,
             "gpus": list(map(HostDevices.gpu_of, hosts, placement.devices)),
+            "environments": placement.environments,
             "backend": placement.backend,
             "address": facts[0]["address"],
             "port": facts[0]["port"],
@@ -119,6 +122,16 @@ class Coordinator(ABC):
         # This raises if a checkpoint could not be written.
         self._publisher.check()
         return self._stop.made()
+
+
+def _host_of(facts: dict[str, Any]) -> HostDevices:
+    return HostDevices(
+        host=facts["host"],
+        gpus=facts["gpus"],
+        least_busy=facts["least_busy"],
+        xla=XlaHost(*facts["xla"]) if facts["xla"] else None,
+        address=facts["address"],
+    )
 
 
 def layout_for(conf: Config, footprint: Footprint, cores: int | None = None) -> Layout:

@@ -3,10 +3,11 @@
 import os
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from sparkdl.errors import SparkdlError, format_count
+from sparkdl.engine.tpu_hosts import XlaHost, XlaTrainer, plan_topology
+from sparkdl.errors import SettingError, SparkdlError, format_count
 from sparkdl.logs import warn_once
 
 
@@ -19,6 +20,13 @@ class DeviceRequest:
     precision: str = "fp32"
     #: Whether it passes over GPUs that other jobs use. A solver that names its GPU does not.
     avoids_busy_gpus: bool = True
+
+    def __post_init__(self) -> None:
+        if (self.accelerator, self.precision) == ("xla", "tf32"):
+            raise SettingError("accelerator xla has no precision tf32. Use fp32 or bf16.")
+
+    def _late_imports(self) -> list[str]:
+        return ["torch_xla"] if self.accelerator == "xla" else []
 
     @property
     def wants_gpu(self) -> bool:
@@ -36,6 +44,9 @@ class Placement:
     devices: list[str]
     backend: str
     warning: str | None = None
+    #: Under XLA: how the devices are joined, in words, and the variables that join each trainer.
+    topology: str = ""
+    environments: Sequence[dict[str, str]] = field(default_factory=list)
 
 
 class HostDevices(NamedTuple):
@@ -46,6 +57,9 @@ class HostDevices(NamedTuple):
     gpus: Sequence[str]
     #: The one of them that other jobs use least, if the trainer has looked.
     least_busy: str | None = None
+    #: What XLA finds there, if it is asked for, and where other trainers reach this one.
+    xla: XlaHost | None = None
+    address: str = "localhost"
 
     def gpu_of(self, device: str) -> str | None:
         """The UUID of a device that is named as torch names it, or None if it is no GPU."""
@@ -58,6 +72,8 @@ def place(request: DeviceRequest, trainers: Sequence[HostDevices]) -> Placement:
 
     Among those, it prefers the GPUs that the trainers have found least busy.
     """
+    if request.accelerator == "xla":
+        return _place_on_xla(trainers)
     if request.precision == "tf32" and not (
         request.wants_gpu and all(each.gpus for each in trainers)
     ):
@@ -82,7 +98,7 @@ def place(request: DeviceRequest, trainers: Sequence[HostDevices]) -> Placement:
     preferred = {each.least_busy for each in trainers if request.avoids_busy_gpus}
     devices = []
     crowded = None
-    for host, gpus, _ in trainers:
+    for host, gpus, *_ in trainers:
         if not 0 <= request.first_gpu < len(gpus):
             raise SparkdlError(
                 f"the solver's device_id is {request.first_gpu}, but a trainer on {host} has "
@@ -101,12 +117,27 @@ def place(request: DeviceRequest, trainers: Sequence[HostDevices]) -> Placement:
     return Placement(devices, "nccl")
 
 
+def _place_on_xla(trainers: Sequence[HostDevices]) -> Placement:
+    """Each process sees one device. All but the sums over a whole slice go through gloo."""
+    topology = plan_topology(
+        [XlaTrainer(each.host, each.address, each.xla) for each in trainers if each.xla]
+    )
+    return Placement(
+        devices=["xla:0"] * len(trainers),
+        backend="gloo",
+        topology=topology.description,
+        environments=topology.environments,
+    )
+
+
 def local_devices(request: DeviceRequest) -> HostDevices:
     # Imported here, since Spark's tasks use this module and never load torch.
     from sparkdl.engine.cuda import CudaAccelerator
+    from sparkdl.engine.xla import find_host
 
     gpus = CudaAccelerator.visible_devices() if request.wants_gpu else []
-    return HostDevices(os.uname().nodename, gpus)
+    xla = find_host() if request.accelerator == "xla" else None
+    return HostDevices(os.uname().nodename, gpus, xla=xla)
 
 
 def granted_gpus(addresses: Sequence[str], visible: str | None) -> list[str]:

@@ -26,5 +26,6 @@ class Evaluator:
         with accelerator.settings(), accelerator.autocast(), torch.no_grad():
             accelerator.seed(*seed)
             result = forward()
+            accelerator.end_step()
         self._on_batch()
         return result

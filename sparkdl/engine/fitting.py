@@ -145,7 +145,8 @@ class TaskFit:
                 self.store.publish(completed)
 
         with host_generators_restored(), self.stop, outputs:
-            outputs.reporter.begin(replace(self.plan, devices=[str(world.device)]), self.notes)
+            plan = replace(self.plan, devices=[str(world.device)], topology=world.topology)
+            outputs.reporter.begin(plan, self.notes)
             run = TaskRun(job, model, shards, world, take, self.store.resumed, self.run_callbacks)
             if not run.train(self.stop.made, began):
                 raise self.stop.outcome(self.store.how_to_go_on())

@@ -25,23 +25,25 @@ def joined_world(worker: Worker, request: DeviceRequest) -> Iterator[World]:
     A fault of that device inside the block is raised as a RetryableError.
     """
     store = _open_store(worker) if worker.rank == 0 and worker.size > 1 else None
-    host, gpus, _ = local_devices(request)
+    here = local_devices(request)
     # Jobs that run side by side, such as a search's trials, would otherwise all take GPU 0.
-    seat = Seat(request.in_order(gpus))
+    seat = Seat(request.in_order(here.gpus))
     start = worker.meet(
         {
-            "host": host,
+            "host": here.host,
             "address": worker.address,
             "port": store.port if store else 0,
-            "gpus": list(gpus),
+            "gpus": list(here.gpus),
+            "xla": here.xla,
             "least_busy": seat.gpu,
-            "memory": local_memory(len(gpus)),
+            "memory": local_memory(len(here.gpus)),
             "threads": torch.get_num_threads(),
             "infiniband": any(Path("/sys/class/infiniband").glob("*")),
             "torch": str(torch.__version__),
         }
     )
-    accelerator = Accelerator.of(start["devices"][worker.rank], request.precision)
+    environment = start["environments"][worker.rank] if start["environments"] else None
+    accelerator = Accelerator.of(start["devices"][worker.rank], request.precision, environment)
     seat.move_to(start["gpus"][worker.rank])
     world = World(
         accelerator=accelerator,

@@ -19,6 +19,7 @@ from sparkdl import user_code
 from sparkdl.arrays import Array
 from sparkdl.data.batching import BatchPlan
 from sparkdl.data.order import Blocks, Order
+from sparkdl.data.padding import rounded_lengths
 from sparkdl.data.prefetch import Prefetcher
 from sparkdl.data.shard_reader import ShardReader
 from sparkdl.data.shards import Shard
@@ -113,7 +114,7 @@ def _load(
                 partial(_only_indices, order) if forks else ShardReader(shard, order).read
             )
     requests = _requests(plan, choosers, steps, seed, training)
-    make_step = partial(_make_step, job, shards, training)
+    make_step = partial(_make_step, job, shards, training, accelerator.compiles_each_shape)
     if forks:
         workers = job.collate_workers or min(torch.get_num_threads(), _MOST_COLLATE_WORKERS)
         made = _in_processes(make_step, requests, workers)
@@ -156,7 +157,11 @@ def _requests(
 
 
 def _make_step(
-    job: TaskJob, shards: Mapping[int, RankRows], training: bool, requests: list[_Request]
+    job: TaskJob,
+    shards: Mapping[int, RankRows],
+    training: bool,
+    rounds_lengths: bool,
+    requests: list[_Request],
 ) -> list[LoadedBatch]:
     batches = []
     for request in requests:
@@ -165,7 +170,8 @@ def _make_step(
         if rows is None:
             assert isinstance(shard, Shard)
             rows = shard.take(request.indices)
-        batch = make_batch(job.task, rows, training, mix_seed(*request.place, 0))
+        with rounded_lengths(rounds_lengths):
+            batch = make_batch(job.task, rows, training, mix_seed(*request.place, 0))
         if training and job.training.joins_last_row and batch.errors and len(batch.kept) == 1:
             cause = "it is the only good row of its batch, and BatchNorm cannot train on one row."
             batch = Batch(None, (), {**batch.errors, batch.kept[0]: cause})

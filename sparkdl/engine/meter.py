@@ -4,7 +4,6 @@ import math
 import time
 from collections import deque
 
-import torch
 from torch import Tensor
 
 from sparkdl.engine.step import TrainStep
@@ -64,7 +63,7 @@ class Meter:
         )
 
     def _read_losses(self) -> None:
-        losses = torch.stack(self._unread).tolist()
+        losses = self._step.world.accelerator.read_scalars(self._unread)
         self._unread = []
         for iteration, loss in enumerate(losses, self._iteration - len(losses) + 1):
             check_loss(loss, iteration, self._step.divergence_advice)

@@ -111,9 +111,18 @@ class Optimization:
 
     def load_state(self, state: dict[str, Any]) -> None:
         self._iteration = state["iteration"]
-        self.optimizer.load_state_dict(state["optimizer"])
+        self.optimizer.load_state_dict(self._with_own_kernel(state["optimizer"]))
         if self._scheduler:
             self._scheduler.load_state_dict(state["scheduler"])
+
+    def _with_own_kernel(self, saved: dict[str, Any]) -> dict[str, Any]:
+        """A state from another kind of device may name a fused kernel that this one lacks."""
+        if self.optimizer.defaults.get("fused"):
+            return saved
+        groups = [
+            each | {"fused": None} if each.get("fused") else each for each in saved["param_groups"]
+        ]
+        return saved | {"param_groups": groups}
 
     def _clip(self, max_norm: float, total_norm: TotalNorm) -> None:
         """As `clip_grad_norm_` does, which takes no sparse gradients."""
@@ -189,6 +198,9 @@ def _fastest_kernel(model: nn.Module, options: TrainingOptions) -> dict[str, boo
         return {"foreach": False}
     # The fused kernel reads a weight, its gradient and its state as plain runs of memory.
     trained = [each for each in model.parameters() if each.requires_grad]
+    if not all(each.is_cpu or each.is_cuda for each in trained):
+        # XLA has neither kind of kernel, and fuses the update itself.
+        return {"foreach": False}
     are_plain = all(map(_is_plain, trained))
     # Fused SGD fails if one parameter gets its first gradient later than another.
     if are_plain and options.optimizer != "sgd":

@@ -38,6 +38,7 @@ from sparkdl.engine.sharding.checks import (
 )
 from sparkdl.engine.strategies.sync import plan_sync
 from sparkdl.engine.task import BuiltInTask, Task, fixed_weights, overrides, require_method
+from sparkdl.engine.xla_settings import check_xla_model, check_xla_settings
 from sparkdl.errors import SettingError
 from sparkdl.gang.footprint import Footprint
 from sparkdl.gang.packages import Packages
@@ -106,6 +107,7 @@ class Rehearsal:
 def rehearse(task: Task, options: TrainingOptions, conf: Config, rows: RowFacts) -> Rehearsal:
     """Builds the model, its optimizer and its metrics once, and leaves the task as it is."""
     require_method(task, "loss")
+    check_xla_settings(conf, options)
     options.require_validation(rows.validation_count > 0)
     if not (overrides(task, "collate") or isinstance(task, BuiltInTask)):
         check_collatable(rows.schema)
@@ -115,6 +117,7 @@ def rehearse(task: Task, options: TrainingOptions, conf: Config, rows: RowFacts)
     trial_job = replace(job, task=copied_task)
     prepare_model(trial_job, model, CPU)
     check_extra_state(model)
+    check_xla_model(conf, model)
     name = _fingerprint(job, model, options, rows) if options.checkpointDir else None
     metrics = create_metrics(copied_task)
     optimization = Optimization(copied_task, model, options, job.max_iteration)

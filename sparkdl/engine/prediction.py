@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,6 +12,7 @@ import pyarrow as pa
 from torch import nn
 
 from sparkdl import user_code
+from sparkdl.data.padding import rounded_lengths
 from sparkdl.engine.accelerator import CPU, Accelerator
 from sparkdl.engine.batches import (
     Batch,
@@ -56,7 +58,7 @@ class TaskPredictor:
         self._accelerator = accelerator
         self._evaluator = Evaluator(accelerator)
         self._method = f"{type(bundle.task).__name__}.predict"
-        self._module.to(accelerator.device)
+        accelerator.place(self._module)
         self._module.eval()
         prepare_for_inference(self._task, self._module, accelerator)
 
@@ -78,7 +80,7 @@ class TaskPredictor:
 
         def predict_part(part: Iterable[pa.RecordBatch], first_batch: int) -> Iterator[Predictions]:
             for given, batch, seed in self._batches(part, batch_size, partition, first_batch):
-                columns = self._predict_batch(given, batch, seed, absent)
+                columns = self._predict_filled(given, batch, seed, absent, batch_size)
                 if columns is None:
                     nulls = [pa.nulls(len(given), field.type) for field in schema]
                     outputs = pa.record_batch(nulls, names=schema.names)
@@ -133,10 +135,21 @@ class TaskPredictor:
             yield from (each.result() for each in pending)
 
     def _collate(self, rows: pa.RecordBatch, seed: int) -> Batch:
-        if not uses_global_generators(self._task):
+        seeding = seeded(seed) if uses_global_generators(self._task) else nullcontext()
+        with seeding, rounded_lengths(self._accelerator.compiles_each_shape):
             return make_batch(self._task, rows, training=False, seed=seed)
-        with seeded(seed):
-            return make_batch(self._task, rows, training=False, seed=seed)
+
+    def _predict_filled(
+        self, rows: pa.RecordBatch, batch: Batch, seed: int, absent: Sequence[str], size: int
+    ) -> pa.RecordBatch | None:
+        """Where each shape is compiled, a short batch's good rows repeat until it has `size`."""
+        count = len(batch.kept)
+        if self._accelerator.compiles_each_shape and 0 < count < size:
+            filled = rows.take(np.resize(batch.kept, size))
+            full = self._collate(filled, mix_seed(seed, _COLLATE))
+            if not full.errors and (columns := self._predict_batch(filled, full, seed, absent)):
+                return columns.slice(0, count)
+        return self._predict_batch(rows, batch, seed, absent)
 
     def _predict_batch(
         self, rows: pa.RecordBatch, batch: Batch, seed: int, absent: Sequence[str]

@@ -103,7 +103,9 @@ class TaskRun:
         self._world = world
         self._emit = emit
         self._ask_callbacks = ask_callbacks
-        self._model = model.to(world.device) if start is None else model
+        self._model = model
+        if start is None:
+            world.accelerator.place(model)
         fixed = fixed_weights(job.task, model)
         frozen = prepare_model(job, model, world.accelerator if start is None else CPU)
         if job.options.activationCheckpointing:

@@ -16,6 +16,8 @@ class Seat:
         """`gpus` are UUIDs, in the order of preference."""
         #: It is None if there are none.
         self.gpu: str | None = None
+        #: Each of the GPUs had at least this many processes already.
+        self.number = 0
         self._holder: socket.socket | None = None
         self._take(gpus)
 
@@ -35,6 +37,7 @@ class Seat:
             for gpu in gpus:
                 if self._bind(f"sparkdl-gpu-{gpu}-{number}"):
                     self.gpu = gpu
+                    self.number = number
                     return
 
     def _bind(self, name: str) -> bool:

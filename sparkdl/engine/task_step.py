@@ -23,6 +23,7 @@ from sparkdl.engine.skips import SkipReporter
 from sparkdl.engine.step import TrainStep
 from sparkdl.engine.strategies.base import Strategy
 from sparkdl.engine.strategies.data_parallel import DataParallel, OneProcess
+from sparkdl.engine.strategies.flat_data_parallel import FlatDataParallel
 from sparkdl.engine.strategies.sync import Sync
 from sparkdl.engine.trainer_shards import RankRows
 from sparkdl.engine.truncations import TruncationCounter
@@ -109,7 +110,11 @@ class TaskStep(TrainStep):
             from sparkdl.engine.strategies.sharded import ShardedDataParallel
 
             return ShardedDataParallel(self, sync, self.sharded)
-        return DataParallel(self, sync) if self.world.size > 1 else OneProcess(self, sync)
+        if self.world.size == 1:
+            return OneProcess(self, sync)
+        if not self.world.accelerator.has_plain_memory:
+            return FlatDataParallel(self, sync)
+        return DataParallel(self, sync)
 
     def next_batches(self) -> list[LoadedBatch]:
         """Those of its next step that have rows. At the end of an epoch there may be none."""
@@ -134,7 +139,9 @@ class TaskStep(TrainStep):
         if self.batches == 0 and self.world.rank == 0:
             self._warn_of_outside_weights(loss.value)
         for name, value in loss.logged.items():
-            self._logged.setdefault(name, Mean()).update(value, batch.weight)
+            if name not in self._logged:
+                self._logged[name] = self._new_mean()
+            self._logged[name].update(value, batch.weight)
         self.batches += 1
         self.rows += batch.rows
         # Half-precision types would round the weight.
@@ -177,6 +184,7 @@ class TaskStep(TrainStep):
         rate = self.optimization.rate
         self.optimization.apply(self.sharded.total_norm if self.sharded else get_total_norm)
         self.optimization.advance_to(iteration + 1)
+        self.world.accelerator.end_step()
         self.clock.lap("updates")
         return rate
 
@@ -256,6 +264,13 @@ class TaskStep(TrainStep):
         if not loss.value.requires_grad:
             raise self._no_gradient()
         return loss
+
+    def _new_mean(self) -> Mean:
+        accelerator = self.world.accelerator
+        if not accelerator.compiles_each_shape:
+            return Mean()
+        # Adding to a plain 0 would make the step after each report another program.
+        return Mean(total=accelerator.upload_tensor(torch.zeros(1, dtype=torch.float64)))
 
     def _seed(self, seed: int) -> None:
         self.world.accelerator.seed(seed)

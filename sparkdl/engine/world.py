@@ -48,6 +48,8 @@ class World:
     virtual_world_size: int = 1
     heartbeat: Heartbeat = field(default_factory=Heartbeat)
     traffic: Traffic = field(default_factory=Traffic)
+    #: For the plan of a run in this process: `Placement.topology`.
+    topology: str = ""
 
     @staticmethod
     def of_this_process(request: DeviceRequest) -> "World":
@@ -55,7 +57,8 @@ class World:
         placement = place(request, [local_devices(request)])
         if placement.warning:
             log.warning("%s", placement.warning)
-        return World(Accelerator.of(placement.devices[0], request.precision))
+        accelerator = Accelerator.of(placement.devices[0], request.precision)
+        return World(accelerator, topology=placement.topology)
 
     @property
     def device(self) -> torch.device:
@@ -70,7 +73,7 @@ class World:
         """Replace `tensor` with its sum over all ranks."""
         if self.size > 1:
             with self.waiting():
-                dist.all_reduce(tensor)
+                self.accelerator.all_reduce(tensor)
             self.count_all_reduce(tensor.nbytes)
 
     def count_all_reduce(self, size: int) -> None:
@@ -133,8 +136,12 @@ class World:
 
     def _broadcast(self, tensor: Tensor) -> None:
         with self.waiting():
-            # As bytes, since the back ends lack some of torch's types.
-            dist.broadcast(tensor.view(-1).view(torch.uint8), 0)
+            self.accelerator.exchange(tensor, _broadcast_bytes)
+
+
+def _broadcast_bytes(tensor: Tensor) -> None:
+    """The back ends lack some of torch's types."""
+    dist.broadcast(tensor.view(-1).view(torch.uint8), 0)
 
 
 def is_link_error(error: BaseException) -> bool:

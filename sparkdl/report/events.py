@@ -23,6 +23,8 @@ class Plan:
     sync: str = ""
     #: Set for a task, which trains in epochs of rows and never repeats one to fill a batch.
     iterations_per_epoch: int | None = None
+    #: Under XLA, which devices those are and how they are joined.
+    topology: str = ""
 
     @property
     def global_batch(self) -> int:

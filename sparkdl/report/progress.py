@@ -22,6 +22,7 @@ from sparkdl.report.timing import advice, describe_split, has_steps
 _SILENCE_S = 30
 #: A score with more values than this is cut short.
 _MOST_VALUES = 10
+_TRAINER_NAMES = {"cpu": "CPU trainer", "cuda": "GPU trainer", "xla": "XLA trainer"}
 
 
 class Reporter:
@@ -159,7 +160,7 @@ def open_bar(total: int, initial: int = 0) -> Any:
 
 
 def describe_plan(plan: Plan) -> str:
-    kinds = Counter("CPU trainer" if device == "cpu" else "GPU trainer" for device in plan.devices)
+    kinds = Counter(_TRAINER_NAMES[device.partition(":")[0]] for device in plan.devices)
     devices = " and ".join(format_count(count, kind) for kind, count in kinds.items())
     own_batch = str(plan.batch_size)
     if plan.iter_size > 1:
@@ -171,6 +172,8 @@ def describe_plan(plan: Plan) -> str:
         f"  global batch: {plan.global_batch:,} ({own_batch} on each trainer)",
         f"  length:       {_describe_length(plan)}",
     ]
+    if plan.topology:
+        lines.insert(2, f"  topology:     {plan.topology}")
     if plan.sync:
         lines.append(f"  exchange:     {plan.sync}")
     return "\n".join(lines)

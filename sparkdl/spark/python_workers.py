@@ -1,16 +1,18 @@
 """What a Python worker of Spark's needs to run a model: its threads, its device and its cache."""
 
+import math
 import os
 from collections.abc import Callable
-from functools import cache
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 from pyspark import SparkContext, TaskContext
 
 from sparkdl.engine.accelerator import Accelerator
-from sparkdl.engine.devices import DeviceRequest, granted_gpus, local_devices, place
+from sparkdl.engine.capacity import local_memory
+from sparkdl.engine.devices import DeviceRequest, HostDevices, granted_gpus, local_devices, place
 from sparkdl.engine.seats import Seat
+from sparkdl.errors import SparkdlError
 from sparkdl.gang.allocator import keep_freed_memory
 from sparkdl.gang.cores import usable_cores
 from sparkdl.logs import warn_once
@@ -19,6 +21,8 @@ from sparkdl.spark.session import is_local, task_cpus, task_slots
 T = TypeVar("T")
 
 _MOST_LOADED = 2
+#: About the least that a worker takes of a GPU, for its context, CUDA's libraries and a model.
+_WORKER_BYTES = 1 << 30
 
 
 class _Loaded(NamedTuple):
@@ -28,6 +32,8 @@ class _Loaded(NamedTuple):
 
 #: The models that this worker used last, by their tokens. The latest is the last.
 _loaded: dict[str, _Loaded] = {}
+#: Its seat, by the GPUs that it chose from. It stays there, since a context is never given back.
+_seats: dict[tuple[str, ...], Seat] = {}
 
 
 def load_once(
@@ -80,7 +86,7 @@ def task_device(request: DeviceRequest, warns: bool) -> torch.device:
     if placement.warning and warns:
         warn_once(placement.warning)
     if not host.gpus:
-        return torch.device("cpu")
+        return torch.device(placement.devices[0])
     context = TaskContext.get()
     if context and "gpu" in context.resources():
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
@@ -90,11 +96,23 @@ def task_device(request: DeviceRequest, warns: bool) -> torch.device:
         else:
             entries = [f"GPU-{each}" for each in host.gpus]
         return torch.device("cuda", entries.index(granted) if granted in entries else int(granted))
-    seat = _seat_of_this_worker(tuple(request.in_order(host.gpus)))
-    return torch.device("cuda", host.gpus.index(seat.gpu))
+    return _least_busy_gpu(request, host)
 
 
-@cache
-def _seat_of_this_worker(gpus: tuple[str, ...]) -> Seat:
-    """A worker stays on one GPU, since it keeps a context on each that it has used."""
-    return Seat(gpus)
+def _least_busy_gpu(request: DeviceRequest, host: HostDevices) -> torch.device:
+    """With no grants, Spark starts a worker for each core, and a GPU may not hold them all."""
+    gpus = tuple(request.in_order(host.gpus))
+    seat = _seats.pop(gpus, None) or Seat(gpus)
+    index = host.gpus.index(seat.gpu)
+    most_workers = max(1, local_memory(len(gpus))["gpus"][index] // _WORKER_BYTES)
+    if seat.number < most_workers:
+        _seats[gpus] = seat
+        return torch.device("cuda", index)
+    seat.close()
+    cause = f"each GPU on {host.host} has {most_workers} processes, and no memory for more"
+    cpus = math.ceil(usable_cores() / (most_workers * len(gpus)))
+    remedy = f"Run fewer tasks at once, with --conf spark.task.cpus={cpus}."
+    if request.accelerator == "cuda":
+        raise SparkdlError(f"{cause}. {remedy}")
+    warn_once(f"{cause}, so some tasks predict on the CPU. {remedy}")
+    return torch.device("cpu")

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from sparkdl.engine.accelerator import Accelerator
 from tests.parity.recordings import group
 from tests.support import input_layer, make_net
 
@@ -97,7 +98,8 @@ class Trial:
         self.device = device
         for name, content in case.files.items():
             Path(name).write_bytes(content)
-        self.net = make_net(case.prototxt(), phase=case.phase).to(device)
+        self.net = make_net(case.prototxt(), phase=case.phase)
+        Accelerator.of(device).place(self.net)
         self.params = {
             f"{index}:{name}": blob
             for name, blobs in self.net.params.items()

@@ -10,6 +10,7 @@ from sparkdl.engine.devices import DeviceRequest, HostDevices
 from sparkdl.engine.seats import Seat
 from sparkdl.spark import python_workers
 from sparkdl.spark.python_workers import load_once, task_device
+from tests.support import refusal
 
 REQUEST = DeviceRequest("auto", gpu_mode=None, first_gpu=0)
 
@@ -19,6 +20,8 @@ def gpus(monkeypatch):
     made_up = [uuid.uuid4().hex for _ in range(3)]
     monkeypatch.setattr(python_workers, "local_devices", lambda _: HostDevices("host", made_up))
     monkeypatch.setattr(python_workers, "_loaded", {})
+    monkeypatch.setattr(python_workers, "_seats", {})
+    monkeypatch.setattr(python_workers, "local_memory", lambda count: {"gpus": [2 << 30] * count})
     return made_up
 
 
@@ -45,4 +48,13 @@ def test_a_worker_with_no_grant_takes_the_least_busy_gpu_and_stays_there(gpus):
     other = Seat(gpus)
     assert task_device(REQUEST, warns=False) == torch.device("cuda:1")
     other.close()
+    assert task_device(REQUEST, warns=False) == torch.device("cuda:1")
+
+
+def test_no_more_workers_open_a_gpu_than_its_memory_holds(gpus, caplog):
+    others = [Seat(gpus) for _ in range(6)]
+    assert task_device(REQUEST, warns=False) == torch.device("cpu")
+    assert "some tasks predict on the CPU" in caplog.text
+    assert "spark.task.cpus" in refusal(task_device, DeviceRequest("cuda", None, 0), warns=False)
+    others[4].close()
     assert task_device(REQUEST, warns=False) == torch.device("cuda:1")

@@ -92,6 +92,8 @@ class TaskCheckpointer(Checkpointer):
         return parts
 
     def _add_tensors(self, parts: PendingParts, name: str, tensors: Mapping[str, Tensor]) -> None:
+        addressable = self._step.world.accelerator.addressable
+        tensors = {key: addressable(tensor) for key, tensor in tensors.items()}
         layout = TensorLayout.of(tensors)
         if self._step.sharded:
             # A module's extra state may have another size on each rank.

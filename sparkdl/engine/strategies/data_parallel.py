@@ -67,7 +67,7 @@ class DataParallel(Strategy):
     def advance(self, iteration: int, pause: int) -> StepResult:
         step = self.step
         batches = step.next_batches()
-        weight = self._weight_of_all(batches, iteration)
+        weight = weight_of_all(step, batches, iteration)
         loss = self._backward(batches, weight)
         self._average_sparse_gradients()
         self.world.sum(loss)
@@ -77,15 +77,6 @@ class DataParallel(Strategy):
             step.share_buffers()
         step.clock.lap("communication")
         return StepResult(iteration + 1, step.last_loss, step.update(iteration))
-
-    def _weight_of_all(self, batches: Sequence[LoadedBatch], iteration: int) -> int:
-        """The rows, or the tokens, of all trainers in this step."""
-        job = self.step.job
-        if not (job.skips_bad_rows or counts_tokens(job.task)):
-            return job.training.rows_of_step(iteration)
-        weight = torch.tensor(sum(batch.weight for batch in batches), device=self.world.device)
-        self.world.sum(weight)
-        return int(weight)
 
     def _backward(self, batches: Sequence[LoadedBatch], weight: int) -> Tensor:
         """Returns this trainer's part of the loss. DDP takes the mean over the trainers."""
@@ -140,6 +131,16 @@ class DataParallel(Strategy):
             if present:
                 total = sum(present[1:], present[0])
                 parameter.grad = (total / self.world.size).to(parameter.device)
+
+
+def weight_of_all(step: "TaskStep", batches: Sequence[LoadedBatch], iteration: int) -> int:
+    """The rows, or the tokens, of all trainers in this step."""
+    job = step.job
+    if not (job.skips_bad_rows or counts_tokens(job.task)):
+        return job.training.rows_of_step(iteration)
+    weight = torch.tensor(sum(batch.weight for batch in batches), device=step.world.device)
+    step.world.sum(weight)
+    return int(weight)
 
 
 class _LossModule(nn.Module):

@@ -76,7 +76,8 @@ class Predictor:
         self._accelerator = Accelerator.of(device, job.devices.precision)
         self._evaluator = Evaluator(self._accelerator)
         with own_torch_generator():
-            net = build_net(job.net_with_inputs, job.models).to(device)
+            net = build_net(job.net_with_inputs, job.models)
+        self._accelerator.place(net)
         self.net = net
         self.blobs = net.graph.outputs if job.blobs is None else list(job.blobs)
         with located(net.definition.title):

@@ -9,6 +9,7 @@ from sparkdl.config import Config, given_settings
 from sparkdl.config.storage import storage_of_config
 from sparkdl.engine.devices import DeviceRequest
 from sparkdl.engine.strategies.sync import Sync, plan_sync
+from sparkdl.engine.xla_settings import check_xla_settings
 from sparkdl.errors import SettingError, SparkdlError
 from sparkdl.logs import log
 from sparkdl.models.caffe.config_files import files_of
@@ -53,6 +54,7 @@ def plan_training(inputs: Inputs, validation: Inputs | None) -> TrainingJob:
         keep=conf.keepSnapshots,
         recovery_interval_s=conf.recoveryInterval,
     )
+    check_xla_settings(conf)
     resume, models = _starting_point(conf, definition, outputs)
     outputs = replace(outputs, starting_weights=_starting_weights(conf, resume, models))
 

@@ -49,7 +49,9 @@ class Solver:
         self._job = job
         world = World.of_this_process(job.devices)
         self._state = assemble(job, world.device)
-        self._plan = replace(describe(job, self._state), devices=[str(world.device)])
+        self._plan = replace(
+            describe(job, self._state), devices=[str(world.device)], topology=world.topology
+        )
         for note in summarize_training_sources(job, self._state) + starting_notes(job, self._state):
             log.info("%s", note)
         # Nothing refers back to the Solver, so it frees its threads and its data when dropped.

@@ -64,9 +64,9 @@ class CompletionTraining(TextTraining):
             tokens = [
                 encoder.for_training(prompt, completion, stops) for prompt, completion in pairs
             ]
-            batch = _joined_batch(tokens, tokenizer.pad_token_id, "right")
+            batch = _joined_batch(tokens, tokenizer.pad_token_id, "right", self.max_length)
         labels = [[_IGNORED] * len(each.prompt) + each.completion for each in tokens]
-        batch[INPUTS]["labels"] = pad(labels, _IGNORED)
+        batch[INPUTS]["labels"] = pad(labels, _IGNORED, "right", self.max_length)
         return batch
 
     def loss(self, model: Any, batch: Mapping[str, Any]) -> Tensor:
@@ -185,11 +185,13 @@ def _encoder_batch(tokenizer: Any, rows: pa.RecordBatch, max_length: int) -> dic
     return batch
 
 
-def _joined_batch(tokens: Sequence[Tokens], filler: int, side: str) -> dict[str, Any]:
+def _joined_batch(
+    tokens: Sequence[Tokens], filler: int, side: str, max_length: int = 0
+) -> dict[str, Any]:
     """Each row is its prompt and then its completion."""
     rows = [each.prompt + each.completion for each in tokens]
     inputs = {
-        "input_ids": pad(rows, filler, side),
-        "attention_mask": pad([[1] * len(row) for row in rows], 0, side),
+        "input_ids": pad(rows, filler, side, max_length),
+        "attention_mask": pad([[1] * len(row) for row in rows], 0, side, max_length),
     }
     return {INPUTS: inputs, TRUNCATED: torch.tensor([each.is_truncated for each in tokens])}

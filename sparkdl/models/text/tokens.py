@@ -4,10 +4,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import torch
 from torch import Tensor
 
+from sparkdl.data.padding import padded_length
 from sparkdl.engine.task import BuiltInTask
 from sparkdl.errors import BadRecord, SettingError
 from sparkdl.models.text.pretrained import Pretrained
@@ -97,7 +99,7 @@ def encode_texts(
         truncated.append(is_too_long or is_shortened)
     fillers = {"input_ids": tokenizer.pad_token_id, "token_type_ids": tokenizer.pad_token_type_id}
     inputs = {
-        name: pad(values, fillers.get(name, 0), tokenizer.padding_side)
+        name: pad(values, fillers.get(name, 0), tokenizer.padding_side, max_length)
         for name, values in encoded.items()
     }
     return {INPUTS: inputs, TRUNCATED: torch.tensor(truncated)}
@@ -109,9 +111,13 @@ def start_token(tokenizer: Any) -> int:
     return int(next(each for each in known if each is not None))
 
 
-def pad(rows: Sequence[Sequence[int]], filler: int, side: str = "right") -> Tensor:
-    """N x the longest row, as int64."""
-    tensors = [torch.tensor(row, dtype=torch.int64) for row in rows]
-    return torch.nn.utils.rnn.pad_sequence(
-        tensors, batch_first=True, padding_value=filler, padding_side=side
-    )
+def pad(
+    rows: Sequence[Sequence[int]], filler: int, side: str = "right", max_length: int = 0
+) -> Tensor:
+    """N x the longest row, as int64. For XLA, that is rounded up as far as `max_length`."""
+    length = padded_length(max(map(len, rows)), max_length)
+    padded = np.full((len(rows), length), filler, np.int64)
+    for target, row in zip(padded, rows, strict=True):
+        start = length - len(row) if side == "left" else 0
+        target[start : start + len(row)] = row
+    return torch.from_numpy(padded)

@@ -27,7 +27,8 @@ class FlatAllReduce(Strategy):
         self._reducer = create_reducer(self.world, step.flat, sync.compression)
         self._on_gradient = None
         is_large = step.flat.gradients.nbytes > 2 * BUCKET_BYTES
-        if self.world.size > 1 and sync.compression == "none" and is_large:
+        can_overlap = self.world.size > 1 and self.world.accelerator.has_plain_memory
+        if can_overlap and sync.compression == "none" and is_large:
             self._reducer = OverlappingReducer(self.world, step.flat)
             self._on_gradient = self._reducer.note_gradient
 

@@ -1,6 +1,7 @@
 """A solver's update, for a device that repeats what it has recorded."""
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 
@@ -17,7 +18,17 @@ def create_update(
 ) -> Update:
     if cuda_graph and accelerator.has_graphs:
         return ReplayedUpdate(updater, accelerator, note)
+    if accelerator.compiles_each_shape:
+        return partial(_compiled_update, updater, accelerator)
     return updater.apply
+
+
+def _compiled_update(updater: Updater, accelerator: Accelerator, numbers: Numbers) -> None:
+    """The numbers are an input of the step's program, so a new rate needs no new program."""
+    scalars = accelerator.upload_tensor(torch.tensor(numbers, dtype=torch.float32))
+    updater.read_weights()
+    updater.apply(Numbers(*scalars))
+    updater.write_weights()
 
 
 class ReplayedUpdate:

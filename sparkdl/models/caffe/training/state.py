@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from sparkdl.engine.accelerator import CPU
+from sparkdl.engine.accelerator import CPU, Accelerator
 from sparkdl.engine.seeds import own_torch_generator
 from sparkdl.engine.timetable import Timetable
 from sparkdl.errors import SparkdlError, format_names, located
@@ -44,10 +44,11 @@ def assemble(job: TrainingJob, device: torch.device) -> TrainingState:
         _run_without_loss(job, net)
     route = net.route(tuple(net.graph.loss_weights), with_effects=True)
     check_inputs(net, route, job.train)
+    accelerator = Accelerator.of(device)
     for each in (net, *tests):
-        each.to(device)
+        accelerator.place(each)
     updater = Updater(
-        job.solver, net.tensors.learnables, device, sum(map(torch.numel, net.statistics()))
+        job.solver, net.tensors.learnables, accelerator, sum(map(torch.numel, net.statistics()))
     )
     state = job.resume.state if job.resume else None
     if job.resume:

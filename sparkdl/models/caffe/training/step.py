@@ -113,6 +113,7 @@ class SolverStep(TrainStep):
                 self.batches += 1
                 self.clock.lap("gradients")
         if net.debug:
+            self._updater.read_weights()
             net.write(describe_totals(self._updater.weights, self._updater.gradients))
             net.debug = False
         self.position += 1
@@ -131,6 +132,7 @@ class SolverStep(TrainStep):
         """Apply the gradients in the updater. Returns the rate."""
         rate = self._state.schedule.advance(iteration)
         self._update(self._updater.numbers(rate, iteration + 1))
+        self.world.accelerator.end_step()
         self.clock.lap("updates")
         return rate
 
@@ -138,10 +140,12 @@ class SolverStep(TrainStep):
         return self._updater.loss / self._job.solver.iter_size
 
     def read_model(self) -> None:
+        self._updater.read_weights()
         if statistics := self._net.statistics():
             torch._foreach_copy_(self._flat_views(statistics), statistics)
 
     def write_model(self) -> None:
+        self._updater.write_weights()
         if statistics := self._net.statistics():
             torch._foreach_copy_(statistics, self._flat_views(statistics))
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from sparkdl.arrays import Array
+from sparkdl.engine.accelerator import Accelerator
 from sparkdl.errors import SparkdlError, format_shape
 from sparkdl.models.caffe.formats import caffe_pb2 as pb
 from sparkdl.models.caffe.net.parameters import Learnable
@@ -48,16 +49,21 @@ def _fused_sgd(group: _Group, rate: float, decay: float, momentum: float) -> Non
 
 
 class Updater:
-    """Moves the net's trained tensors into its own buffer. They stay the net's live tensors."""
+    """Moves the net's trained tensors into its own buffer. They stay the net's live tensors.
+
+    Where a tensor cannot be a view of the buffer, `read_weights` and `write_weights` copy it.
+    """
 
     def __init__(
         self,
         solver: pb.SolverParameter,
         learnables: Sequence[Learnable],
-        device: torch.device,
+        accelerator: Accelerator,
         statistics: int = 0,
     ) -> None:
         """`statistics` is how many values of the net's statistics travel with the gradients."""
+        device = accelerator.device
+        self._has_views = accelerator.has_plain_memory
         self._solver = solver
         self._rule = create_rule(solver)
         self._learnables = learnables
@@ -106,9 +112,24 @@ class Updater:
         A user's module may move its weights out as it runs, and they would then never learn. On a
         GPU, a recurrent module's `flatten_parameters` does.
         """
+        if not self._has_views:
+            return
         for tensor, view in zip(self.trained, self._weight_views, strict=True):
             if tensor.data_ptr() != view.data_ptr():
                 tensor.data = view.copy_(tensor.detach())
+
+    def read_weights(self) -> None:
+        """Bring `weights` up to date with the net."""
+        if not self._has_views:
+            for tensor, view in zip(self.trained, self._weight_views, strict=True):
+                view.copy_(tensor.detach())
+
+    def write_weights(self) -> None:
+        """Give the net `weights`."""
+        if not self._has_views:
+            with torch.no_grad():
+                for tensor, view in zip(self.trained, self._weight_views, strict=True):
+                    tensor.copy_(view)
 
     def copy_to_cpu(self) -> "Updater":
         """An updater with buffers of its own, which no net uses."""
