@@ -35,7 +35,8 @@ def with_streams(
         if not isinstance(source, StreamedDataset):
             return net_input
         if is_split and len(source) >= virtual_world_size:
-            share = source.share(virtual_rank, virtual_world_size, cache, on_progress)
+            end = job.solver.max_iter * job.solver.iter_size * net_input.spec.batch_size
+            share = source.share(virtual_rank, virtual_world_size, cache, on_progress, end)
             return NetInput(net_input.spec, share, whole=len(source))
         return NetInput(net_input.spec, source.share(0, 1, cache, on_progress))
 
