@@ -73,10 +73,7 @@ def fit_task(
         rows.streamed.announce(layout.virtual_world_size)
     else:
         partitions = partial(
-            rows.partitions,
-            devices=layout.devices,
-            virtual_world_size=layout.virtual_world_size,
-            as_tables=True,
+            rows.partitions, devices=layout.devices, virtual_world_size=layout.virtual_world_size
         )
         job = replace(job, rows=partitions, release_rows=rows.release)
     params = {each.name: value for each, value in stage.extractParamMap().items()}

@@ -47,3 +47,11 @@ def test_each_batch_has_the_rows_of_its_positions(monkeypatch, ahead_bytes, seed
         assert rows.equals(whole.take(expected))
         assert rows.schema.equals(TABLE.schema, check_metadata=True)
         assert rows["vector"].type.value_field.metadata == VECTOR.value_field.metadata
+
+
+def test_a_shard_whose_rows_are_not_stored_in_order_is_read_in_its_order():
+    shard = Shard.of(TABLE)
+    shard.order = np.arange(COUNT)[:2:-1]
+    reader = ShardReader(shard, Order(Blocks.sized_for(len(shard), 1), None))
+    _, rows = reader.read(range(1, 4))
+    assert rows["id"].to_pylist() == [101, 100, 99]

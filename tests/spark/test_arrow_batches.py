@@ -43,7 +43,7 @@ def test_a_fit_sends_batches_of_bounded_bytes(session, monkeypatch, large):
     with closing(evaluate_once(frame, {"id": "id", "large": "large"}, None, 0)) as rows:
         batches = rows.partitions(1, 1, 1).mapInArrow(measure, "rows long, bytes long").collect()
     assert 20_000 < max(each.bytes for each in batches) <= 100_000
-    # The first row says which files to write.
+    # One row is only there so that no partition is empty.
     assert sum(each.rows for each in batches) == 301
     assert session.conf.get(MOST_ROWS, None) is None
 

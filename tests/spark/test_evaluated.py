@@ -105,6 +105,20 @@ def test_a_random_frame_is_evaluated_once(spark):
     assert stored_rdds(spark) <= before
 
 
+@pytest.mark.parametrize("adaptive", ["true", "false"])
+def test_rows_are_found_whole_and_a_smaller_sample_needs_none(spark, adaptive, capsys):
+    session = spark.newSession()
+    session.conf.set("spark.sql.adaptive.enabled", adaptive)
+    before = stored_rdds(spark)
+    with closing(evaluate_once(session.range(0, 50, 1, 2), {"id": "id"}, None, 0)) as rows:
+        first = rows.sample(8)
+        lose_blocks(spark, *(stored_rdds(spark) - before))
+        assert rows.sample(3) == first[:3]
+        assert "Reading it again" not in capsys.readouterr().err
+        assert rows.sample(9)[:8] == first
+        assert capsys.readouterr().err.count("Reading it again") == 1
+
+
 def test_few_rows_leave_shards_empty_and_survive_their_loss(spark):
     before = stored_rdds(spark)
     with closing(evaluate_once(spark.range(3).orderBy("id"), {"id": "id"}, None, 0)) as rows:

@@ -6,6 +6,7 @@ import os
 import signal
 import struct
 import time
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -14,6 +15,7 @@ from pyspark.sql import types as T
 
 import sparkdl
 from sparkdl.spark.compat import IS_SPARK_3
+from sparkdl.spark.evaluated import evaluate_once
 from tests.support import refusal
 
 
@@ -42,6 +44,14 @@ def test_each_row_goes_to_one_rank_and_again_to_that_rank_after_a_restart(spark,
     assert list(trimmed) == [shard[:25] for shard in shards]
     assert all(are_same)
     assert "103, or 25 for each rank and one more for 3" in capsys.readouterr().err
+
+
+def test_large_rows_come_in_the_order_of_a_fit(spark):
+    """A fit leaves such rows where they have arrived, which a table cannot do."""
+    frame = spark.range(0, 40, 1, 3).selectExpr("repeat(string(id), 5000) text")
+    with closing(evaluate_once(frame, {"text": "text"}, None, 0)) as rows:
+        expected = rows.sample(40).to_pylist()
+    assert sparkdl.launch(spark, read_rows, data=frame) == [expected]
 
 
 def test_columns_of_any_type_keep_their_names_and_values(spark):
