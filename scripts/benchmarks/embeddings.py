@@ -23,7 +23,7 @@ from sparkdl.gang.cores import usable_cores
 from sparkdl.ml import TextFeaturizer
 
 #: The number of texts.
-ROWS = {"minilm": 2048}
+ROWS = {"minilm": 1536}
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 BATCH = 32
 PRECISIONS = ("fp32", "bf16")
@@ -70,6 +70,7 @@ def with_sentence_transformers(batches: Iterator[pd.Series]) -> Iterator[pd.Seri
 
 def for_ray() -> ray_peer.Model:
     encode = sentence_encoder()
+    encode(["The first call is slower, and Spark's workers have had theirs."])
     return lambda batch: {"id": batch["id"], "features": encode(batch["text"].tolist())}
 
 
@@ -126,7 +127,7 @@ def compare_with_peers(args: argparse.Namespace, count: int) -> None:
     for precision in [each for each in PRECISIONS if each in results]:
         for peer in peers:
             measuring.compare(
-                f"MiniLM, {precision} ({BATCH})", peer, results[peer], results[precision]
+                f"MiniLM, sparkdl in {precision} ({BATCH})", peer, results[peer], results[precision]
             )
     print()
     expected = np.array(embeddings["pandas UDF"])

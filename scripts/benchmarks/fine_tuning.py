@@ -1,7 +1,7 @@
 """Fine-tuning MiniLM as a text classifier on two trainers, against Hugging Face's Trainer.
 
 Trainer runs under TorchDistributor at its defaults, but for one epoch. sparkdl has the same batch,
-rate and clipping. A speed is a whole job's, from parquet to a saved model.
+peak rate and clipping, and its own schedule. A speed is a whole job's, from parquet to a model.
 """
 
 import argparse
@@ -26,7 +26,7 @@ from sparkdl.gang.cores import usable_cores
 from sparkdl.ml import TextClassifier, TextClassifierModel
 
 #: The training rows and the test rows.
-ROWS = {"text_classifier": (1600, 1000)}
+ROWS = {"text_classifier": (1200, 1000)}
 TRAINERS = 2
 #: These are Trainer's defaults.
 BATCH = 8

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 
+import pyarrow.parquet as pq
 from huggingface_hub.constants import HF_HOME
 
 from benchmarks import ours
@@ -90,6 +91,7 @@ def _job_seconds(make_model: Callable[[], Model], source: str, batch: int | None
             ended = time.time()
         finally:
             ray.shutdown()
+        assert pq.read_table(target).num_rows == pq.read_table(source).num_rows
         began = [float(path.read_text()) for path in Path(starts).iterdir()]
         assert len(began) == cores, "one of Ray's actors had no work"
         return ended - min(began)

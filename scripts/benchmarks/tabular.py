@@ -19,7 +19,7 @@ from benchmarks import measuring, ours
 from sparkdl.ml import TaskEstimator
 
 #: The batch.
-ROWS = {"mlp": 256, "mlp_large_batch": 4096}
+ROWS = {"mlp": 256}
 COUNT = 2_000_000
 WIDTH = 32
 EPOCHS = 2

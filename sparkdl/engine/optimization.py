@@ -77,11 +77,18 @@ class Optimization:
 
     def apply(self, total_norm: TotalNorm = nn.utils.get_total_norm) -> None:
         """Update the weights from their gradients, and clear those."""
+        is_fused = self.optimizer.defaults.get("fused") and not self.is_tasks_own
         for parameter in self._parameters:
-            if parameter.grad is not None and parameter.grad.is_sparse:
-                sparse = parameter.grad.coalesce()
+            gradient = parameter.grad
+            if gradient is None:
+                continue
+            if gradient.is_sparse:
+                sparse = gradient.coalesce()
                 # Adam and weight decay take no sparse gradients.
                 parameter.grad = sparse if self.is_tasks_own else sparse.to_dense()
+            elif is_fused and not gradient.is_contiguous():
+                # A hook may have set it, and the fused kernel would mix up its values.
+                parameter.grad = gradient.contiguous()
         if self._max_norm:
             self._clip(self._max_norm, total_norm)
         with user_code.running("the optimizer"):

@@ -9,11 +9,9 @@ from torch.utils._pytree import tree_leaves
 
 from sparkdl.engine.inference.convolution import Convolver
 from sparkdl.engine.inference.deferral import Deferral, computed
+from sparkdl.engine.inference.limits import MOST_PRIVATE_BYTES
 from sparkdl.engine.seeds import host_generators_restored
 
-#: The most that one model's packed weights may take. They are private to the process, while a
-#: large model's own weights are mapped from a file that a host's workers share.
-_MOST_KEPT_BYTES = 256 << 20
 #: How far the trial's two results may lie apart, as a share of their length. The first is for
 #: float32 on a CPU, and the second for bfloat16 and for a GPU, which may compute in TF32.
 _EXACT_TOLERANCE = 1e-4
@@ -37,7 +35,7 @@ class FastPass:
     way, and so are all later ones. So `forward` must bear being called again.
     """
 
-    def __init__(self, most_kept_bytes: int = _MOST_KEPT_BYTES) -> None:
+    def __init__(self, most_kept_bytes: int = MOST_PRIVATE_BYTES) -> None:
         self._most_kept_bytes = most_kept_bytes
         self._convolver = Convolver(most_kept_bytes)
         self._immediate: set[int] = set()
