@@ -18,6 +18,7 @@ from sparkdl.ml.hub_models import TakesLora, require_adapter, write_pretrained
 from sparkdl.ml.params import Supervised, anything, param
 from sparkdl.ml.udf import Applied, apply_task
 from sparkdl.models.text.loading import source_of
+from sparkdl.models.text.padding import ignores_padding
 from sparkdl.models.text.saving import TextModel
 from sparkdl.models.text.tokens import TRUNCATED, TextTask
 from sparkdl.spark.fields import require_column
@@ -142,7 +143,8 @@ class HoldsTextModel(ReadsText, Fitted):
         """`name` and `kind` are those of the task's output beside TRUNCATED."""
         self._refuse_image_settings()
         outputs = T.StructType().add(name, kind).add(TRUNCATED, T.BooleanType())
-        return apply_task(self, frame, self._bundle, columns, outputs, length_columns=list(columns))
+        by_length = list(columns) if ignores_padding(self._text_model.pretrained) else []
+        return apply_task(self, frame, self._bundle, columns, outputs, length_columns=by_length)
 
     def _finished(self, applied: Applied, columns: Iterable[tuple[str, Column]]) -> DataFrame:
         return applied.finished([*columns, (self._get("truncatedCol"), applied.column(TRUNCATED))])

@@ -20,6 +20,7 @@ from sparkdl.ml import (
     TextGenerator,
     TextGeneratorModel,
 )
+from sparkdl.models.text.embedding import TextEmbedding
 from sparkdl.spark.compat import array_position
 from tests.models.text.test_generation import PROMPTS, by_transformers
 from tests.models.text.tiny import CHAT_TEMPLATE, GOOD, reviews, write_bert, write_gpt
@@ -154,6 +155,23 @@ def test_a_featurizer_is_saved_with_its_model(spark):
     Path("bert").rename("gone")
     arrays = column_of(TextFeaturizer.load("stage").setOutputType("array"), frame, "features")
     np.testing.assert_allclose(arrays, features, atol=1e-6)
+
+
+def test_a_featurizer_sorts_its_texts_and_gives_each_row_its_own_embedding(spark):
+    class Widths(TextEmbedding):
+        def predict(self, model, batch):
+            outputs = super().predict(model, batch)
+            mask = batch["inputs"]["attention_mask"]
+            outputs["values"][:, 0] = mask.sum(1)
+            outputs["values"][:, 1] = mask.shape[1]
+            return outputs
+
+    stage = TextFeaturizer(model=f"hf:{write_bert('bert')}", batchSize=2, outputType="array")
+    stage._make_task = lambda: Widths(pretrained=stage._text_model.pretrained, max_length=32)
+    words = [1, 1, 9, 2, 9, 2]
+    frame = spark.createDataFrame([("good " * count,) for count in words], "text string")
+    rows = stage.transform(frame.coalesce(1)).collect()
+    assert [row.features[:2] for row in rows] == [[count + 2, count + 2] for count in words]
 
 
 @pytest.mark.slow

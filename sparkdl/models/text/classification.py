@@ -38,7 +38,7 @@ class TextScores(TextTask):
         return _text_batch(self.pretrained, rows, self.max_length)
 
     def predict(self, model: Any, batch: Mapping[str, Any]) -> dict[str, Tensor]:
-        return {VALUES: _scores(model, batch).float(), TRUNCATED: batch[TRUNCATED]}
+        return {VALUES: _scores(self.pretrained, model, batch).float(), TRUNCATED: batch[TRUNCATED]}
 
 
 @dataclass(eq=False, kw_only=True)
@@ -70,7 +70,7 @@ class TextClassification(TextTraining):
         return _text_batch(self.start.pretrained, rows, self.max_length) | labels
 
     def loss(self, model: Any, batch: dict[str, Any]) -> dict[str, Tensor]:
-        return self.objective.loss(_scores(model, batch), batch)
+        return self.objective.loss(_scores(self.start.pretrained, model, batch), batch)
 
     def metrics(self) -> dict[str, Any]:
         return self.objective.metrics()
@@ -79,8 +79,10 @@ class TextClassification(TextTraining):
         self.objective.evaluate(batch, metrics)
 
 
-def _scores(model: nn.Module, batch: Mapping[str, Any]) -> Tensor:
-    return outputs_by_length(model, batch[INPUTS], lambda inputs: model(**inputs).logits)
+def _scores(pretrained: Pretrained, model: nn.Module, batch: Mapping[str, Any]) -> Tensor:
+    return outputs_by_length(
+        pretrained, model, batch[INPUTS], lambda inputs: model(**inputs).logits
+    )
 
 
 def _text_batch(pretrained: Pretrained, rows: pa.RecordBatch, max_length: int) -> dict[str, Any]:

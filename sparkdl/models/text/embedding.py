@@ -81,7 +81,9 @@ class TextEmbedding(TextTask):
             return encode_texts(tokenizer, {"text": texts}, self.max_length)
 
     def predict(self, model: Any, batch: Mapping[str, Any]) -> dict[str, Tensor]:
-        embeddings = outputs_by_length(model, batch[INPUTS], lambda inputs: model(**inputs))
+        embeddings = outputs_by_length(
+            self.pretrained, model, batch[INPUTS], lambda inputs: model(**inputs)
+        )
         return {VALUES: embeddings.float(), TRUNCATED: batch[TRUNCATED]}
 
 

@@ -71,8 +71,9 @@ class CompletionTraining(TextTraining):
 
     def loss(self, model: Any, batch: Mapping[str, Any]) -> Tensor:
         inputs = batch[INPUTS]
+        pretrained = self.start.pretrained
         # With an encoder, the labels have a length of their own.
-        if self.start.pretrained.has_encoder or not takes_several_passes(model, inputs):
+        if pretrained.has_encoder or not takes_several_passes(pretrained, model, inputs):
             loss: Tensor = model(**inputs, use_cache=False).loss
             return loss
         parts = [without_padding(inputs, rows) for rows in length_groups(inputs)]

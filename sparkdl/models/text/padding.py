@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from sparkdl.arrays import Array
 from sparkdl.engine.sharding.parts import is_sharded
+from sparkdl.models.text.pretrained import Pretrained
 
 #: The keywords of a model's forward, each of N x the longest row.
 Inputs = Mapping[str, Tensor]
@@ -19,25 +20,47 @@ Inputs = Mapping[str, Tensor]
 _PASS_COST = 48
 #: A larger pass is no faster for each token, and needs more memory.
 _MOST_TOKENS = 2048
+#: The results of these types of model depend on a row's padding, or they fail on very short rows.
+_NEED_PADDING = {
+    "big_bird",
+    "bigbird_pegasus",
+    "canine",
+    "convbert",
+    "fnet",
+    "funnel",
+    "mobilebert",
+    "mra",
+    "nystromformer",
+    "reformer",
+    "yoso",
+}
+
+
+def ignores_padding(pretrained: Pretrained) -> bool:
+    """Whether rows may be grouped by length, with no change in the model's results."""
+    return pretrained.config["model_type"] not in _NEED_PADDING
 
 
 def outputs_by_length(
-    model: nn.Module, inputs: Inputs, forward: Callable[[Inputs], Tensor]
+    pretrained: Pretrained, model: nn.Module, inputs: Inputs, forward: Callable[[Inputs], Tensor]
 ) -> Tensor:
     """The same as `forward(inputs)`, which calls `model` and gives one entry for each row."""
-    if not takes_several_passes(model, inputs):
+    if not takes_several_passes(pretrained, model, inputs):
         return forward(inputs)
     groups = length_groups(inputs)
     outputs = torch.cat([forward(without_padding(inputs, rows)) for rows in groups])
     return outputs[torch.cat(groups).argsort()]
 
 
-def takes_several_passes(model: nn.Module, inputs: Inputs) -> bool:
+def takes_several_passes(pretrained: Pretrained, model: nn.Module, inputs: Inputs) -> bool:
     """An accelerator and compiled code gain from few and even passes.
 
     Under sharding, all trainers must run the model equally often.
     """
     if torch.compiler.is_compiling() or not inputs["attention_mask"].is_cpu:
+        return False
+    # A mixture of experts may add a loss over the whole batch, which balances the experts.
+    if pretrained.config.get("output_router_logits") or not ignores_padding(pretrained):
         return False
     return not any(map(is_sharded, model.parameters()))
 

@@ -1,13 +1,15 @@
+import pyarrow as pa
 import pytest
 import torch
 
 from sparkdl.engine.accelerator import Accelerator
-from sparkdl.engine.inference import prepare_for_inference
+from sparkdl.engine.inference import bfloat16, prepare_for_inference
 from sparkdl.models.text import padding
 from sparkdl.models.text.embedding import TextEmbedding
 from sparkdl.models.text.generation import Generation
 from sparkdl.models.text.loading import load_encoder, load_generator
-from sparkdl.models.text.padding import length_groups, outputs_by_length
+from sparkdl.models.text.padding import length_groups, takes_several_passes
+from tests.engine.test_strategies import train
 from tests.models.text import test_classification, test_generation
 from tests.models.text.tiny import batch_of
 
@@ -76,10 +78,36 @@ def test_each_embedding_is_that_of_its_text_alone(bert, monkeypatch):
     torch.testing.assert_close(together, torch.cat(alone))
 
 
-def test_another_device_than_the_cpu_gets_the_batch_whole():
-    inputs = {"attention_mask": inputs_of([200, 10])["attention_mask"].to("meta")}
-    outputs = outputs_by_length(torch.nn.Identity(), inputs, lambda each: each["attention_mask"])
-    assert outputs.shape == (2, 200)
+def test_a_batch_stays_whole_on_another_device_when_compiled_and_for_some_models(bert):
+    pretrained = load_encoder(bert, None)
+    model = torch.nn.Identity()
+    inputs = inputs_of([200, 10])
+    assert takes_several_passes(pretrained, model, inputs)
+    on_meta = {"attention_mask": inputs["attention_mask"].to("meta")}
+    assert not takes_several_passes(pretrained, model, on_meta)
+    assert not torch.compile(takes_several_passes, backend="eager")(pretrained, model, inputs)
+    for settings in ({"model_type": "canine"}, {"output_router_logits": True}):
+        other = pretrained.with_settings("config.json", **settings)
+        assert not takes_several_passes(other, model, inputs)
+
+
+@pytest.mark.slow
+def test_sharded_trainers_with_texts_of_other_lengths_stay_in_step(gpt, ranks):
+    task = test_generation.training_task(gpt)
+    texts = ["a", "the film was very good " * 3, "it", "so", "a", "b"]
+    table = pa.table({"text": texts, "label": ["fine"] * 6})
+    settings = {"sizes": (3, 3, 0), "batchSize": 3, **test_generation.ONE_STEP}
+    whole = train(ranks, task, table, **settings)
+    sharded = train(ranks, task, table, sharding="full", **settings)
+    torch.testing.assert_close(sharded.module.state_dict(), whole.module.state_dict())
+
+
+def test_bfloat16_copies_no_more_weights_than_its_limit(monkeypatch):
+    monkeypatch.setattr(bfloat16, "MOST_PRIVATE_BYTES", 450)
+    model = torch.nn.Sequential(*(torch.nn.Linear(10, 10) for _ in range(3)))
+    bfloat16.keep_weights_in_bfloat16(model)
+    assert [each.weight.dtype for each in model] == [torch.bfloat16, torch.bfloat16, torch.float32]
+    assert all(each.bias.dtype == torch.float32 for each in model)
 
 
 def test_weights_in_bfloat16_give_what_autocast_gives(bert, t5):
@@ -94,8 +122,9 @@ def test_weights_in_bfloat16_give_what_autocast_gives(bert, t5):
             prepare_for_inference(task, model, accelerator)
             found = task.predict(model, batch)[output]
         assert found == expected if output == "generated" else found.equal(expected)
-        for layer in model.modules():
-            if isinstance(layer, torch.nn.Linear):
+        for name, layer in model.named_modules():
+            # T5's head is tied to its embedding.
+            if isinstance(layer, torch.nn.Linear) and name != "lm_head":
                 assert layer.weight.dtype == torch.bfloat16
             if isinstance(layer, torch.nn.Embedding):
                 assert layer.weight.dtype == torch.float32
