@@ -8,6 +8,7 @@ import argparse
 import io
 import sys
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from itertools import cycle, islice
 from pathlib import Path
@@ -66,16 +67,22 @@ def as_from_a_camera(path: Path) -> bytes:
     return buffer.getvalue()
 
 
-def write_photos(folder: Path) -> int:
-    """One parquet file for each core. Returns the number of photos."""
+def make_photos() -> list[bytes]:
     paths = [FOLDER / f"{name}.jpg" for name in ORIGINALS]
     if not all(path.exists() for path in paths):
         sys.exit("The photos are missing. Run: apt-get install lomiri-wallpapers-16.04")
-    files = list(islice(cycle(map(as_from_a_camera, paths)), PHOTOS_FOR_EACH_CORE))
+    files = list(map(as_from_a_camera, paths))
     print(f"A photo has {np.mean(list(map(len, files))) / 1e6:.1f} MB on average.\n")
+    return files
+
+
+def write_photos(name: str, photos: list[bytes], for_each_core: int) -> str:
+    """Writes a folder with one parquet file for each core, and returns its path."""
+    folder = Path(name).absolute()
     folder.mkdir()
+    files = list(islice(cycle(photos), for_each_core))
     for core in range(usable_cores()):
-        ids = np.arange(len(files)) + core * len(files)
+        ids = np.arange(for_each_core) + core * for_each_core
         # A dictionary or compression would store a repeated photo only once.
         pq.write_table(
             pa.table({"id": ids, "content": files}),
@@ -84,7 +91,7 @@ def write_photos(folder: Path) -> int:
             use_dictionary=False,
             compression="none",
         )
-    return usable_cores() * len(files)
+    return str(folder)
 
 
 def make_predict() -> Callable[[np.ndarray], np.ndarray]:
@@ -113,7 +120,7 @@ def peer_column(frame: DataFrame) -> Column:
     # Spark keeps a pool of workers for each environment. The peer gets its own, since sparkdl
     # changes the settings of a worker's allocator.
     with mock.patch.dict(frame.sparkSession.sparkContext.environment, BENCHMARK_PEER="1"):
-        return udf("content").alias("features")
+        return udf("content")
 
 
 def read_features(folder: str) -> torch.Tensor:
@@ -131,30 +138,40 @@ def run(args: argparse.Namespace) -> None:
         print("This processor has no bfloat16 instructions, so those rows are left out.")
     if not rows:
         return
-    source = Path("photos").absolute()
-    count = write_photos(source)
+    photos = make_photos()
+    source = write_photos("photos", photos, PHOTOS_FOR_EACH_CORE)
+    count = usable_cores() * PHOTOS_FOR_EACH_CORE
     session = args.session().newSession()
     for name, value in SPARK_SETTINGS.items():
         session.conf.set(name, value)
     # The stage does this by itself. Without it, the peer's job would run out of heap.
     pass_rows_singly(session)
-    frame = session.read.parquet(str(source))
+    frame = session.read.parquet(source)
+    few = session.read.parquet(write_photos("few_photos", photos, 2))
+    features = {}
 
-    def with_sparkdl(stage: ImageFeaturizer) -> DataFrame:
-        return stage.transform(frame).select("id", "features")
+    def on_spark(name: str, add_features: Callable[[DataFrame], DataFrame]) -> float:
+        # Spark ends workers that are idle for a minute, so an untimed job loads the model first.
+        add_features(few).write.format("noop").mode("overwrite").save()
+        found = speed(lambda: add_features(frame).select("id", "features"), count)
+        features[name] = read_features("features")
+        return found
 
-    on_spark = {"predict_batch_udf": partial(frame.select, "id", peer_column(frame))}
+    column = peer_column(frame)
+
+    def with_peer(rows: DataFrame) -> DataFrame:
+        return rows.withColumn("features", column)
+
+    contenders = {"predict_batch_udf": partial(on_spark, "predict_batch_udf", with_peer)}
     for name in rows:
         stage = ImageFeaturizer(model=f"hf:{MODEL}", outputType="array", **ROWS[name])
-        on_spark[name] = partial(with_sparkdl, stage)
-    contenders = {name: partial(speed, make, count) for name, make in on_spark.items()}
-    # These untimed jobs load the models, and show that all compute the same features.
-    features = {}
-    for name, contender in contenders.items():
-        contender()
-        features[name] = read_features("features")
-    contenders["Ray Data"] = partial(ray_peer.speed, make_ray_model, str(source), count, PEER_BATCH)
-    results = measuring.alternate(contenders, args.rounds)
+        contenders[name] = partial(on_spark, name, stage.transform)
+    contenders["Ray Data"] = partial(ray_peer.speed, make_ray_model, source, count, PEER_BATCH)
+    # A job's time leaves out the loading of the model, as its speed does.
+    results = {
+        name: replace(result, seconds=count / result.speed)
+        for name, result in measuring.alternate(contenders, args.rounds).items()
+    }
     measuring.comparison_header()
     for name in rows:
         for peer in ("predict_batch_udf", "Ray Data"):
