@@ -27,8 +27,8 @@ ROWS = {"minilm": 1536}
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 BATCH = 32
 PRECISIONS = ("fp32", "bf16")
-#: The texts of an untimed job, which loads each model into Spark's workers.
-FIRST_JOB = 128
+#: The texts of an untimed job, whose embeddings are compared.
+FIRST_JOB = 64
 #: The model's own limit, which sentence-transformers and sparkdl read from its files.
 MAX_LENGTH = 256
 EMBEDDING = ArrayType(FloatType())
@@ -113,16 +113,23 @@ def compare_with_peers(args: argparse.Namespace, count: int) -> None:
     few = session.read.parquet(write_texts(session, texts[:FIRST_JOB], "few_texts"))
     frame = session.read.parquet(source)
     embeddings = {}
-    contenders = {}
-    for name, embed in on_spark.items():
-        embeddings[name] = [row.features for row in sorted(embed(few).collect())]
-        contenders[name] = partial(speed, partial(embed, frame), count)
+
+    def embed_few(name: str) -> None:
+        embeddings[name] = [row.features for row in sorted(on_spark[name](few).collect())]
+
+    def timed_job(name: str) -> float:
+        # Spark ends workers that are idle for a minute, so an untimed job loads the model first.
+        embed_few(name)
+        return speed(partial(on_spark[name], frame), count)
+
+    contenders = {name: partial(timed_job, name) for name in on_spark}
     # sentence-transformers can then sort an actor's whole share.
     contenders["Ray Data"] = partial(ray_peer.speed, for_ray, source, count, batch=None)
     if not measuring.has_bfloat16():
         print("This processor has no bfloat16 instructions, so bf16 is not timed.\n")
         del contenders["bf16"]
-    results = measuring.alternate(contenders, args.rounds)
+        embed_few("bf16")
+    results = measuring.without_untimed_work(measuring.alternate(contenders, args.rounds), count)
     measuring.comparison_header("texts")
     for precision in [each for each in PRECISIONS if each in results]:
         for peer in peers:

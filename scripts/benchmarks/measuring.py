@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import psutil
@@ -81,6 +81,11 @@ def alternate(contenders: Mapping[str, Callable[[], float]], rounds: int) -> dic
         speeds, *others = zip(*runs, strict=True)
         results[name] = Result(speeds, *map(statistics.median, others))
     return results
+
+
+def without_untimed_work(results: Mapping[str, Result], count: int) -> dict[str, Result]:
+    """The same results, with the seconds that `count` rows take at each one's speed."""
+    return {name: replace(each, seconds=count / each.speed) for name, each in results.items()}
 
 
 def row(*cells: object) -> None:
