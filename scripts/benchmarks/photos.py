@@ -8,7 +8,6 @@ import argparse
 import io
 import sys
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 from itertools import cycle, islice
 from pathlib import Path
@@ -167,11 +166,7 @@ def run(args: argparse.Namespace) -> None:
         stage = ImageFeaturizer(model=f"hf:{MODEL}", outputType="array", **ROWS[name])
         contenders[name] = partial(on_spark, name, stage.transform)
     contenders["Ray Data"] = partial(ray_peer.speed, make_ray_model, source, count, PEER_BATCH)
-    # A job's time leaves out the loading of the model, as its speed does.
-    results = {
-        name: replace(result, seconds=count / result.speed)
-        for name, result in measuring.alternate(contenders, args.rounds).items()
-    }
+    results = measuring.without_untimed_work(measuring.alternate(contenders, args.rounds), count)
     measuring.comparison_header()
     for name in rows:
         for peer in ("predict_batch_udf", "Ray Data"):
