@@ -151,20 +151,27 @@ def map_batch(
     batch: Any, move: Callable[[Tensor], Tensor], device: torch.device | None = None
 ) -> Any:
     """A copy of the nest with each tensor moved. Objects that move themselves go to `device`."""
-    return tree_map(partial(_map_value, move=move, device=device), batch)
+    return tree_map(partial(_map_value, move=move, device=device), batch, is_leaf=_moves_itself)
+
+
+def _moves_itself(value: Any) -> bool:
+    """A tokenizer's BatchEncoding does, and a PackedSequence, of which a part stays on the host."""
+    return callable(getattr(value, "to", None))
 
 
 def _map_value(value: Any, move: Callable[[Tensor], Tensor], device: torch.device | None) -> Any:
     if isinstance(value, Tensor):
         return move(value)
-    # A tokenizer's BatchEncoding and a graph library's batch move themselves.
-    if callable(getattr(value, "to", None)):
+    if _moves_itself(value):
         return value if device is None else value.to(device)
     if not is_dataclass(value) or isinstance(value, type):
         return value
     # Making a new one would run its __post_init__ a second time.
     moved = copy.copy(value)
-    for name in (each.name for each in fields(value) if hasattr(value, each.name)):
+    names = {each.name for each in fields(value) if hasattr(value, each.name)}
+    # Its __post_init__ may have added tensors that are not fields.
+    names.update(getattr(value, "__dict__", ()))
+    for name in names:
         object.__setattr__(moved, name, map_batch(getattr(value, name), move, device))
     return moved
 

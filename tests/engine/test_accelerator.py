@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import pytest
 import torch
+from torch.nn.utils.rnn import pack_sequence
 
 from sparkdl import Trainer
 from sparkdl.data.prefetch import Prefetcher
@@ -41,6 +42,27 @@ def test_a_dataclass_is_not_initialized_again():
     assert moved.values.is_meta
     assert moved.values.shape == (2,)
     assert batch.values.is_cpu
+
+
+def test_a_tensor_that_a_dataclass_derives_is_uploaded_too():
+    @dataclass
+    class Tokens:
+        ids: torch.Tensor
+
+        def __post_init__(self):
+            self.mask = self.ids > 0
+
+    moved = CudaAccelerator(torch.device("meta"), "fp32").upload(Tokens(torch.ones(2)))
+    assert moved.ids.is_meta
+    assert moved.mask.is_meta
+
+
+def test_a_packed_sequence_keeps_its_batch_sizes_on_the_host():
+    packed = pack_sequence([torch.ones(3, 2), torch.ones(1, 2)])
+    gpu = CudaAccelerator(torch.device("meta"), "fp32")
+    moved = gpu.upload(gpu.upload_ahead({"words": packed}))["words"]
+    assert moved.data.is_meta
+    assert moved.batch_sizes.tolist() == [2, 1, 1]
 
 
 @pytest.mark.gpu
