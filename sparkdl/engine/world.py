@@ -1,5 +1,6 @@
 """A trainer's place among the others, and the collective operations between them."""
 
+import re
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -26,6 +27,8 @@ T = TypeVar("T")
 COLLECTIVE_TIMEOUT = timedelta(days=14)
 #: Tensors below this size are broadcast together.
 _SMALL_BYTES = 1 << 16
+#: NCCL, XLA and torch's allocator for the host have no type of error for a lack of memory.
+_LACK_OF_MEMORY = re.compile(r"out of memory|Failed to CUDA \w*alloc|can't allocate memory")
 
 
 @dataclass
@@ -114,13 +117,16 @@ class World:
         """
         # A delay or an error in the work so far is this trainer's own.
         self.accelerator.wait()
-        with self.starting():
+        with self.host_waiting():
             yield
             self.accelerator.wait()
 
     @contextmanager
-    def starting(self) -> Iterator[None]:
-        """Wraps the start of an exchange that goes on beside the computing."""
+    def host_waiting(self) -> Iterator[None]:
+        """Like `waiting`, but the device goes on computing, and is not waited for.
+
+        It is for an exchange between the hosts alone, or the start of one that ends later.
+        """
         self.heartbeat.waiting = True
         began = time.perf_counter()
         try:
@@ -150,4 +156,6 @@ def is_link_error(error: BaseException) -> bool:
     NCCL and the store raise a DistError for that, and gloo a plain RuntimeError. torch's other
     types, such as OutOfMemoryError and AcceleratorError, are about this trainer's own device.
     """
+    if _LACK_OF_MEMORY.search(str(error)):
+        return False
     return type(error) is RuntimeError or isinstance(error, dist.DistError)

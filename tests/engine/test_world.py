@@ -5,6 +5,7 @@ import torch
 import torch.distributed as dist
 
 from sparkdl.engine.accelerator import CPU, Accelerator
+from sparkdl.engine.sharding.lockstep import Lockstep
 from sparkdl.engine.world import World
 from sparkdl.gang.failures import error_report
 
@@ -42,3 +43,32 @@ def test_only_an_error_of_the_link_is_taken_for_a_lost_trainer(kind, reported):
     with pytest.raises(Exception, match="the cause") as raised, World(CPU, size=2).waiting():
         raise kind("the cause")
     assert error_report(raised.value, rank=0).kind == reported
+
+
+@pytest.mark.parametrize(
+    "last_error", ["Cuda failure 2 'out of memory'", "Failed to CUDA calloc 6291456 bytes"]
+)
+def test_nccls_own_lack_of_memory_is_not_taken_for_a_lost_trainer(last_error):
+    message = f"ncclUnhandledCudaError: Call to CUDA function failed.\nLast error:\n{last_error}"
+    with pytest.raises(dist.DistBackendError), World(CPU, size=2).waiting():
+        raise dist.DistBackendError(message)
+
+
+def test_the_hosts_lack_of_memory_is_not_taken_for_a_lost_trainer():
+    with pytest.raises(RuntimeError, match="allocate") as raised, World(CPU, size=2).waiting():
+        torch.empty(1 << 60, dtype=torch.uint8)
+    assert error_report(raised.value, rank=0).kind == "SparkdlError"
+
+
+def test_sharded_trainers_agree_on_their_next_block_while_their_devices_compute(monkeypatch):
+    events = []
+
+    class Queueing(Accelerator):
+        def wait(self):
+            events.append("device")
+
+    world = World(Queueing(torch.device("cpu"), "fp32"), size=2)
+    monkeypatch.setattr(dist, "new_group", lambda **_: None)
+    monkeypatch.setattr(dist, "all_reduce", lambda *_: events.append(world.heartbeat.waiting))
+    Lockstep([], world).enter(0)
+    assert events == [True]

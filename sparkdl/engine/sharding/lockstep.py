@@ -78,7 +78,7 @@ class Lockstep:
         self._is_used.zero_()
 
     def _maximum(self, values: Tensor) -> Tensor:
-        with self._world.waiting():
+        with self._world.host_waiting():
             dist.all_reduce(values, dist.ReduceOp.MAX, self._group)
         return values
 

@@ -84,7 +84,7 @@ class OverlappingReducer(Reducer):
                 return
             start = updater.span(updater.trained[bucket[-1]]).start
             stop = updater.span(updater.trained[bucket[0]]).stop
-            with self._world.starting():
+            with self._world.host_waiting():
                 self._started.append(dist.all_reduce(updater.gradients[start:stop], async_op=True))
 
 
