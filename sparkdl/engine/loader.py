@@ -4,7 +4,7 @@ import gc
 import pickle
 import signal
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import count
@@ -244,7 +244,8 @@ def _results_of(loader: Iterable[bytes]) -> Generator[bytes, None, None]:
     """The collate's own errors come as results, so an error here is that of a dead process."""
     results: Any = None
     try:
-        results = iter(loader)
+        with _collector_paused():
+            results = iter(loader)
         yield from results
     except (RuntimeError, OSError, EOFError) as error:
         raise RetryableError(
@@ -255,6 +256,18 @@ def _results_of(loader: Iterable[bytes]) -> Generator[bytes, None, None]:
         # torch does this only when the iterator is freed, and an error's traceback holds it.
         if results is not None:
             results._shutdown_workers()
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """A process that is forked inside collects no garbage before `_prepare_process`."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 class _Steps(Dataset[bytes]):
@@ -286,3 +299,4 @@ def _prepare_process(_: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     # Collecting one of the trainer's tensors here would call CUDA, which fails after a fork.
     gc.freeze()
+    gc.enable()
