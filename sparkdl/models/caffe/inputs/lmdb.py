@@ -30,7 +30,7 @@ class _Block(NamedTuple):
 
     keys: Sequence[memoryview]
     values: Sequence[memoryview]
-    #: Set if all are raw pixels of one shape. Finding those once spares each batch the work.
+    #: Set if all are raw pixels of one shape, and the block is kept for later epochs.
     raw: RawRecords | None
     #: They keep the file mapped for as long as a batch refers to the views.
     owners: tuple[Database, Any]
@@ -52,7 +52,8 @@ class LmdbDataset(Dataset):
         database = open_database(self.path)
         if database.env.stat()["entries"] != len(self):
             raise self._changed()
-        load = partial(self._load, database, database.env.begin(buffers=True))
+        stays_cached = shuffled and self.blocks.block_count <= self.blocks.blocks_per_window
+        load = partial(self._load, database, database.env.begin(buffers=True), stays_cached)
         return partial(self._read, BlockCache(self.blocks, shuffled, load))
 
     def files(self) -> Sequence[str]:
@@ -75,7 +76,8 @@ class LmdbDataset(Dataset):
             block, offset = places[index]
             return record_id(block.keys[offset])
 
-        return Records(len(places), id_of, _raw_columns(places) or self._parsed_columns(places))
+        raw = _known_raw(places) or find_raw([block.values[offset] for block, offset in places])
+        return Records(len(places), id_of, raw.joined() if raw else self._parsed_columns(places))
 
     def _parsed_columns(self, places: _Places) -> Sequence[Column]:
         @cache
@@ -91,7 +93,9 @@ class LmdbDataset(Dataset):
 
         return image, lambda index: datum(index).label
 
-    def _load(self, database: Database, transaction: Any, indices: range) -> _Block:
+    def _load(
+        self, database: Database, transaction: Any, stays_cached: bool, indices: range
+    ) -> _Block:
         cursor = transaction.cursor()
         # lmdb touches each value's pages as it goes, so this is where the disk is read, in order.
         with _explained(self.path):
@@ -100,7 +104,9 @@ class LmdbDataset(Dataset):
         if len(records) != len(indices):
             raise self._changed()
         keys, values = zip(*records, strict=True)
-        return _Block(keys, values, find_raw(values), (database, transaction))
+        # In one pass a trainer may use few of a block's records, so only later epochs repay this.
+        raw = find_raw(values) if stays_cached else None
+        return _Block(keys, values, raw, (database, transaction))
 
     def _changed(self) -> SparkdlError:
         return SparkdlError(
@@ -109,8 +115,8 @@ class LmdbDataset(Dataset):
         )
 
 
-def _raw_columns(places: _Places) -> Sequence[Column] | None:
-    """The pixels and the labels as arrays, if all the records are raw and of one shape."""
+def _known_raw(places: _Places) -> RawRecords | None:
+    """The records, if all their blocks are known to be raw and of one shape."""
     first = places[0][0].raw
     if first is None:
         return None
@@ -121,7 +127,7 @@ def _raw_columns(places: _Places) -> Sequence[Column] | None:
             return None
         batch.pixels.append(raw.pixels[offset])
         batch.labels.append(raw.labels[offset])
-    return batch.joined()
+    return batch
 
 
 def index_database(path: str, encoded_by_default: bool = False) -> LmdbDataset:

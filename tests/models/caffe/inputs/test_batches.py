@@ -90,6 +90,25 @@ def test_images_of_mixed_sizes():
     assert read(resize=True)[0].shape == (2, 3, 8, 8)
 
 
+@pytest.mark.parametrize("shuffled", [False, True])
+def test_a_batch_spans_blocks_of_other_shapes_and_kinds(shuffled):
+    """All records have as many pixels. The second block's shape differs, and one record's kind."""
+    images, labels = images_and_labels(512, (3, 8, 8))
+    images = [*images[:128], *images[128:256].reshape(-1, 3, 4, 16), *images[256:]]
+    datums = list(map(raw_datum, images, labels))
+    datums[260] = float_datum(images[260], labels[260])
+    write_datums("db", datums)
+    dataset = open_input(PLAIN).dataset
+    assert dataset.blocks.records_per_block == 128
+    read_records = dataset.open(shuffled)
+    for indices in ([500, 3, 127, 384], [127, 128], [5, 259, 261], [400, 260]):
+        records = read_records(indices)
+        for place, index in enumerate(indices):
+            np.testing.assert_array_equal(records.value(0, place), images[index])
+            assert records.value(1, place) == labels[index]
+            assert records.id_of(place) == f"{index:08d}"
+
+
 def test_a_memory_layers_channels_convert_encoded_images():
     write_datums("db", [encoded_datum(IMAGES[0, :1]), encoded_datum(IMAGES[1])])
     np.testing.assert_array_equal(read(memory_layer())[0], [IMAGES[0, [0, 0, 0]], IMAGES[1]])
