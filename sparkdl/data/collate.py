@@ -155,7 +155,7 @@ def _flatten(array: pa.Array, column: str, nesting: _Nesting) -> tuple[pa.Array,
     lengths = pc.list_value_length(array).to_numpy()
     longest = int(lengths.max(initial=0))
     if not is_vector(kind):
-        # Arrays that all have one length are most often features, whose number must stay.
+        # Arrays of one length get no padding on any device, so their model may not expect any.
         size = padded_length(longest) if (lengths != longest).any() else longest
         return _flatten(array.flatten(), column, nesting.inside(_Axis(size, lengths)))
     if (lengths != longest).any():

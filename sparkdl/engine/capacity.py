@@ -18,11 +18,10 @@ from torch import nn
 from sparkdl.config.training import TrainingOptions
 from sparkdl.engine.flat import sparse_parameters
 from sparkdl.errors import SettingError, format_bytes, format_count
+from sparkdl.gang.host_memory import LIMIT_FILES
 
 #: The values that an optimizer keeps for each weight.
 _OPTIMIZER_VALUES = {"adam": 2, "adamw": 2, "sgd": 1}
-#: Where a container sees its own limit, under version 2 and version 1 of cgroups.
-_LIMIT_FILES = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 @dataclass(frozen=True)
@@ -99,7 +98,7 @@ def own_memory() -> int:
 def _container_memory() -> dict[str, int]:
     """The limit of this process's container, if it has one, by a number that names that."""
     limits = {}
-    for path in map(Path, _LIMIT_FILES):
+    for path in map(Path, LIMIT_FILES):
         with suppress(OSError, ValueError):
             limits[str(path.stat().st_ino)] = int(path.read_text()) + psutil.swap_memory().total
     return limits
