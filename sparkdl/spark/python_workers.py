@@ -12,7 +12,6 @@ from sparkdl.engine.accelerator import Accelerator
 from sparkdl.engine.capacity import local_memory
 from sparkdl.engine.devices import DeviceRequest, HostDevices, granted_gpus, local_devices, place
 from sparkdl.engine.seats import Seat
-from sparkdl.errors import SparkdlError
 from sparkdl.gang.allocator import keep_freed_memory
 from sparkdl.gang.cores import usable_cores
 from sparkdl.logs import warn_once
@@ -105,14 +104,15 @@ def _least_busy_gpu(request: DeviceRequest, host: HostDevices) -> torch.device:
     seat = _seats.pop(gpus, None) or Seat(gpus)
     index = host.gpus.index(seat.gpu)
     most_workers = max(1, local_memory(len(gpus))["gpus"][index] // _WORKER_BYTES)
-    if seat.number < most_workers:
-        _seats[gpus] = seat
-        return torch.device("cuda", index)
-    seat.close()
-    cause = f"each GPU on {host.host} has {most_workers} processes, and no memory for more"
-    cpus = math.ceil(usable_cores() / (most_workers * len(gpus)))
-    remedy = f"Run fewer tasks at once, with --conf spark.task.cpus={cpus}."
-    if request.accelerator == "cuda":
-        raise SparkdlError(f"{cause}. {remedy}")
-    warn_once(f"{cause}, so some tasks predict on the CPU. {remedy}")
-    return torch.device("cpu")
+    if seat.number >= most_workers:
+        cause = f"each GPU on {host.host} has {most_workers} processes, and may not hold more"
+        cpus = math.ceil(usable_cores() / (most_workers * len(gpus)))
+        remedy = f"Run fewer tasks at once, with --conf spark.task.cpus={cpus}."
+        # The limit is an estimate, so it does not overrule a user who has asked for a GPU.
+        if request.accelerator == "auto":
+            seat.close()
+            warn_once(f"{cause}, so some tasks predict on the CPU. {remedy}")
+            return torch.device("cpu")
+        warn_once(f"{cause}. {remedy}")
+    _seats[gpus] = seat
+    return torch.device("cuda", index)

@@ -10,7 +10,6 @@ from sparkdl.engine.devices import DeviceRequest, HostDevices
 from sparkdl.engine.seats import Seat
 from sparkdl.spark import python_workers
 from sparkdl.spark.python_workers import load_once, task_device
-from tests.support import refusal
 
 REQUEST = DeviceRequest("auto", gpu_mode=None, first_gpu=0)
 
@@ -55,6 +54,14 @@ def test_no_more_workers_open_a_gpu_than_its_memory_holds(gpus, caplog):
     others = [Seat(gpus) for _ in range(6)]
     assert task_device(REQUEST, warns=False) == torch.device("cpu")
     assert "some tasks predict on the CPU" in caplog.text
-    assert "spark.task.cpus" in refusal(task_device, DeviceRequest("cuda", None, 0), warns=False)
     others[4].close()
     assert task_device(REQUEST, warns=False) == torch.device("cuda:1")
+
+
+def test_a_worker_that_is_told_to_take_a_gpu_takes_a_crowded_one_with_a_warning(gpus, caplog):
+    others = [Seat(gpus) for _ in range(7)]
+    assert task_device(DeviceRequest("cuda", None, 0), warns=False) == torch.device("cuda:1")
+    assert "spark.task.cpus" in caplog.text
+    assert "CPU" not in caplog.text
+    for seat in others:
+        seat.close()
