@@ -104,6 +104,7 @@ class ReadsImages(Applies):
         columns = image_columns(frame, self._get("inputCol"))
         bundle = self._outputs_bundle(backbone, layer)
         assert isinstance(bundle.task, ImageOutputs)
+        # `apply_task` does this only for bytes, and images may also be arrays of numbers.
         pass_rows_singly(frame.sparkSession)
         return apply_task(self, frame, bundle, columns, _OUTPUTS), bundle.task.readout.width
 

@@ -22,6 +22,7 @@ from sparkdl.ml.params import Stage
 from sparkdl.spark.arrow_udfs import with_batch_function
 from sparkdl.spark.broadcasts import broadcast_bytes
 from sparkdl.spark.checked import Checked
+from sparkdl.spark.columnar_input import pass_rows_singly
 from sparkdl.spark.compat import to_nullable
 from sparkdl.spark.connect import send_artifact
 from sparkdl.spark.executors import check_executors
@@ -108,6 +109,9 @@ def apply_task(
         outputs = learn_output_types(frame, selection, bundle, batch_size, absent)
     on_bad_record = stage._get("onBadRecord")
     sent = _send(session, bundle)
+    # Spark gathers all of a row's columns beside its result, even those that the task never reads.
+    if _has_bytes(frame.schema):
+        pass_rows_singly(session)
     function = TaskFunction(
         outputs=arrow_output_types(outputs),
         bundle=sent,
@@ -140,6 +144,16 @@ def apply_task(
         predicted = predicted.where(F.col(name)[ERROR_FIELD].isNull())
     error_name = stage._get("errorCol") if on_bad_record == "keep" else None
     return Applied(predicted, name, outputs, error_name)
+
+
+def _has_bytes(kind: T.DataType) -> bool:
+    if isinstance(kind, T.StructType):
+        return any(_has_bytes(each.dataType) for each in kind)
+    if isinstance(kind, T.ArrayType):
+        return _has_bytes(kind.elementType)
+    if isinstance(kind, T.MapType):
+        return _has_bytes(kind.valueType)
+    return isinstance(kind, T.BinaryType)
 
 
 def _result_type(outputs: T.StructType) -> T.StructType:

@@ -9,6 +9,8 @@ from datetime import datetime, timezone
 from pathlib import Path
 
 import psutil
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import torch
 from pyspark.errors import PythonException
@@ -66,6 +68,22 @@ def either_udf(request, monkeypatch):
 @pytest.fixture
 def numbers(spark):
     return spark.range(0, 5, 1, 1).select(F.col("id").cast("double").alias("x"))
+
+
+@pytest.mark.parametrize(
+    ("value", "has_bytes"), [(b"a", True), ({"frames": [b"a"]}, True), ("a", False)]
+)
+def test_files_from_parquet_are_not_gathered_on_the_heap(spark, value, has_bytes):
+    session = spark.newSession()
+    if not session.conf.isModifiable("spark.sql.execution.arrow.pythonUDF.columnarInput.enabled"):
+        pytest.skip("this Spark always passes rows singly")
+    path = str(Path("files.parquet").absolute())
+    pq.write_table(pa.table({"content": [value]}), path)
+    model = TaskModel(task=Echo(), inputCols=["content"], outputSchema="content_out string")
+    found = model.transform(session.read.parquet(path))
+    plan = found._jdf.queryExecution().executedPlan().toString()
+    _, its_input = plan.split("ArrowEvalPython")
+    assert ("ColumnarToRow" in its_input) == has_bytes
 
 
 @pytest.mark.usefixtures("either_udf")
