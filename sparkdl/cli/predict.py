@@ -204,7 +204,7 @@ def _predict_with_net(
 def _predict_with_stage(
     flags: Flags, saved: SavedStage, storage: Storage, origin: "Origin"
 ) -> Iterator[Prediction]:
-    from sparkdl.models.vision.saving import ImageModel
+    from sparkdl.models.vision.saving import ImageModel, decoding_options
     from sparkdl.models.vision.stage_prediction import score_images
 
     for name in ("mean", "scale", "resize", "blob"):
@@ -213,6 +213,8 @@ def _predict_with_stage(
                 f"{flags.model} prepares and scores images in its own way. Remove -{name}."
             )
     model = ImageModel.load(saved)
+    if decoding_options(saved)["reduces"]:
+        model.backbone.require_known_size()
     names = _class_names(flags, storage, model.targets.names if model.targets else ())
     skips = flags.onBadRecord == "skip"
     for ids, scores in score_images(model.backbone, storage, origin, flags.accelerator, skips):

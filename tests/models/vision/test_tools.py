@@ -104,6 +104,15 @@ def test_predict_decodes_and_resizes_as_the_stage_does(reduces):
     assert not np.allclose(expected, outputs(backbone, [image], reduces=not reduces), atol=1e-4)
 
 
+def test_predict_refuses_reduced_decoding_beside_a_transform(capsys):
+    model = ImageModel(with_transform(), Targets("multilabel", 3, ("a", "b", "c")))
+    save(model, "stage", reducedDecoding=True)
+    Path("photos").mkdir()
+    Path("photos/0.png").write_bytes(png(IMAGES[0]))
+    assert main(PREDICT) != 0
+    assert "reducedDecoding needs the size" in capsys.readouterr().err
+
+
 def test_predict_names_or_skips_a_bad_image_and_refuses_other_preprocessing(capsys):
     backbone = with_transform()
     write_stage_and_photos(backbone)
