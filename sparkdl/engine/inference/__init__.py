@@ -22,5 +22,5 @@ def prepare_for_inference(task: Task, module: nn.Module, accelerator: Accelerato
         keep_weights_in_bfloat16(module)
     if isinstance(task, OwnsForward):
         task.prepare_for(accelerator)
-    else:
+    elif accelerator.device.type == "cpu":
         speed_up_library_blocks(module)

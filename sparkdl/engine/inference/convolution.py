@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.backends import mkldnn
 from torch.nn import functional as F
 
 
@@ -154,7 +155,7 @@ def _packed(weight: Tensor, convolution: Convolution) -> Tensor:
 
 
 def _has_onednn_for(weight: Tensor) -> bool:
-    if not (weight.is_cpu and torch.backends.mkldnn.is_available()):
+    if not (weight.is_cpu and mkldnn.is_available() and mkldnn.enabled):
         return False
     if weight.dtype == torch.bfloat16:
         return bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())

@@ -123,6 +123,9 @@ class Deferral(TorchFunctionMode):
         deferred: Deferred = Tensor._make_wrapper_subclass(
             Deferred, convolution.shape, dtype=convolution.dtype, device=convolution.images.device
         )
+        # C++ that reads the memory itself, as an extension or a fused kernel does, would otherwise
+        # get a null pointer and end the process.
+        torch._C._set_throw_on_mutable_data_ptr(deferred)
         deferred.deferral = self
         deferred.number = number
         deferred.content = convolution

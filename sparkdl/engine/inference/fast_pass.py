@@ -1,6 +1,7 @@
 """Runs a convolutional model the fast way for as long as that gives what the plain way gives."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -11,9 +12,10 @@ from sparkdl.engine.inference.convolution import Convolver
 from sparkdl.engine.inference.deferral import Deferral, computed
 from sparkdl.engine.inference.limits import MOST_PRIVATE_BYTES
 from sparkdl.engine.seeds import host_generators_restored
+from sparkdl.engine.tf32 import tf32_allowed
 
 #: How far the trial's two results may lie apart, as a share of their length. The first is for
-#: float32 on a CPU, and the second for bfloat16 and for a GPU, which may compute in TF32.
+#: float32, and the second for autocast.
 _EXACT_TOLERANCE = 1e-4
 _ROUGH_TOLERANCE = 0.2
 
@@ -24,8 +26,14 @@ Forward = Callable[[Tensor], Any]
 def may_gain(module: nn.Module) -> bool:
     """Whether it has convolutions, and no part that torch.compile works on already."""
     parts = list(module.modules())
-    is_compiled = any(hasattr(each, "_orig_mod") or each._compiled_call_impl for each in parts)
-    return not is_compiled and any(isinstance(each, nn.Conv2d) for each in parts)
+    return any(isinstance(each, nn.Conv2d) for each in parts) and not any(map(_is_compiled, parts))
+
+
+def _is_compiled(part: nn.Module) -> bool:
+    """torch.compile may have been given the module or its `forward`."""
+    if hasattr(part, "_orig_mod") or part._compiled_call_impl:
+        return True
+    return hasattr(getattr(part, "forward", None), "_torchdynamo_orig_callable")
 
 
 class FastPass:
@@ -60,23 +68,33 @@ class FastPass:
         """The trial is on noise, since real images might be blank, and differ by partition."""
         draws = torch.Generator().manual_seed(0)
         noise = torch.randn(images[:2].shape, generator=draws).to(images)
-        # These weights are not kept, since oneDNN packs them for one size of batch.
-        convolver = Convolver(self._most_kept_bytes)
         devices = [images.device] if images.is_cuda else []
         with host_generators_restored(), torch.random.fork_rng(devices):
-            try:
-                expected = forward(noise.clone())
-            except Exception:
-                return False
-            deferral = Deferral(convolver, immediate=())
-            found = _attempt(forward, noise, deferral)
-            self._immediate = deferral.ill_suited
-            if self._immediate:
-                found = _attempt(forward, noise, Deferral(convolver, self._immediate))
+            # Rounding to fewer bits would hide a true difference, so float32 is tried first.
+            no_tf32 = tf32_allowed(False) if images.is_cuda else nullcontext()
+            with no_tf32, torch.autocast(images.device.type, enabled=False):
+                agrees = self._agrees(forward, noise, _EXACT_TOLERANCE)
+            # A model whose weights are kept in bfloat16 runs only under autocast.
+            if agrees is not False and torch.is_autocast_enabled(images.device.type):
+                agrees = self._agrees(forward, noise, _ROUGH_TOLERANCE)
+        return bool(agrees)
+
+    def _agrees(self, forward: Forward, noise: Tensor, tolerance: float) -> bool | None:
+        """Whether both ways give the same, or None if even the plain way fails."""
+        try:
+            expected = forward(noise.clone())
+        except Exception:
+            return None
+        # These weights are not kept, since oneDNN packs them for one size of batch.
+        convolver = Convolver(self._most_kept_bytes)
+        deferral = Deferral(convolver, immediate=())
+        found = _attempt(forward, noise, deferral)
+        self._immediate = deferral.ill_suited
+        if self._immediate:
+            found = _attempt(forward, noise, Deferral(convolver, self._immediate))
         if found is None or not deferral.convolution_count:
             return False
-        is_exact = images.is_cpu and not torch.is_autocast_enabled("cpu")
-        return _are_close(expected, found, _EXACT_TOLERANCE if is_exact else _ROUGH_TOLERANCE)
+        return _are_close(expected, found, tolerance)
 
 
 def _attempt(forward: Forward, images: Tensor, deferral: Deferral) -> Any:

@@ -1,10 +1,11 @@
-"""Notices the calls whose effect depends on where a tensor's values lie in memory."""
+"""Notices the calls that may have another effect in a fast pass than in a plain one."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 #: These show the layout, or let values be changed where torch's versions do not count it.
 _BELOW_THE_VALUES: set[object] = {
@@ -36,7 +37,7 @@ _VIEWS_OR_COPIES: set[object] = {
 
 
 class Hazards:
-    """What one forward pass has done that channels-last tensors might make come out otherwise."""
+    """What one forward pass has done that the plain way might do otherwise."""
 
     def __init__(self) -> None:
         self._is_noted = False
@@ -51,6 +52,9 @@ class Hazards:
 
     def call(self, func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if func in _BELOW_THE_VALUES:
+            self.note()
+        # nn.TransformerEncoder gives zeros at the padding, but not inside a TorchFunctionMode.
+        if func is F.multi_head_attention_forward and kwargs.get("key_padding_mask") is not None:
             self.note()
         result = func(*args, **kwargs)
         if func in _VIEWS_OR_COPIES:

@@ -15,13 +15,19 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from sparkdl.engine.inference.fast_pass import FastPass, Forward, may_gain
 from sparkdl.engine.seeds import host_generators_restored
 
+#: torchvision's transforms are left out, since one such as Lambda calls the user's code.
 _LIBRARIES = (
     "torch.nn.modules.",
-    "torchvision.",
+    "torchvision.models.",
+    "torchvision.ops.",
     "timm.",
     "transformers.models.",
     "transformers.activations",
 )
+#: With fewer batch norms to fold, or fewer values in the input, the fast way is the slower one.
+#: Each call changes the layout and back, folds the weights, and runs Python for every operation.
+_LEAST_NORMS = 10
+_LEAST_VALUES = 2_000_000
 
 
 def speed_up_library_blocks(module: nn.Module) -> None:
@@ -32,9 +38,10 @@ def speed_up_library_blocks(module: nn.Module) -> None:
     if not (has_forward and _is_library_code(module)):
         for child in module.children():
             speed_up_library_blocks(child)
-    # For a single convolution, changing the layout and back would cost more than it saves.
-    elif sum(isinstance(each, nn.Conv2d) for each in module.modules()) > 1:
-        module.forward = _FastForward(module)
+    elif sum(isinstance(each, nn.BatchNorm2d) for each in module.modules()) >= _LEAST_NORMS:
+        forward = _FastForward(module)
+        # torch.jit.script compiles only a true method, and calls this before it looks for one.
+        vars(module).update(forward=forward, __prepare_scriptable__=forward.remove)
 
 
 def _is_library_code(block: nn.Module) -> bool:
@@ -76,6 +83,12 @@ class _FastForward:
             return forward(images)
         return tree_map_only(Tensor, Tensor.contiguous, self.fast_pass.run(forward, images))
 
+    def remove(self) -> nn.Module:
+        """The block, with its own `forward` again."""
+        del vars(self._block)["forward"]
+        del vars(self._block)["__prepare_scriptable__"]
+        return self._block
+
     def _plain(self, *args: Any, **kwargs: Any) -> Any:
         return type(self._block).forward(self._block, *args, **kwargs)
 
@@ -86,7 +99,7 @@ class _FastForward:
         if type(images) is not Tensor or images.dim() != 4 or not images.is_floating_point():
             return False
         is_usual = images.is_cpu and images.layout == torch.strided and images.is_contiguous()
-        return is_usual and _is_library_code(self._block)
+        return is_usual and images.numel() >= _LEAST_VALUES and _is_library_code(self._block)
 
 
 def _is_simple(forward: Forward, images: Tensor) -> bool:

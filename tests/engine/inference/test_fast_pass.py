@@ -1,7 +1,10 @@
 """The fast pass gives what the plain one gives, whatever a module does with its convolutions."""
 
 import copy
+import subprocess
+import sys
 from collections import Counter
+from pathlib import Path
 
 import pytest
 import torch
@@ -305,6 +308,64 @@ def test_autocast_gives_bfloat16():
     assert (found - exact).norm() < 0.01 * exact.norm()
 
 
+def test_the_rounding_of_autocast_hides_no_difference():
+    def reads_the_layout(block, x):
+        y = usual(block, x)
+        return y if y.is_contiguous() else 1.1 * y
+
+    module = Block(reads_the_layout)
+    with torch.no_grad(), torch.autocast("cpu"):
+        assert torch.equal(FastPass().run(module, IMAGES), module(IMAGES))
+
+
+def test_a_model_with_weights_in_bfloat16_is_fast_under_autocast():
+    module = nn.Sequential(Block(usual), nn.Flatten(), nn.Linear(243, 8).bfloat16())
+    fast_pass = FastPass()
+    with torch.no_grad(), torch.autocast("cpu"):
+        found = fast_pass.run(module, IMAGES)
+        expected = module(IMAGES)
+    assert fast_pass.is_in_use
+    assert (found - expected).norm() < 0.05 * expected.norm()
+
+
+def run_code_that_reads_memory():
+    def through_dlpack(block, x):
+        return 2 * torch.from_dlpack(torch.utils.dlpack.to_dlpack(block.conv(x)))
+
+    @torch.jit.script
+    def swish(x):
+        return x * torch.sigmoid(x)
+
+    run_both_ways(Block(through_dlpack), FastPass())
+    # TorchScript may fuse a function's steps into one kernel after its first few calls.
+    run_both_ways(Block(lambda block, x: swish(block.conv(x))), FastPass(), [IMAGES] * 4)
+
+
+def test_code_that_reads_a_tensors_memory_does_not_end_the_process():
+    code = f"import {__name__} as tests; tests.run_code_that_reads_memory()"
+    subprocess.run([sys.executable, "-c", code], cwd=Path(__file__).parents[3], check=True)
+
+
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+def test_an_encoder_still_gives_zeros_at_its_padding():
+    def encodes(block, x):
+        tokens = block.conv(x).flatten(2)[..., :8]
+        is_padding = (torch.arange(3) == 2) & (x.mean((1, 2, 3))[:, None] > 50)
+        return block.encoder(tokens, src_key_padding_mask=is_padding)
+
+    module = Block(encodes)
+    module.encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 8, batch_first=True), 1)
+    run_both_ways(module.eval(), FastPass())
+
+
+def test_onednn_is_not_used_where_the_user_has_turned_it_off(monkeypatch):
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
+    module = Block(usual)
+    fast_pass = FastPass()
+    run_both_ways(module, fast_pass)
+    assert not any("mkldnn" in name for name in operators(lambda: fast_pass.run(module, IMAGES)))
+
+
 @pytest.mark.gpu
 def test_on_a_gpu():
     module = nn.Sequential(Block(usual), Block(residual)).cuda()
@@ -320,3 +381,6 @@ def test_a_compiled_module_is_left_alone():
     assert may_gain(Block(usual))
     assert not may_gain(nn.Sequential(torch.compile(Block(usual), backend="eager")))
     assert not may_gain(nn.Linear(2, 2))
+    module = Block(usual)
+    module.forward = torch.compile(module.forward, backend="eager")
+    assert not may_gain(module)

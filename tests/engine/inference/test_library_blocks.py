@@ -9,10 +9,21 @@ import torch
 from torch import nn
 
 import sparkdl
+from sparkdl.engine.accelerator import Accelerator
 from sparkdl.engine.bundle import TaskBundle
+from sparkdl.engine.inference import library_blocks, prepare_for_inference
 from sparkdl.engine.inference.library_blocks import speed_up_library_blocks
 from sparkdl.engine.prediction import copied_predictor
 from tests.engine.inference.test_fast_pass import IMAGES, operators, random_norm
+
+LEAST_NORMS = library_blocks._LEAST_NORMS
+LEAST_VALUES = library_blocks._LEAST_VALUES
+
+
+@pytest.fixture(autouse=True)
+def small_parts_count(monkeypatch):
+    monkeypatch.setattr(library_blocks, "_LEAST_NORMS", 2)
+    monkeypatch.setattr(library_blocks, "_LEAST_VALUES", 0)
 
 
 def layers(*first):
@@ -91,12 +102,28 @@ def channels_last(net):
         lambda net: (net.train()(IMAGES), net.state_dict()),
         lambda net: net.body[:1](IMAGES).view(-1),
         lambda net: net.body(input=IMAGES),
+        lambda net: torch.jit.script(net.body)(IMAGES),
     ],
 )
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
 def test_the_user_may_do_anything_with_the_module(action):
     plain, fast = plain_and_fast(layers())
     assert_alike(plain, fast)
     assert_alike(plain, fast, action)
+
+
+@pytest.mark.parametrize(
+    ("norms", "count", "is_folded"), [(10, 14, True), (8, 14, False), (10, 13, False)]
+)
+def test_small_parts_and_small_batches_run_the_plain_way(norms, count, is_folded, monkeypatch):
+    monkeypatch.setattr(library_blocks, "_LEAST_NORMS", LEAST_NORMS)
+    monkeypatch.setattr(library_blocks, "_LEAST_VALUES", LEAST_VALUES)
+    module = nn.Sequential(nn.AvgPool2d(8), *(layers() for _ in range(norms // 2))).eval()
+    speed_up_library_blocks(module)
+    images = torch.ones(count, 3, 224, 224)
+    with torch.no_grad():
+        module(images)
+    assert ("aten::batch_norm" not in operators(lambda: module(images))) == is_folded
 
 
 def test_a_part_that_overwrites_its_input_still_does():
@@ -105,6 +132,24 @@ def test_a_part_that_overwrites_its_input_still_does():
         return net(images), images
 
     assert_alike(*plain_and_fast(layers(nn.LeakyReLU(inplace=True))), action)
+
+
+def test_a_function_inside_a_librarys_layer_is_not_repeated():
+    from torchvision.transforms.v2 import Lambda
+
+    calls = []
+    module = layers(Lambda(lambda x: calls.append(x) or x + 1)).eval()
+    speed_up_library_blocks(module)
+    with torch.no_grad():
+        module(IMAGES)
+    assert len(calls) == 1
+
+
+def test_a_module_on_a_gpu_keeps_its_forward():
+    """The replicas of nn.DataParallel would share a new one, and so the first GPU's weights."""
+    module = layers().eval()
+    prepare_for_inference(sparkdl.Task(), module, Accelerator.of("cuda"))
+    assert "forward" not in vars(module)
 
 
 def test_a_tasks_predictions_are_folded_and_its_own_module_is_left_alone():
