@@ -5,6 +5,7 @@ peak rate and clipping, and its own schedule. A speed is a whole job's, from par
 """
 
 import argparse
+import atexit
 import logging
 import os
 import statistics
@@ -57,7 +58,9 @@ def one_rank(source: str, target: str, seed: int) -> None:
     assert arguments.world_size == TRAINERS
     trainer.train()
     trainer.save_model(target)
-    torch.distributed.destroy_process_group()
+    torch.distributed.barrier()
+    # Ending gloo's group can hang or abort, so the process ends without that.
+    atexit.register(os._exit, 0)
 
 
 def with_trainer(source: str, target: str, seed: int) -> None:
