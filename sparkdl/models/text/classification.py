@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from sparkdl.models.targets.labels import LABEL, Targets
 from sparkdl.models.targets.objective import Objective, guesses
-from sparkdl.models.text.padding import outputs_by_length
+from sparkdl.models.text.padding import allowed_padding, outputs_by_length
 from sparkdl.models.text.pretrained import Pretrained
 from sparkdl.models.text.tokens import (
     INPUTS,
@@ -89,7 +89,7 @@ def _text_batch(pretrained: Pretrained, rows: pa.RecordBatch, max_length: int) -
     columns = {"text": read_texts(rows.column(TEXT))}
     if PAIR in rows.schema.names:
         columns["text_pair"] = read_texts(rows.column(PAIR), "second text")
-    with pretrained.tokenizing() as tokenizer:
+    with pretrained.tokenizing() as tokenizer, allowed_padding(pretrained):
         if pretrained.has_encoder:
             # Such a model scores its end tokens, and fails if one row has more than another.
             for name, texts in columns.items():

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from sparkdl.engine.checkpoint.weights import parse_state_dict
-from sparkdl.models.text.padding import outputs_by_length
+from sparkdl.models.text.padding import allowed_padding, outputs_by_length
 from sparkdl.models.text.pretrained import Pretrained
 from sparkdl.models.text.sentence_files import (
     MODEL_SETTINGS,
@@ -77,7 +77,7 @@ class TextEmbedding(TextTask):
 
     def make_batch(self, rows: pa.RecordBatch, training: bool, seed: int) -> dict[str, Any]:
         texts = _as_inputs(self.pretrained, read_texts(rows.column(TEXT)))
-        with self.pretrained.tokenizing() as tokenizer:
+        with self.pretrained.tokenizing() as tokenizer, allowed_padding(self.pretrained):
             return encode_texts(tokenizer, {"text": texts}, self.max_length)
 
     def predict(self, model: Any, batch: Mapping[str, Any]) -> dict[str, Tensor]:

@@ -12,7 +12,12 @@ from torch import Tensor, nn
 from sparkdl.errors import SettingError
 from sparkdl.models.hub_libraries import quiet_transformers
 from sparkdl.models.targets.labels import LABEL
-from sparkdl.models.text.padding import length_groups, takes_several_passes, without_padding
+from sparkdl.models.text.padding import (
+    allowed_padding,
+    length_groups,
+    takes_several_passes,
+    without_padding,
+)
 from sparkdl.models.text.pretrained import Pretrained
 from sparkdl.models.text.prompts import PromptEncoder, Tokens, read_prompts
 from sparkdl.models.text.tokens import (
@@ -55,7 +60,7 @@ class CompletionTraining(TextTraining):
     def make_batch(self, rows: pa.RecordBatch, training: bool, seed: int) -> dict[str, Any]:
         pretrained = self.start.pretrained
         completions = read_texts(rows.column(LABEL), "completion")
-        with pretrained.tokenizing() as tokenizer:
+        with pretrained.tokenizing() as tokenizer, allowed_padding(pretrained):
             if pretrained.has_encoder:
                 return self._separate_batch(tokenizer, rows, completions)
             encoder = PromptEncoder(tokenizer, self.max_length)
@@ -65,8 +70,8 @@ class CompletionTraining(TextTraining):
                 encoder.for_training(prompt, completion, stops) for prompt, completion in pairs
             ]
             batch = _joined_batch(tokens, tokenizer.pad_token_id, "right", self.max_length)
-        labels = [[_IGNORED] * len(each.prompt) + each.completion for each in tokens]
-        batch[INPUTS]["labels"] = pad(labels, _IGNORED, "right", self.max_length)
+            labels = [[_IGNORED] * len(each.prompt) + each.completion for each in tokens]
+            batch[INPUTS]["labels"] = pad(labels, _IGNORED, "right", self.max_length)
         return batch
 
     def loss(self, model: Any, batch: Mapping[str, Any]) -> Tensor:
@@ -115,7 +120,7 @@ class Generation(TextTask):
         return module
 
     def make_batch(self, rows: pa.RecordBatch, training: bool, seed: int) -> dict[str, Any]:
-        with self.pretrained.tokenizing() as tokenizer:
+        with self.pretrained.tokenizing() as tokenizer, allowed_padding(self.pretrained):
             if self.pretrained.has_encoder:
                 return _encoder_batch(tokenizer, rows, self.max_length)
             encoder = PromptEncoder(tokenizer, self.max_length)

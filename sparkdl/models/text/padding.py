@@ -4,12 +4,14 @@ A model computes as much for padding as for text, and most of a batch of mixed t
 """
 
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from sparkdl.arrays import Array
+from sparkdl.data.padding import rounded_lengths
 from sparkdl.engine.sharding.parts import is_sharded
 from sparkdl.models.text.pretrained import Pretrained
 
@@ -39,6 +41,11 @@ _NEED_PADDING = {
 def ignores_padding(pretrained: Pretrained) -> bool:
     """Whether rows may be grouped by length, with no change in the model's results."""
     return pretrained.config["model_type"] not in _NEED_PADDING
+
+
+def allowed_padding(pretrained: Pretrained) -> AbstractContextManager[object]:
+    """Inside, a model that reads its padding gets no more of it on XLA than on a CPU."""
+    return nullcontext() if ignores_padding(pretrained) else rounded_lengths(False)
 
 
 def outputs_by_length(

@@ -2,6 +2,7 @@ import pyarrow as pa
 import pytest
 import torch
 
+from sparkdl.data.padding import rounded_lengths
 from sparkdl.engine.accelerator import Accelerator
 from sparkdl.engine.inference import bfloat16, prepare_for_inference
 from sparkdl.models.text import padding
@@ -89,6 +90,28 @@ def test_a_batch_stays_whole_on_another_device_when_compiled_and_for_some_models
     for settings in ({"model_type": "canine"}, {"output_router_logits": True}):
         other = pretrained.with_settings("config.json", **settings)
         assert not takes_several_passes(other, model, inputs)
+
+
+@pytest.mark.parametrize("kind", ["embedding", "classes", "completions", "generation"])
+def test_xla_gives_no_more_padding_to_a_model_that_reads_it(kind, bert, gpt, t5, monkeypatch):
+    tasks = {
+        "embedding": lambda: TextEmbedding(pretrained=load_encoder(bert, None), max_length=32),
+        "classes": lambda: test_classification.training_task(bert),
+        "completions": lambda: test_generation.training_task(gpt),
+        "generation": lambda: Generation(
+            pretrained=load_generator(t5), max_length=32, max_new_tokens=4
+        ),
+    }
+    task = tasks[kind]()
+
+    def shapes(is_rounding):
+        with rounded_lengths(is_rounding):
+            batch = batch_of(task, training=True, text=["very " * 8, "it"], label=["good", "bad"])
+        return {name: values.shape for name, values in batch.values["inputs"].items()}
+
+    assert shapes(True) != shapes(False)
+    monkeypatch.setattr(padding, "_NEED_PADDING", {"bert", "gpt2", "t5"})
+    assert shapes(True) == shapes(False)
 
 
 @pytest.mark.slow
