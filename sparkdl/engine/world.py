@@ -1,6 +1,5 @@
 """A trainer's place among the others, and the collective operations between them."""
 
-import re
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -27,8 +26,6 @@ T = TypeVar("T")
 COLLECTIVE_TIMEOUT = timedelta(days=14)
 #: Tensors below this size are broadcast together.
 _SMALL_BYTES = 1 << 16
-#: NCCL, XLA and torch's allocator for the host have no type of error for a lack of memory.
-_LACK_OF_MEMORY = re.compile(r"out of memory|Failed to CUDA \w*alloc|can't allocate memory")
 
 
 @dataclass
@@ -156,6 +153,4 @@ def is_link_error(error: BaseException) -> bool:
     NCCL and the store raise a DistError for that, and gloo a plain RuntimeError. torch's other
     types, such as OutOfMemoryError and AcceleratorError, are about this trainer's own device.
     """
-    if _LACK_OF_MEMORY.search(str(error)):
-        return False
     return type(error) is RuntimeError or isinstance(error, dist.DistError)

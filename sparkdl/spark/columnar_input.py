@@ -19,4 +19,4 @@ def pass_rows_singly(session: SparkSession) -> None:
     is_set = session.conf.get(_COLUMNAR_INPUT, None) is not None
     if not is_set and session.conf.isModifiable(_COLUMNAR_INPUT):
         session.conf.set(_COLUMNAR_INPUT, "false")
-        log.info("Set %s to false, so that images do not fill the heap.", _COLUMNAR_INPUT)
+        log.info("Set %s to false, so that large files do not fill the heap.", _COLUMNAR_INPUT)

@@ -45,21 +45,6 @@ def test_only_an_error_of_the_link_is_taken_for_a_lost_trainer(kind, reported):
     assert error_report(raised.value, rank=0).kind == reported
 
 
-@pytest.mark.parametrize(
-    "last_error", ["Cuda failure 2 'out of memory'", "Failed to CUDA calloc 6291456 bytes"]
-)
-def test_nccls_own_lack_of_memory_is_not_taken_for_a_lost_trainer(last_error):
-    message = f"ncclUnhandledCudaError: Call to CUDA function failed.\nLast error:\n{last_error}"
-    with pytest.raises(dist.DistBackendError), World(CPU, size=2).waiting():
-        raise dist.DistBackendError(message)
-
-
-def test_the_hosts_lack_of_memory_is_not_taken_for_a_lost_trainer():
-    with pytest.raises(RuntimeError, match="allocate") as raised, World(CPU, size=2).waiting():
-        torch.empty(1 << 60, dtype=torch.uint8)
-    assert error_report(raised.value, rank=0).kind == "SparkdlError"
-
-
 def test_sharded_trainers_agree_on_their_next_block_while_their_devices_compute(monkeypatch):
     events = []
 
