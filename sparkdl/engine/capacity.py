@@ -6,9 +6,7 @@ It counts only what a trainer is sure to hold, so it never refuses a fit that co
 import os
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import psutil
@@ -18,7 +16,7 @@ from torch import nn
 from sparkdl.config.training import TrainingOptions
 from sparkdl.engine.flat import sparse_parameters
 from sparkdl.errors import SettingError, format_bytes, format_count
-from sparkdl.gang.host_memory import LIMIT_FILES
+from sparkdl.gang.host_memory import container_limits
 
 #: The values that an optimizer keeps for each weight.
 _OPTIMIZER_VALUES = {"adam": 2, "adamw": 2, "sgd": 1}
@@ -96,12 +94,9 @@ def own_memory() -> int:
 
 
 def _container_memory() -> dict[str, int]:
-    """The limit of this process's container, if it has one, by a number that names that."""
-    limits = {}
-    for path in map(Path, LIMIT_FILES):
-        with suppress(OSError, ValueError):
-            limits[str(path.stat().st_ino)] = int(path.read_text()) + psutil.swap_memory().total
-    return limits
+    """The `container_limits`, with the host's swap."""
+    swap = psutil.swap_memory().total
+    return {number: limit + swap for number, limit in container_limits().items()}
 
 
 def check_devices(need: Need, facts: Sequence[Mapping[str, Any]], devices: Sequence[str]) -> None:
