@@ -3,10 +3,11 @@
 from functools import partial
 from typing import Any
 
-from pyspark.sql import Column, DataFrame, SparkSession
+from py4j.protocol import Py4JJavaError
+from pyspark.sql import Column, DataFrame, Row, SparkSession
 from pyspark.sql import functions as F
 
-from sparkdl.errors import BadRecord
+from sparkdl.errors import BadRecord, SparkdlError
 from sparkdl.models.caffe.formats.sequence_keys import Key, parse_key
 from sparkdl.spark.session import prepare_workers
 from sparkdl.spark.sharding import ROW_BITS
@@ -14,8 +15,6 @@ from sparkdl.storage.paths import display
 
 _KEY_SCHEMA = "id string, label string, channels int, height int, width int, encoded boolean"
 RECORD_SCHEMA = f"{_KEY_SCHEMA}, data binary"
-#: A stored BytesWritable begins with its length, in this many bytes.
-_LENGTH_BYTES = 4
 
 
 class SequenceFiles:
@@ -28,7 +27,8 @@ class SequenceFiles:
         prepare_workers(session.sparkContext)
         self._session = session
         self._pairs = _pairs(session, uri).withColumn("place", F.monotonically_increasing_id())
-        self._parse = partial(_parse, display(uri), skips_bad_records)
+        self._name = display(uri)
+        self._parse = partial(_parse, self._name, skips_bad_records)
 
     def records(self) -> DataFrame:
         parse = F.udf(self._parse, f"{_KEY_SCHEMA}, is_good boolean", useArrow=False)
@@ -39,34 +39,52 @@ class SequenceFiles:
     def first(self, count: int) -> DataFrame:
         """A limit on `records` would cut off the Python worker, which then prints a traceback."""
         rows = []
-        for key, value, place in self._pairs.take(count):
+        for key, value, place in self._first_pairs(count):
             *fields, is_good = self._parse(key, place)
             rows.append((*fields, value if is_good else None))
         parallel = self._session.sparkContext.parallelize(rows, 1)
         return self._session.createDataFrame(parallel, RECORD_SCHEMA, verifySchema=False)
 
+    def _first_pairs(self, count: int) -> list[Row]:
+        try:
+            return self._pairs.take(count)
+        except Py4JJavaError as error:
+            cause = error.java_exception.getCause()
+            if cause is None or cause.getClass().getName() != "java.lang.ClassCastException":
+                raise
+            raise SparkdlError(
+                f"{self._name} is not one of CaffeOnSpark's SequenceFiles, whose keys and values "
+                "are BytesWritables. Write it with `sparkdl convert`."
+            ) from None
+
 
 def _pairs(session: Any, uri: str) -> DataFrame:
-    """The columns `key` and `value`, which are null where they are not a BytesWritable.
+    """The bytes of each `key` and `value`.
 
-    Hadoop gives each as the bytes that it has stored, whatever their class and compression. Spark
-    takes the object that holds them for a Java bean, and so reads it with no code of ours.
+    Spark takes a BytesWritable for a Java bean, and so reads it with no code of ours. Hadoop's
+    format for raw bytes would accept other classes too, but it misreads records under BZip2.
     """
+    if session.version.startswith("3.5.0"):
+        # That release refuses a bean with a property that cannot be set (SPARK-45081).
+        pairs = session.sparkContext.sequenceFile(uri).map(_only_bytes)
+        frame: DataFrame = session.createDataFrame(pairs, "key binary, value binary")
+        return frame
     jvm = session._jvm
-    holder = jvm.org.apache.hadoop.io.BytesWritable._java_lang_class
-    reader = jvm.org.apache.hadoop.mapred.SequenceFileAsBinaryInputFormat._java_lang_class
-    pairs = session._jsc.hadoopFile(uri, reader, holder, holder)
+    writable = jvm.org.apache.hadoop.io.BytesWritable._java_lang_class
+    pairs = session._jsc.sequenceFile(uri, writable, writable)
     encoders = jvm.org.apache.spark.sql.Encoders
-    encoder = encoders.tuple(encoders.bean(holder), encoders.bean(holder))
+    encoder = encoders.tuple(encoders.bean(writable), encoders.bean(writable))
     held = DataFrame(session._jsparkSession.createDataset(pairs.rdd(), encoder).toDF(), session)
     return held.select(_contents(F.col("_1")).alias("key"), _contents(F.col("_2")).alias("value"))
 
 
-def _contents(holder: Column) -> Column:
-    """The holder's buffer is longer than what it holds."""
-    length = holder["length"] - _LENGTH_BYTES
-    stated = F.conv(F.hex(F.substring(holder["bytes"], 1, _LENGTH_BYTES)), 16, 10).cast("long")
-    return F.when(stated == length, holder["bytes"].substr(F.lit(_LENGTH_BYTES + 1), length))
+def _only_bytes(pair: tuple[Any, Any]) -> list[bytes | bytearray | None]:
+    return [each if isinstance(each, bytes | bytearray) else None for each in pair]
+
+
+def _contents(writable: Column) -> Column:
+    """A copy of the used part of its buffer, which Hadoop fills again for the next record."""
+    return writable["bytes"].substr(F.lit(1), writable["length"])
 
 
 def _parse(name: str, skip: bool, key: bytes | bytearray | None, place: int) -> tuple[Any, ...]:

@@ -35,6 +35,7 @@ def as_tuples(frame):
         ("NONE", None),
         ("RECORD", "DefaultCodec"),
         ("RECORD", "SnappyCodec"),
+        ("RECORD", "BZip2Codec"),
         ("BLOCK", "DefaultCodec"),
         ("BLOCK", "BZip2Codec"),
     ],
@@ -52,6 +53,7 @@ def test_each_record_is_read_once_in_any_compression(spark, form, codec):
         settings |= {OUTPUT: "true", f"{OUTPUT}.codec": f"{IO}compress.{codec}"}
     path = write(spark, "records", pairs, settings)
     assert (codec or "").encode() in Path(path, "part-00000").read_bytes()[:200]
+    Path(path, "part-00001").touch()
     files = SequenceFiles(spark, f"file:{path}", skips_bad_records=False)
     assert files.records().rdd.getNumPartitions() == 2
     assert as_tuples(files.records()) == records
@@ -61,11 +63,9 @@ def test_each_record_is_read_once_in_any_compression(spark, form, codec):
 def test_a_key_of_another_kind_makes_a_bad_record(spark):
     good = (bytearray(serialize_key(Key("a", "1"))), bytearray(b"image"))
     write(spark, "all/1", [good, (bytearray(b"junk"), bytearray(b"image"))])
-    write(spark, "all/2", [(7, bytearray(b"image"))], key_class="IntWritable")
     uri = f"file:{Path('all').absolute()}/*"
     found = as_tuples(SequenceFiles(spark, uri, skips_bad_records=True).records())
-    assert found[:2] == [(*Key("a", "1"), b"image"), (*Key("2 of split 1", "0"), None)]
-    assert [data for *_, data in found[2:]] == [None]
+    assert found == [(*Key("a", "1"), b"image"), (*Key("2 of split 1", "0"), None)]
 
     strict = SequenceFiles(spark, uri, skips_bad_records=False)
 
@@ -75,3 +75,10 @@ def test_a_key_of_another_kind_makes_a_bad_record(spark):
 
     assert "its key is not one of CaffeOnSpark's" in refusal(read)
     assert "record 2 of split 1: its key is not" in refusal(strict.first, 2)
+
+
+def test_a_file_of_other_classes_is_refused(spark):
+    path = write(spark, "numbered", [(7, bytearray(b"image"))], key_class="IntWritable")
+    message = refusal(SequenceFiles(spark, f"file:{path}", skips_bad_records=False).first, 2)
+    assert "numbered" in message
+    assert "is not one of CaffeOnSpark's" in message
