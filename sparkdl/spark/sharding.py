@@ -19,6 +19,7 @@ from sparkdl.data.arrow_types import with_whole_offsets
 from sparkdl.data.shard_sorting import ShardSorter, Span
 from sparkdl.data.shards import CHUNK_BYTES, shard_path
 from sparkdl.errors import SparkdlError
+from sparkdl.gang.allocator import trim_heap
 from sparkdl.gang.cores import usable_cores
 from sparkdl.gang.host_memory import usable_memory
 from sparkdl.spark.arrow_batches import in_small_batches
@@ -126,6 +127,13 @@ def _partition_keys(session: SparkSession, count: int) -> list[int]:
 
 def write_shards(batches: Iterable[pa.RecordBatch], folder: str) -> None:
     """In its task, write a partition of `distribute` as files for Shard.open, empty ones too."""
+    _sort_into_files(batches, folder)
+    # This process now idles beside its trainers. Its allocators would keep hundreds of megabytes.
+    pa.default_memory_pool().release_unused()
+    trim_heap()
+
+
+def _sort_into_files(batches: Iterable[pa.RecordBatch], folder: str) -> None:
     context = TaskContext.get()
     assert context
     remaining = iter(batches)
