@@ -83,6 +83,8 @@ def test_flag_sets_its_attribute(flag, name):
         ("-devices -1", "devices must be a whole number"),
         ("-clusterSize 1.5", "clusterSize must be a whole number"),
         ("-connection wifi", "The choices are: none, infiniband"),
+        ("-accelerator GPU", 'Did you mean "cuda"?'),
+        ("-accelerator tpu", 'Did you mean "xla"?'),
         ("-accelerator cudda", 'Did you mean "cuda"?'),
         ("-features a, b", '"b" is neither a flag'),
         ("\u2013train", "typographic dash"),

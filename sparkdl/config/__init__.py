@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from sparkdl.config.flags import parse_flags, parse_mapping
 from sparkdl.config.settings import (
     Setting,
+    accelerator_name,
     boolean,
     byte_size,
     choice,
@@ -132,7 +133,7 @@ class Config:
     portRange = Setting[tuple[int, int] | None](
         "portRange", port_range, None, "Ports for the driver and the rendezvous.", "FIRST-LAST")
     accelerator = Setting(
-        "accelerator", choice("auto", "cpu", "cuda", "xla"), "auto",
+        "accelerator", accelerator_name, "auto",
         "Overrides the solver's solver_mode. xla is for TPUs.", "auto|cpu|cuda|xla")
     precision = Setting(
         "precision", choice("fp32", "tf32", "bf16"), "fp32",

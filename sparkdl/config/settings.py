@@ -190,6 +190,14 @@ def choice(*names: str) -> Callable[[object], str]:
     return one_of({name.lower(): name for name in names})
 
 
+def accelerator_name(value: object) -> str:
+    """The nearest spelling to "gpu" and to "tpu" is "cpu", which nobody means by them."""
+    meant = {"gpu": "cuda", "tpu": "xla"}.get(str(value).strip().lower())
+    if meant:
+        raise SettingError(f'cannot be {value!r}. Did you mean "{meant}"?')
+    return choice("auto", "cpu", "cuda", "xla")(value)
+
+
 def one_of(choices: dict[str, T]) -> Callable[[object], T]:
     """Returns a converter that takes a key of `choices`, in any case, or one of its values."""
 

@@ -84,7 +84,7 @@ def place(request: DeviceRequest, trainers: Sequence[HostDevices]) -> Placement:
         if request.accelerator == "cuda":
             raise SparkdlError(
                 f"accelerator is cuda, but torch finds no GPU on {bare[0]}. Install a CUDA build "
-                "of torch on a machine that has one, or use -accelerator cpu."
+                "of torch on a machine that has one, or set accelerator to cpu."
             )
         where = "" if len(bare) == len(trainers) else f" on {bare[0]}"
         warning = (

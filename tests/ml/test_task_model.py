@@ -22,7 +22,7 @@ from pyspark.sql import types as T
 from torch import nn
 
 from sparkdl.engine.bundle import TaskBundle
-from sparkdl.ml import TaskModel
+from sparkdl.ml import TaskEstimator, TaskModel
 from sparkdl.ml.udf import apply_task
 from sparkdl.spark.compat import IS_SPARK_3
 from tests.ml.tasks import Calling, Echo, Linear, fitted_linear
@@ -241,6 +241,7 @@ def test_group_by_length_changes_the_batches_and_not_the_rows(spark, either_udf)
     assert sum(row.padding or 0 for row in rows) == 2 * 50
     assert "has no length" in refusal(model.setGroupByLength("id").transform, frame)
     assert "not among inputCols" in refusal(model.setGroupByLength("txt").transform, frame)
+    assert "on the fitted model" in refusal(lambda: TaskEstimator(groupByLength="text"))
 
 
 def test_a_changed_task_is_sent_again(numbers):
