@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from contextlib import closing
 
 import psutil
@@ -82,7 +83,8 @@ def test_a_lost_relay_costs_one_restart(capsys):
     client = Client(program)
     assert Tunnelled(call).run(client)
     assert client.rewinds == 1
-    assert "the connection to the trainers is lost" in capsys.readouterr().err
+    # The tunnel or the gang may be the first to notice.
+    assert re.search("the connection to the trainers (is|was) lost", capsys.readouterr().err)
 
 
 def test_a_relay_that_cannot_listen_says_why():
