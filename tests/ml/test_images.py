@@ -203,8 +203,7 @@ def test_a_hub_model_matches_transformers_and_is_fine_tuned(rows):
         json.dumps(settings | {"feature_extractor_type": "ConvNextFeatureExtractor"})
     )
     photos = [Image.fromarray(image[::-1].transpose(1, 2, 0)) for image in IMAGES]
-    # With torchvision's resizing, a few pixels would be rounded the other way.
-    processor = transformers.AutoImageProcessor.from_pretrained("hub", use_fast=False)
+    processor = transformers.AutoImageProcessor.from_pretrained("hub")
     pixels = processor(photos, return_tensors="pt")
     featurizer = ImageFeaturizer(model="hf:hub")
     found = featurizer.transform(rows).orderBy("id").collect()
