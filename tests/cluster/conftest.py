@@ -21,9 +21,12 @@ EXECUTOR = "org.apache.spark.executor.CoarseGrainedExecutorBackend"
 
 
 def end_all(processes):
-    for process in [
-        each for top in processes for each in (*psutil.Process(top.pid).children(True), top)
-    ]:
+    found = []
+    for top in processes:
+        # One that has just been killed may go at any moment.
+        with suppress(psutil.NoSuchProcess):
+            found += [*psutil.Process(top.pid).children(True), top]
+    for process in found:
         with suppress(psutil.Error):
             process.kill()
     for process in processes:
