@@ -1,11 +1,12 @@
 """Parses Python source safely while other threads run, as they do under `CrossValidator`."""
 
 import ast
-import gc
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
+
+from sparkdl.garbage import collector_paused
 
 _lock = threading.Lock()
 
@@ -27,11 +28,5 @@ def _uninterrupted() -> Iterator[None]:
     In some releases of Python 3.11, all threads share the parser's count of its depth. A parse
     raises SystemError if another one runs in the middle of it (CPython's gh-106905).
     """
-    with _lock:
-        was_enabled = gc.isenabled()
-        gc.disable()
-        try:
-            yield
-        finally:
-            if was_enabled:
-                gc.enable()
+    with _lock, collector_paused():
+        yield

@@ -4,7 +4,7 @@ import gc
 import pickle
 import signal
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import count
@@ -39,6 +39,7 @@ from sparkdl.engine.seeds import mix_seed
 from sparkdl.engine.trainer_shards import RankRows
 from sparkdl.errors import SparkdlError, first_line
 from sparkdl.gang.failures import RetryableError
+from sparkdl.garbage import collector_paused
 
 #: The steps that are made ahead.
 _DEPTH = 2
@@ -244,7 +245,8 @@ def _results_of(loader: Iterable[bytes]) -> Generator[bytes, None, None]:
     """The collate's own errors come as results, so an error here is that of a dead process."""
     results: Any = None
     try:
-        with _collector_paused():
+        # A forked process must collect no garbage before `_prepare_process`.
+        with collector_paused():
             results = iter(loader)
         yield from results
     except (RuntimeError, OSError, EOFError) as error:
@@ -256,18 +258,6 @@ def _results_of(loader: Iterable[bytes]) -> Generator[bytes, None, None]:
         # torch does this only when the iterator is freed, and an error's traceback holds it.
         if results is not None:
             results._shutdown_workers()
-
-
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """A process that is forked inside collects no garbage before `_prepare_process`."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 class _Steps(Dataset[bytes]):
