@@ -69,6 +69,11 @@ def explain(error: BaseException, doing: str) -> SparkdlError:
         )
     if any(map(_ROWS_LOST_TEXT.search, texts)):
         return RowsLost(f"Spark could not {doing}: stored rows were lost with an executor.")
+    if any(map(_is_early_end_of_file, causes)):
+        return SparkdlError(
+            f"Spark could not {doing}: a file ends in the middle of a record. It has been cut "
+            "short, or is still being written. Copy or write it again."
+        )
     text = _text_of(error)
     if ours := _OUR_ERROR.search(text):
         return SparkdlError(ours[1])
@@ -103,6 +108,18 @@ def _is_failed_job(error: BaseException) -> bool:
         return remote.getCondition() not in _CANCELLED_CONDITIONS
     causes = _java_causes(error)
     return bool(causes) and not any(map(is_cancellation, causes))
+
+
+def _is_early_end_of_file(cause: Any) -> bool:
+    """Whether one of Hadoop's readers or codecs has run out of bytes.
+
+    A closed socket raises the same class, so Spark reports both as a crashed Python worker.
+    """
+    if cause.getClass().getName() != "java.io.EOFException":
+        return False
+    classes = (str(frame.getClassName()) for frame in cause.getStackTrace())
+    reader = next((name for name in classes if not name.startswith("java.")), "")
+    return reader.startswith("org.apache.hadoop.io.")
 
 
 def _java_causes(error: BaseException) -> list[Any]:

@@ -3,6 +3,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from sparkdl.errors import SparkdlError
+from sparkdl.gang.failures import RetryableError
 from sparkdl.models.caffe.formats.sequence_keys import Key, serialize_key
 from sparkdl.spark.failures import explained
 from sparkdl.spark.sequence_files import SequenceFiles
@@ -75,6 +77,22 @@ def test_a_key_of_another_kind_makes_a_bad_record(spark):
 
     assert "its key is not one of CaffeOnSpark's" in refusal(read)
     assert "record 2 of split 1: its key is not" in refusal(strict.first, 2)
+
+
+@pytest.mark.parametrize("form", ["NONE", "BLOCK"])
+def test_a_file_that_has_been_cut_short_is_not_taken_for_a_lost_worker(spark, form):
+    image = bytearray(np.random.default_rng(0).bytes(3000))
+    pairs = [(bytearray(serialize_key(Key(str(row), "1"))), image) for row in range(10)]
+    settings = {f"{OUTPUT}.type": form, OUTPUT: str(form != "NONE").lower()}
+    path = write(spark, "records", pairs, settings)
+    Path(path, ".part-00000.crc").unlink()
+    part = Path(path, "part-00000")
+    part.write_bytes(part.read_bytes()[:-1000])
+    files = SequenceFiles(spark, f"file:{path}", skips_bad_records=True)
+
+    with pytest.raises(SparkdlError, match="has been cut short") as raised, explained("read"):
+        files.records().collect()
+    assert not isinstance(raised.value, RetryableError)
 
 
 def test_a_file_of_other_classes_is_refused(spark):
