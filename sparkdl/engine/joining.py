@@ -35,7 +35,7 @@ def joined_world(worker: Worker, request: DeviceRequest) -> Iterator[World]:
             "port": store.port if store else 0,
             "gpus": list(here.gpus),
             "xla": here.xla,
-            "least_busy": seat.gpu,
+            "least_busy": seat.device,
             "memory": local_memory(len(here.gpus)),
             "threads": torch.get_num_threads(),
             "infiniband": any(Path("/sys/class/infiniband").glob("*")),

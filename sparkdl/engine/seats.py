@@ -1,4 +1,4 @@
-"""Lets the processes of one host, whatever their jobs, see which of its GPUs are in use."""
+"""Lets the processes of one host, whatever their jobs, see which GPUs or TPU chips are in use."""
 
 import errno
 import itertools
@@ -7,36 +7,36 @@ from collections.abc import Sequence
 
 
 class Seat:
-    """A process's hold on a GPU, which ends with `close` or with the process.
+    """A process's hold on a device, which ends with `close` or with the process.
 
-    Each GPU has numbered seats. Taking the lowest free number of any spreads processes evenly.
+    Each device has numbered seats. Taking the lowest free number of any spreads processes evenly.
     """
 
-    def __init__(self, gpus: Sequence[str]) -> None:
-        """`gpus` are UUIDs, in the order of preference."""
+    def __init__(self, devices: Sequence[str]) -> None:
+        """`devices` are names such as GPUs' UUIDs, in the order of preference."""
         #: It is None if there are none.
-        self.gpu: str | None = None
-        #: Each of the GPUs had at least this many processes already.
+        self.device: str | None = None
+        #: Each of the devices had at least this many processes already.
         self.number = 0
         self._holder: socket.socket | None = None
-        self._take(gpus)
+        self._take(devices)
 
-    def move_to(self, gpu: str | None) -> None:
-        if gpu != self.gpu:
+    def move_to(self, device: str | None) -> None:
+        if device != self.device:
             self.close()
-            self._take([gpu] if gpu else [])
+            self._take([device] if device else [])
 
     def close(self) -> None:
         if self._holder:
             self._holder.close()
         self._holder = None
-        self.gpu = None
+        self.device = None
 
-    def _take(self, gpus: Sequence[str]) -> None:
-        for number in itertools.count() if gpus else ():
-            for gpu in gpus:
-                if self._bind(f"sparkdl-gpu-{gpu}-{number}"):
-                    self.gpu = gpu
+    def _take(self, devices: Sequence[str]) -> None:
+        for number in itertools.count() if devices else ():
+            for device in devices:
+                if self._bind(f"sparkdl-device-{device}-{number}"):
+                    self.device = device
                     self.number = number
                     return
 

@@ -174,5 +174,5 @@ def _take_chip(host: XlaHost) -> Seat:
 
 
 def _chip_of(seat: Seat) -> int:
-    assert seat.gpu
-    return int(seat.gpu.removeprefix("tpu-"))
+    assert seat.device
+    return int(seat.device.removeprefix("tpu-"))

@@ -111,11 +111,11 @@ class EvaluatedFrame:
         return self._sample.take(np.arange(count))
 
     def partitions(
-        self, tasks: int, devices: int, virtual_world_size: int, as_tables: bool = False
+        self, tasks: int, devices: int, virtual_world_size: int, in_row_order: bool = False
     ) -> DataFrame:
         """For `write_shards`, which gives each virtual rank a "train" and a "validation" shard.
 
-        `as_tables` is as for `distribute`.
+        `in_row_order` is as for `distribute`.
         """
         rows = self._rows()
         sets = []
@@ -126,7 +126,7 @@ class EvaluatedFrame:
                 placed = rows.limit(0).withColumns({"shard": F.lit(0), "key": F.lit(0)})
                 spans = [Span(0, 0)] * virtual_world_size
             sets.append(ShardSet(side, placed, self._columns, spans, self._restore))
-        return distribute(sets, tasks, devices, as_tables)
+        return distribute(sets, tasks, devices, in_row_order)
 
     def release(self) -> None:
         self._stored.release()

@@ -64,7 +64,7 @@ def launch(
             job = replace(
                 job,
                 rows=lambda tasks: rows.partitions(
-                    tasks, layout.devices, layout.trainers, as_tables=True
+                    tasks, layout.devices, layout.trainers, in_row_order=True
                 ),
                 release_rows=rows.release,
             )

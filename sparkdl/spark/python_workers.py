@@ -102,7 +102,7 @@ def _least_busy_gpu(request: DeviceRequest, host: HostDevices) -> torch.device:
     """With no grants, Spark starts a worker for each core, and a GPU may not hold them all."""
     gpus = tuple(request.in_order(host.gpus))
     seat = _seats.pop(gpus, None) or Seat(gpus)
-    index = host.gpus.index(seat.gpu)
+    index = host.gpus.index(seat.device)
     most_workers = max(1, local_memory(len(gpus))["gpus"][index] // _WORKER_BYTES)
     if seat.number >= most_workers:
         cause = f"each GPU on {host.host} has {most_workers} processes, and may not hold more"

@@ -62,16 +62,16 @@ class _Header:
 
     sets: Sequence[_Files]
     task_of_rank: Sequence[int]
-    as_tables: bool
+    in_row_order: bool
 
 
 def distribute(
-    sets: Sequence[ShardSet], tasks: int, devices: int, as_tables: bool = False
+    sets: Sequence[ShardSet], tasks: int, devices: int, in_row_order: bool = False
 ) -> DataFrame:
     """A partition for each task, to be given to `write_shards`, which sorts it.
 
-    Virtual rank v goes to task (v % (tasks * devices)) // devices. With `as_tables`, the chunks of
-    each shard are its rows in their order.
+    Virtual rank v goes to task (v % (tasks * devices)) // devices. With `in_row_order`, each
+    shard's file has its rows in their order, so that it can be read as a plain Arrow table.
     """
     session = sets[0].rows.sparkSession
     ranks = len(sets[0].spans)
@@ -96,7 +96,7 @@ def distribute(
     else:
         placed = in_partitions(rows, tasks, F.col("task"))
     files = [_Files(each.name, each.spans, each.convert) for each in sets]
-    header = F.lit(pickle.dumps(_Header(files, task_of_rank, as_tables)))
+    header = F.lit(pickle.dumps(_Header(files, task_of_rank, in_row_order)))
     is_first = F.monotonically_increasing_id() % (1 << ROW_BITS) == 0
     opened = placed.drop("task").withColumn("header", F.when(is_first, header))
     return in_small_batches(opened, parts)
@@ -165,7 +165,7 @@ def _sort_into_files(batches: Iterable[pa.RecordBatch], folder: str) -> None:
                     "the DataFrame gave a trainer fewer rows than were counted for it. Write the "
                     "DataFrame to parquet, and train on that."
                 )
-            sorter.finish(span, must_copy=header.as_tables)
+            sorter.finish(span, must_copy=header.in_row_order)
 
 
 def _by_shard(

@@ -75,14 +75,14 @@ def test_different_addresses_are_different_gpus_whichever_the_discovery_script_g
 def test_processes_of_one_host_spread_over_its_gpus():
     gpus = [uuid.uuid4().hex for _ in range(2)]
     first = Seat(gpus)
-    code = f"from sparkdl.engine.seats import Seat; print(Seat({gpus}).gpu, end='')"
+    code = f"from sparkdl.engine.seats import Seat; print(Seat({gpus}).device, end='')"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == gpus[1]
     # That process has ended, and its seat is free again.
     seats = [first, *(Seat(gpus) for _ in range(3))]
-    assert [seat.gpu for seat in seats] == gpus * 2
+    assert [seat.device for seat in seats] == gpus * 2
     first.move_to(gpus[1])
     seats.append(Seat(gpus[::-1]))
-    assert seats[-1].gpu == gpus[0]
+    assert seats[-1].device == gpus[0]
     for seat in seats:
         seat.close()
 

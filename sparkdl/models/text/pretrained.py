@@ -6,7 +6,9 @@ import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -54,8 +56,8 @@ class Pretrained:
         return ["transformers"]
 
     @property
-    def config(self) -> dict[str, Any]:
-        return self.read_json("config.json")
+    def config(self) -> Mapping[str, Any]:
+        return _parsed_config(bytes(self.files.get("config.json", b"{}")))
 
     @property
     def has_encoder(self) -> bool:
@@ -154,6 +156,12 @@ def files_of(*parts: Any) -> dict[str, Contents]:
         return {
             path.relative_to(folder).as_posix(): Storage().read_large(str(path)) for path in paths
         }
+
+
+@lru_cache(maxsize=8)
+def _parsed_config(data: bytes) -> Mapping[str, Any]:
+    """Each batch looks at it, and it may name thousands of labels."""
+    return MappingProxyType(json.loads(data))
 
 
 def _model_class(transformers: Any, role: str, config: Any) -> Any:
