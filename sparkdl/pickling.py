@@ -64,6 +64,17 @@ def dumps(value: object, what: str) -> bytes:
     return buffer.getvalue()
 
 
+def dumps_batch(batch: object) -> bytes:
+    """Pickles what a collate has made, for another process that has the same task."""
+    with user_code.running("pickling the batch that collate returned"):
+        try:
+            return pickle.dumps(batch, pickle.HIGHEST_PROTOCOL)
+        except (pickle.PicklingError, AttributeError):
+            # A class that came inside the task has no name that pickle can look up.
+            pickled: bytes = cloudpickle.dumps(batch)
+            return pickled
+
+
 def load_pickle(saved: SavedStage, name: str) -> Any:
     """Read one of a stage's files that `dumps` wrote. This runs the code in it."""
     with user_code.running(f"loading {display(saved.folder)}/{name}"):

@@ -10,12 +10,10 @@ from functools import partial
 from itertools import count
 from typing import Any, NamedTuple
 
-import cloudpickle
 import pyarrow as pa
 import torch
 from torch.utils.data import DataLoader, Dataset
 
-from sparkdl import user_code
 from sparkdl.arrays import Array
 from sparkdl.data.batching import BatchPlan
 from sparkdl.data.order import Blocks, Order
@@ -40,6 +38,7 @@ from sparkdl.engine.trainer_shards import RankRows
 from sparkdl.errors import SparkdlError, first_line
 from sparkdl.gang.failures import RetryableError
 from sparkdl.garbage import collector_paused
+from sparkdl.pickling import dumps_batch
 
 #: The steps that are made ahead.
 _DEPTH = 2
@@ -268,20 +267,9 @@ class _Steps(Dataset[bytes]):
 
     def __getitem__(self, requests: list[_Request]) -> bytes:
         try:
-            batches = self._make_step(requests)
-            with user_code.running("pickling the batch that collate returned"):
-                return _pickled(batches)
+            return dumps_batch(self._make_step(requests))
         except SparkdlError as error:
             return pickle.dumps(error)
-
-
-def _pickled(batches: list[LoadedBatch]) -> bytes:
-    try:
-        return pickle.dumps(batches, pickle.HIGHEST_PROTOCOL)
-    except (pickle.PicklingError, AttributeError):
-        # A class that came to the trainer inside the task has no name that pickle can look up.
-        pickled: bytes = cloudpickle.dumps(batches)
-        return pickled
 
 
 def _prepare_process(_: int) -> None:

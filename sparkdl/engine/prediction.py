@@ -1,7 +1,7 @@
 """Runs a task's `predict` over Arrow rows."""
 
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
@@ -27,7 +27,7 @@ from sparkdl.engine.inference import prepare_for_inference
 from sparkdl.engine.length_order import predict_by_length
 from sparkdl.engine.output_columns import conform, merge_types, to_columns
 from sparkdl.engine.seeds import mix_seed, seeded
-from sparkdl.engine.task import BuiltInTask, overrides
+from sparkdl.engine.task import BuiltInTask, Task, overrides
 from sparkdl.errors import SparkdlError, format_names
 
 #: These keep the draws of a batch's collate apart from those of its predict.
@@ -45,22 +45,54 @@ class SampledTypes:
     first_error: str | None
 
 
-class TaskPredictor:
-    """A task's module on its device. It keeps nothing from one call to the next."""
+class ModuleRunner:
+    """A task's module on its device."""
 
-    def __init__(
-        self, bundle: TaskBundle, accelerator: Accelerator, module: nn.Module | None = None
-    ) -> None:
-        """`module` is the bundle's, if it has been built already."""
-        self._task = bundle.task
-        self._module = bundle.build() if module is None else module
-        self._seed = bundle.seed
+    def __init__(self, task: Task, module: nn.Module, accelerator: Accelerator) -> None:
+        self._task = task
+        self._module = module
         self._accelerator = accelerator
         self._evaluator = Evaluator(accelerator)
-        self._method = f"{type(bundle.task).__name__}.predict"
-        accelerator.place(self._module)
-        self._module.eval()
-        prepare_for_inference(self._task, self._module, accelerator)
+        accelerator.place(module)
+        module.eval()
+        prepare_for_inference(task, module, accelerator)
+
+    def __call__(self, batch: Batch, seed: int, absent: Sequence[str]) -> pa.RecordBatch:
+        """The outputs of the batch's good rows. `absent` names input columns that it lacks."""
+        method = _predict_method(self._task)
+
+        def forward() -> Any:
+            return self._task.predict(self._module, self._accelerator.upload(batch.values))
+
+        try:
+            with seeded(seed), user_code.running(method):
+                result = self._evaluator.run([seed], forward)
+        except SparkdlError as error:
+            if not absent:
+                raise
+            _refuse_absent_column(method, error.__cause__, absent)
+            raise SparkdlError(
+                f"{error}\nThe DataFrame lacks these of inputCols: {format_names(absent)}."
+            ) from error.__cause__
+        return to_columns(result, len(batch.kept), method)
+
+
+#: A ModuleRunner, or what calls one in another process.
+Runner = Callable[[Batch, int, Sequence[str]], pa.RecordBatch]
+
+
+class TaskPredictor:
+    """Makes a task's batches, and has them predicted. It keeps nothing from call to call."""
+
+    def __init__(
+        self, bundle: TaskBundle, accelerator: Accelerator, runner: Runner | None = None
+    ) -> None:
+        """Without a `runner`, this builds the bundle's module and puts it on the device."""
+        self._task = bundle.task
+        self._seed = bundle.seed
+        self._accelerator = accelerator
+        self._runner = runner or ModuleRunner(bundle.task, bundle.build(), accelerator)
+        self._method = _predict_method(bundle.task)
 
     def predict(
         self,
@@ -158,21 +190,7 @@ class TaskPredictor:
         if not batch.kept:
             self._check_collate_has_its_columns(rows, absent)
             return None
-
-        def forward() -> Any:
-            return self._task.predict(self._module, self._accelerator.upload(batch.values))
-
-        try:
-            with seeded(seed), user_code.running(self._method):
-                result = self._evaluator.run([seed], forward)
-        except SparkdlError as error:
-            if not absent:
-                raise
-            _refuse_absent_column(self._method, error.__cause__, rows, absent)
-            raise SparkdlError(
-                f"{error}\nThe DataFrame lacks these of inputCols: {format_names(absent)}."
-            ) from error.__cause__
-        return to_columns(result, len(batch.kept), self._method)
+        return self._runner(batch, seed, absent)
 
     def _check_collate_has_its_columns(self, rows: pa.RecordBatch, absent: Sequence[str]) -> None:
         """Without a column that it reads, a collate fails on all rows. They are not bad rows."""
@@ -182,13 +200,13 @@ class TaskPredictor:
             with seeded(self._seed):
                 self._task.collate(rows.slice(0, 1), False)
         except Exception as error:
-            _refuse_absent_column(f"{type(self._task).__name__}.collate", error, rows, absent)
+            _refuse_absent_column(f"{type(self._task).__name__}.collate", error, absent)
 
 
 def copied_predictor(bundle: TaskBundle) -> TaskPredictor:
     """A predictor on the CPU, for trials that must leave the user's task as it is."""
     task, module = bundle.build_copy()
-    return TaskPredictor(replace(bundle, task=task), CPU, module)
+    return TaskPredictor(replace(bundle, task=task), CPU, ModuleRunner(task, module, CPU))
 
 
 def check_predict(bundle: TaskBundle, sample: pa.RecordBatch) -> None:
@@ -231,16 +249,18 @@ def _with_null_rows(columns: pa.RecordBatch, batch: Batch) -> pa.RecordBatch:
     return columns.take(pa.array(places, mask=places < 0))
 
 
-def _refuse_absent_column(
-    method: str, error: BaseException | None, rows: pa.RecordBatch, absent: Sequence[str]
-) -> None:
+def _predict_method(task: Task) -> str:
+    return f"{type(task).__name__}.predict"
+
+
+def _refuse_absent_column(method: str, error: BaseException | None, absent: Sequence[str]) -> None:
     """Raise if `error` is what looking up an absent column raises, in a dict or in the rows."""
     if not isinstance(error, KeyError):
         return
     for name in absent:
         lookups: list[tuple[Any, ...]] = [(name,), (f"{name}_mask",)]
         try:
-            rows.column(name)
+            pa.record_batch({}).column(name)
         except KeyError as from_arrow:
             lookups.append(from_arrow.args)
         if error.args in lookups:

@@ -30,7 +30,7 @@ from sparkdl.spark.large_files import send_files
 from sparkdl.spark.memory import check_address_space
 from sparkdl.spark.python_workers import task_threads
 from sparkdl.spark.selection import select_columns
-from sparkdl.spark.session import is_connect, prepare_workers
+from sparkdl.spark.session import is_connect, is_local, prepare_workers, task_slots
 from sparkdl.spark.settings import SparkSettings
 from sparkdl.spark.task_function import (
     ERROR_FIELD,
@@ -116,10 +116,12 @@ def apply_task(
         outputs=arrow_output_types(outputs),
         bundle=sent,
         restore=selection.restore,
+        column_names=[each if isinstance(each, str) else key for key, each in columns.items()],
         absent=absent,
         length_columns=length_columns,
         batch_size=batch_size,
         on_bad_record=on_bad_record,
+        is_users_task=not is_built_in,
         devices=DeviceRequest(
             accelerator=stage._get("accelerator"),
             gpu_mode=None,
@@ -127,6 +129,7 @@ def apply_task(
             precision=stage._get("precision"),
         ),
         threads=None if is_connect(session) else task_threads(session.sparkContext),
+        tasks_on_host=_tasks_on_host(session),
     )
     name = f"sparkdl_{uuid.uuid4().hex}"
     # Spark runs a deterministic function once for a filter on its result, and again for the rows
@@ -144,6 +147,12 @@ def apply_task(
         predicted = predicted.where(F.col(name)[ERROR_FIELD].isNull())
     error_name = stage._get("errorCol") if on_bad_record == "keep" else None
     return Applied(predicted, name, outputs, error_name)
+
+
+def _tasks_on_host(session: SparkSession) -> int | None:
+    if is_connect(session) or not is_local(session.sparkContext):
+        return None
+    return task_slots(session.sparkContext)
 
 
 def _has_bytes(kind: T.DataType) -> bool:

@@ -2,7 +2,6 @@
 
 import os
 import socket
-import struct
 import threading
 import weakref
 from collections.abc import Callable, Mapping, Sequence
@@ -15,17 +14,16 @@ from typing import IO, Any
 from pyspark.sql import SparkSession
 
 from sparkdl.engine.packing import FileReference
+from sparkdl.gang.peers import own_peer
 from sparkdl.spark.broadcasts import broadcast_bytes, removed_when_unused
 from sparkdl.spark.connect import artifact_path, send_file_artifact
 from sparkdl.spark.session import is_connect, is_local, scratch_folder
 from sparkdl.storage.files import Storage
-from sparkdl.storage.large_files import LargeFile, joined
+from sparkdl.storage.large_files import Contents, LargeFile, joined
 
 #: Spark keeps an added file on every executor until the application ends. So a smaller file, of
 #: which a search may make hundreds, is broadcast, and each worker has its own copy.
 _LEAST_ADDED_BYTES = 128 << 20
-#: Linux's struct ucred: a process, its user and its group.
-_CREDENTIALS = struct.Struct("iII")
 
 #: The keys of the files that each session has been given for good.
 _added: "weakref.WeakKeyDictionary[SparkSession, set[str]]" = weakref.WeakKeyDictionary()
@@ -41,6 +39,21 @@ class SentFiles:
 
     def open(self, reference: FileReference) -> Any:
         return self.openers[reference.key]()
+
+    def opened(self) -> dict[str, Any]:
+        """In a task: the contents of each file, by its key."""
+        return {key: open_file() for key, open_file in self.openers.items()}
+
+    @staticmethod
+    def lent(files: Mapping[str, Contents]) -> "SentFiles":
+        """What another process of this host can open, for as long as `files` live."""
+        openers: dict[str, Callable[[], Any]] = {}
+        for key, contents in files.items():
+            if isinstance(contents, LargeFile):
+                openers[key] = partial(_open_local, partial(str, contents.path))
+            else:
+                openers[key] = partial(bytes, contents)
+        return SentFiles(openers)
 
 
 def send_files(session: SparkSession, files: Sequence[LargeFile]) -> SentFiles:
@@ -109,9 +122,8 @@ def _copy_of_first_worker(address: str, name: str) -> IO[bytes] | None:
     with suppress(OSError), socket.socket(socket.AF_UNIX) as link:
         link.setblocking(False)
         link.connect(address)
-        peer = link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
-        process, user, _ = _CREDENTIALS.unpack(peer)
-        if user != os.getuid():
+        process = own_peer(link)
+        if process is None:
             return None
         for descriptor in Path(f"/proc/{process}/fd").iterdir():
             with suppress(OSError):

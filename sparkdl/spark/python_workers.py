@@ -22,6 +22,8 @@ T = TypeVar("T")
 _MOST_LOADED = 2
 #: About the least that a worker takes of a GPU, for its context, CUDA's libraries and a model.
 _WORKER_BYTES = 1 << 30
+#: A GPU runs one process at a time. A few keep it busy while the others launch work and copy.
+_MOST_MODEL_PROCESSES = 4
 
 
 class _Loaded(NamedTuple):
@@ -75,10 +77,11 @@ def task_threads(context: SparkContext, tasks: int | None = None) -> int:
     return max(1, usable_cores() // max(1, min(tasks or slots, slots)))
 
 
-def task_device(request: DeviceRequest, warns: bool) -> torch.device:
+def task_device(request: DeviceRequest, warns: bool, can_share: bool = False) -> torch.device:
     """The GPU that Spark has granted this task, or else the host's least busy one.
 
     A worker outlives its task and may have started CUDA, so CUDA_VISIBLE_DEVICES stays as it is.
+    With `can_share`, the caller asks `shared_process` before it opens a context there.
     """
     host = local_devices(request)
     placement = place(request, [host] * max(1, len(host.gpus)))
@@ -86,33 +89,72 @@ def task_device(request: DeviceRequest, warns: bool) -> torch.device:
         warn_once(placement.warning)
     if not host.gpus:
         return torch.device(placement.devices[0])
-    context = TaskContext.get()
-    if context and "gpu" in context.resources():
+    if addresses := _granted_addresses():
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-        granted = granted_gpus(context.resources()["gpu"].addresses, visible)[0]
+        granted = granted_gpus(addresses, visible)[0]
         if visible:
             entries = [each.strip() for each in visible.split(",")]
         else:
             entries = [f"GPU-{each}" for each in host.gpus]
         return torch.device("cuda", entries.index(granted) if granted in entries else int(granted))
-    return _least_busy_gpu(request, host)
+    seat = _seat_among(request, host)
+    device = torch.device("cuda", host.gpus.index(seat.device))
+    if can_share or _may_open_context(request, host, seat):
+        return device
+    _seats.pop(tuple(request.in_order(host.gpus))).close()
+    return torch.device("cpu")
 
 
-def _least_busy_gpu(request: DeviceRequest, host: HostDevices) -> torch.device:
-    """With no grants, Spark starts a worker for each core, and a GPU may not hold them all."""
+def shared_process(request: DeviceRequest, model_bytes: int, tasks: int | None) -> str | None:
+    """The name, on this host, of the process that is to run this worker's model on its GPU.
+
+    It is None if the worker runs the model itself. `tasks` is how many run at once on the host.
+    """
+    host = local_devices(request)
+    if not host.gpus or _granted_addresses():
+        return None
+    if tasks is None:
+        context = TaskContext.get()
+        tasks = usable_cores() // (context.cpus() if context else 1)
+    seat = _seat_among(request, host)
+    # The weights count twice, to leave room for the activations.
+    fitting = _gpu_bytes(host, seat) // (_WORKER_BYTES + 2 * model_bytes)
+    processes = max(1, min(fitting, _MOST_MODEL_PROCESSES))
+    if tasks <= processes * len(host.gpus):
+        return None
+    return f"{seat.device}-{seat.number % processes}"
+
+
+def _granted_addresses() -> list[str]:
+    context = TaskContext.get()
+    granted = context.resources().get("gpu") if context else None
+    return granted.addresses if granted else []
+
+
+def _seat_among(request: DeviceRequest, host: HostDevices) -> Seat:
+    """This worker's seat, which it takes on the least busy GPU if it has none yet."""
     gpus = tuple(request.in_order(host.gpus))
-    seat = _seats.pop(gpus, None) or Seat(gpus)
-    index = host.gpus.index(seat.device)
-    most_workers = max(1, local_memory(len(gpus))["gpus"][index] // _WORKER_BYTES)
-    if seat.number >= most_workers:
-        cause = f"each GPU on {host.host} has {most_workers} processes, and may not hold more"
-        cpus = math.ceil(usable_cores() / (most_workers * len(gpus)))
-        remedy = f"Run fewer tasks at once, with --conf spark.task.cpus={cpus}."
-        # The limit is an estimate, so it does not overrule a user who has asked for a GPU.
-        if request.accelerator == "auto":
-            seat.close()
-            warn_once(f"{cause}, so some tasks predict on the CPU. {remedy}")
-            return torch.device("cpu")
-        warn_once(f"{cause}. {remedy}")
-    _seats[gpus] = seat
-    return torch.device("cuda", index)
+    if gpus not in _seats:
+        _seats[gpus] = Seat(gpus)
+    return _seats[gpus]
+
+
+def _gpu_bytes(host: HostDevices, seat: Seat) -> int:
+    size: int = local_memory(len(host.gpus))["gpus"][host.gpus.index(seat.device)]
+    return size
+
+
+def _may_open_context(request: DeviceRequest, host: HostDevices, seat: Seat) -> bool:
+    """With no grants, Spark starts a worker for each core, and a GPU may not hold them all."""
+    most_workers = max(1, _gpu_bytes(host, seat) // _WORKER_BYTES)
+    if seat.number < most_workers:
+        return True
+    cause = f"each GPU on {host.host} has {most_workers} processes, and may not hold more"
+    cpus = math.ceil(usable_cores() / (most_workers * len(host.gpus)))
+    remedy = f"Run fewer tasks at once, with --conf spark.task.cpus={cpus}."
+    # The limit is an estimate, so it does not overrule a user who has asked for a GPU.
+    if request.accelerator == "auto":
+        warn_once(f"{cause}, so some tasks predict on the CPU. {remedy}")
+        return False
+    warn_once(f"{cause}. {remedy}")
+    return True

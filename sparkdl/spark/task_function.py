@@ -3,32 +3,37 @@
 import pickle
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 from itertools import chain
 
 import pyarrow as pa
 import torch
 from pyspark import TaskContext
 from torch import nn
+from torch.nn.parameter import is_lazy
 
 from sparkdl import user_code
-from sparkdl.engine.accelerator import Accelerator
+from sparkdl.engine.accelerator import CPU, Accelerator
 from sparkdl.engine.batches import Predictions, describe_row
 from sparkdl.engine.bundle import TaskBundle
 from sparkdl.engine.devices import DeviceRequest
 from sparkdl.engine.imports import Use, packages_of
 from sparkdl.engine.packing import Packed
-from sparkdl.engine.prediction import TaskPredictor
-from sparkdl.errors import BadRecord
+from sparkdl.engine.prediction import ModuleRunner, TaskPredictor
+from sparkdl.engine.shared_model import SharedModel
+from sparkdl.errors import BadRecord, SparkdlError
 from sparkdl.gang.packages import Packages
 from sparkdl.logs import log
 from sparkdl.report.skips import SkipLog, describe_truncation
 from sparkdl.spark.large_files import SentFiles
-from sparkdl.spark.python_workers import load_once, task_device
+from sparkdl.spark.python_workers import load_once, shared_process, task_device
 
 #: The field of the result that says why a row is bad.
 ERROR_FIELD = "error"
 _MOST_BATCH_BYTES = 16 << 20
+_UNREAD_COLUMN_ADVICE = (
+    "If the model does not read a column, such as a label, drop that before transform. "
+)
 
 
 def output_field(place: int) -> str:
@@ -77,6 +82,8 @@ class TaskFunction:
     bundle: SentBundle
     #: It gives a batch as a collate sees it.
     restore: Callable[[pa.RecordBatch], pa.RecordBatch]
+    #: What the user calls each of the input columns.
+    column_names: Sequence[str]
     #: Those of the task's input columns that the DataFrame lacks.
     absent: Sequence[str]
     #: The input columns by whose length the rows are grouped into batches.
@@ -84,8 +91,12 @@ class TaskFunction:
     outputs: pa.Schema
     batch_size: int
     on_bad_record: str
+    #: A user's task gets all of inputCols that the frame has, whether or not it reads them.
+    is_users_task: bool
     devices: DeviceRequest
     threads: int | None
+    #: How many tasks run at once on a host, if the driver knows.
+    tasks_on_host: int | None
 
     def __call__(self, batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
         first = next(batches, None)
@@ -93,7 +104,7 @@ class TaskFunction:
             # An empty partition needs no model.
             return
         token = f"{self.bundle.token} {self.devices}"
-        device = task_device(self.devices, warns=False)
+        device = task_device(self.devices, warns=False, can_share=True)
         predictor = load_once(token, device, self._load, self.threads)
         context = TaskContext.get()
         predicted = predictor.predict(
@@ -118,20 +129,55 @@ class TaskFunction:
 
     def _load(self, device: torch.device) -> TaskPredictor:
         bundle, module = self.bundle.build()
-        return TaskPredictor(bundle, Accelerator.of(device, self.devices.precision), module)
+        if shared := self._shared_model(module, device):
+            return TaskPredictor(bundle, CPU, shared)
+        accelerator = Accelerator.of(device, self.devices.precision)
+        return TaskPredictor(bundle, accelerator, ModuleRunner(bundle.task, module, accelerator))
+
+    def _shared_model(self, module: nn.Module, device: torch.device) -> SharedModel | None:
+        """None if this worker is to run the module itself."""
+        weights = chain(module.parameters(), module.buffers())
+        size = sum(each.numel() * each.element_size() for each in weights if not is_lazy(each))
+        process = shared_process(self.devices, size, self.tasks_on_host)
+        if process is None:
+            return None
+        precision = self.devices.precision
+        # That process can read no broadcast, so it gets the bytes, and opens this worker's files.
+        files = self.bundle.files.opened()
+        read = partial(bytes, self.bundle.read())
+        lent = replace(self.bundle, read=read, files=SentFiles.lent(files))
+        loader = partial(_load_runner, lent, device, precision, self.threads)
+        try:
+            return SharedModel(f"{self.bundle.token}-{precision}-{process}", loader, files)
+        except SparkdlError as error:
+            # The task may need what only a worker has, such as SparkFiles.
+            log.warning("each Python worker runs the model itself, since sharing failed: %s", error)
+            return None
 
     def _report_bad_rows(self, predictions: Predictions, skips: SkipLog, start: int) -> None:
         if self.on_bad_record == "keep":
             return
         for place, cause in predictions.errors.items():
-            row = describe_row(predictions.rows, place)
+            row = describe_row(predictions.rows.rename_columns(self.column_names), place)
             if self.on_bad_record == "fail":
+                advice = _UNREAD_COLUMN_ADVICE if self.is_users_task else ""
                 raise BadRecord(
-                    f"{row}: {cause}\nIf the model does not read a column, such as a label, drop "
-                    'that before transform. To leave out such rows, set onBadRecord="skip", or '
+                    f'{row}: {cause}\n{advice}To leave out such rows, set onBadRecord="skip", or '
                     '"keep" to give them null outputs.'
                 )
             skips.add({f"{row}, number {start + place + 1:,} of its partition": cause})
+
+
+def _load_runner(
+    sent: SentBundle, device: torch.device, precision: str, threads: int | None
+) -> ModuleRunner:
+    """It is called in the process that several workers share."""
+    if threads:
+        torch.set_num_threads(threads)
+    accelerator = Accelerator.of(device, precision)
+    accelerator.claim()
+    bundle, module = sent.build()
+    return ModuleRunner(bundle.task, module, accelerator)
 
 
 def _result(predictions: Predictions) -> pa.RecordBatch:

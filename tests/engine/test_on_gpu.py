@@ -1,10 +1,13 @@
 """A task on a GPU gives what it gives on the CPU."""
 
 import os
+import pickle
 import subprocess
 import sys
+import uuid
 from pathlib import Path
 
+import pyarrow as pa
 import pytest
 import torch
 import torch.distributed as dist
@@ -13,7 +16,9 @@ from torch import nn
 from sparkdl import Trainer
 from sparkdl.engine import coordinator
 from sparkdl.engine.accelerator import Accelerator
-from sparkdl.engine.devices import Placement
+from sparkdl.engine.bundle import TaskBundle
+from sparkdl.engine.devices import DeviceRequest, Placement
+from sparkdl.engine.packing import pack
 from tests.engine.tasks import Regression, assert_same_state, make_table
 from tests.engine.test_prediction import Calling, predicted, rows_of
 from tests.engine.test_recovery import Fragile
@@ -48,6 +53,37 @@ def test_a_faster_mode_learns_as_the_plain_one_does(settings, capsys):
         losses(accelerator="cpu"), rel=0.03
     )
     assert "eagerly" not in capsys.readouterr().err
+
+
+class Located(Regression):
+    def predict(self, model, batch):
+        count = len(batch["x"])
+        return {"device": [batch["x"].device.type] * count, "process": [os.getpid()] * count}
+
+
+def test_a_worker_among_many_has_another_process_predict_on_the_gpu():
+    pytest.importorskip("pyspark")
+    from sparkdl.spark.large_files import SentFiles
+    from sparkdl.spark.task_function import SentBundle, TaskFunction
+
+    packed, _ = pack(TaskBundle(Located()), "the task")
+    function = TaskFunction(
+        bundle=SentBundle(uuid.uuid4().hex, lambda: pickle.dumps(packed), SentFiles({}), None),
+        restore=lambda rows: rows,
+        column_names=["x"],
+        absent=[],
+        length_columns=[],
+        outputs=pa.schema({"device": pa.string(), "process": pa.int64()}),
+        batch_size=4,
+        on_bad_record="fail",
+        is_users_task=True,
+        devices=DeviceRequest("cuda", gpu_mode=None, first_gpu=0),
+        threads=None,
+        tasks_on_host=1000,
+    )
+    (found,) = function(iter([rows_of(1, 2)]))
+    assert found.column(0).to_pylist() == ["cuda", "cuda"]
+    assert os.getpid() not in found.column(1).to_pylist()
 
 
 class Recurrent(Regression):

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from pyspark.errors import PythonException
 from pyspark.ml import Pipeline, PipelineModel
 from pyspark.ml.evaluation import MultilabelClassificationEvaluator
 from pyspark.sql import functions as F
@@ -59,6 +60,13 @@ def test_a_saved_classifier_gives_its_columns_and_marks_odd_texts(spark):
     logits = model.module(**model.tokenizer("good", return_tensors="pt")).logits[0]
     np.testing.assert_allclose(rows[0].probability, logits.softmax(0).detach(), atol=1e-5)
     assert "would discard" in refusal(model.copy().setModel("hf:other").transform, frame)
+
+
+def test_the_error_of_a_bad_row_has_the_users_name_for_its_column(spark):
+    model = TextClassifierModel.load(str(FIXTURES / "version_3_text.stage")).setInputCol("review")
+    frame = spark.createDataFrame([(None,)], "review string").coalesce(1)
+    with pytest.raises(PythonException, match=r"\(review=None\): its text is null.\nTo leave out"):
+        model.transform(frame).collect()
 
 
 @pytest.mark.slow

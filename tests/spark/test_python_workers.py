@@ -1,6 +1,7 @@
 """Which device a Python worker's model is on. These tests make up GPUs, and need no JVM."""
 
 import uuid
+from collections import Counter
 from types import SimpleNamespace
 
 import pytest
@@ -9,7 +10,7 @@ import torch
 from sparkdl.engine.devices import DeviceRequest, HostDevices
 from sparkdl.engine.seats import Seat
 from sparkdl.spark import python_workers
-from sparkdl.spark.python_workers import load_once, task_device
+from sparkdl.spark.python_workers import load_once, shared_process, task_device
 
 REQUEST = DeviceRequest("auto", gpu_mode=None, first_gpu=0)
 
@@ -65,3 +66,41 @@ def test_a_worker_that_is_told_to_take_a_gpu_takes_a_crowded_one_with_a_warning(
     assert "CPU" not in caplog.text
     for seat in others:
         seat.close()
+
+
+def shared_processes(monkeypatch, workers, model_bytes):
+    """What each of that many workers is told, when all of them run at once on GPUs of 24 GiB."""
+    monkeypatch.setattr(python_workers, "local_memory", lambda count: {"gpus": [24 << 30] * count})
+    seats = []
+    found = []
+    for _ in range(workers):
+        seats.append({})
+        monkeypatch.setattr(python_workers, "_seats", seats[-1])
+        assert task_device(REQUEST, warns=False, can_share=True).type == "cuda"
+        found.append(shared_process(REQUEST, model_bytes, tasks=workers))
+    return found
+
+
+@pytest.mark.parametrize(
+    ("model_bytes", "for_each_gpu"), [(100 << 20, 4), (4 << 30, 2), (14 << 30, 1)]
+)
+def test_many_workers_share_as_many_processes_as_suit_the_gpus(
+    gpus, monkeypatch, model_bytes, for_each_gpu
+):
+    workers_of = Counter(shared_processes(monkeypatch, 96, model_bytes))
+    assert set(workers_of) == {f"{gpu}-{number}" for gpu in gpus for number in range(for_each_gpu)}
+    assert len(set(workers_of.values())) == 1
+
+
+def test_a_few_workers_run_a_small_model_themselves(gpus, monkeypatch):
+    assert shared_processes(monkeypatch, 12, 100 << 20) == [None] * 12
+
+
+def test_a_worker_runs_the_model_itself_on_a_granted_gpu_or_on_the_cpu(gpus, monkeypatch):
+    granted = {"gpu": SimpleNamespace(addresses=["0"])}
+    with monkeypatch.context() as patch:
+        context = SimpleNamespace(resources=lambda: granted)
+        patch.setattr(python_workers.TaskContext, "get", lambda: context)
+        assert shared_process(REQUEST, 1 << 30, tasks=96) is None
+    monkeypatch.setattr(python_workers, "local_devices", lambda _: HostDevices("host", []))
+    assert shared_process(REQUEST, 1 << 30, tasks=96) is None
