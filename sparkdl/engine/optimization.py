@@ -78,6 +78,11 @@ class Optimization:
     def apply(self, total_norm: TotalNorm = nn.utils.get_total_norm) -> None:
         """Update the weights from their gradients, and clear those."""
         is_fused = self.optimizer.defaults.get("fused") and not self.is_tasks_own
+        if is_fused and not all(each.is_contiguous() for each in self._parameters):
+            # The task has changed a weight's layout, and the fused kernel would mix up its values.
+            for settings in (self.optimizer.defaults, *self.optimizer.param_groups):
+                settings.update(fused=None, foreach=True)
+            is_fused = False
         for parameter in self._parameters:
             gradient = parameter.grad
             if gradient is None:
@@ -87,7 +92,7 @@ class Optimization:
                 # Adam and weight decay take no sparse gradients.
                 parameter.grad = sparse if self.is_tasks_own else sparse.to_dense()
             elif is_fused and not gradient.is_contiguous():
-                # A hook may have set it, and the fused kernel would mix up its values.
+                # A hook may have set it, and it must have the layout of its weight too.
                 parameter.grad = gradient.contiguous()
         if self._max_norm:
             self._clip(self._max_norm, total_norm)

@@ -31,6 +31,24 @@ def test_adamw_is_torchs_plain_one_in_any_layout(weight_format, gradient_format)
     assert is_fused == (weight_format == torch.contiguous_format)
 
 
+@pytest.mark.parametrize("first_step", [0, 2])
+def test_adamw_stays_right_if_the_task_changes_the_layout_later(first_step):
+    model = nn.Conv2d(3, 4, 3)
+    plain_model = copy.deepcopy(model)
+    optimization = optimization_of(model)
+    plain = torch.optim.AdamW(plain_model.parameters(), weight_decay=0.1, foreach=False)
+    for step in range(4):
+        if step == first_step:
+            model.to(memory_format=torch.channels_last)
+        images = torch.randn(2, 3, 5, 5)
+        model(images).sum().backward()
+        optimization.apply()
+        plain_model(images).sum().backward()
+        plain.step()
+        plain.zero_grad()
+    torch.testing.assert_close(model.weight, plain_model.weight)
+
+
 def test_a_sharded_run_does_not_take_up_the_fused_kernel_of_its_checkpoint():
     model = nn.Linear(2, 2)
     sharded = optimization_of(model, sharding="full")
