@@ -4,7 +4,6 @@ import copy
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import fields, is_dataclass
-from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -151,7 +150,33 @@ def map_batch(
     batch: Any, move: Callable[[Tensor], Tensor], device: torch.device | None = None
 ) -> Any:
     """A copy of the nest with each tensor moved. Objects that move themselves go to `device`."""
-    return tree_map(partial(_map_value, move=move, device=device), batch, is_leaf=_moves_itself)
+    return _BatchMapper(move, device).map_nest(batch)
+
+
+class _BatchMapper:
+    def __init__(self, move: Callable[[Tensor], Tensor], device: torch.device | None) -> None:
+        self._move = move
+        self._device = device
+        #: A dataclass may refer to one that holds it, so each is copied only once.
+        self._copies: dict[int, Any] = {}
+
+    def map_nest(self, nest: Any) -> Any:
+        return tree_map(self._map_value, nest, is_leaf=_moves_itself)
+
+    def _map_value(self, value: Any) -> Any:
+        if isinstance(value, Tensor):
+            return self._move(value)
+        if _moves_itself(value):
+            return value if self._device is None else value.to(self._device)
+        if not is_dataclass(value) or isinstance(value, type):
+            return value
+        if id(value) not in self._copies:
+            # Making a new one would run its __post_init__ a second time.
+            moved = copy.copy(value)
+            self._copies[id(value)] = moved
+            for name in _attribute_names(value):
+                object.__setattr__(moved, name, self.map_nest(getattr(value, name)))
+        return self._copies[id(value)]
 
 
 def _moves_itself(value: Any) -> bool:
@@ -159,21 +184,10 @@ def _moves_itself(value: Any) -> bool:
     return callable(getattr(value, "to", None))
 
 
-def _map_value(value: Any, move: Callable[[Tensor], Tensor], device: torch.device | None) -> Any:
-    if isinstance(value, Tensor):
-        return move(value)
-    if _moves_itself(value):
-        return value if device is None else value.to(device)
-    if not is_dataclass(value) or isinstance(value, type):
-        return value
-    # Making a new one would run its __post_init__ a second time.
-    moved = copy.copy(value)
-    names = {each.name for each in fields(value) if hasattr(value, each.name)}
-    # Its __post_init__ may have added tensors that are not fields.
-    names.update(getattr(value, "__dict__", ()))
-    for name in names:
-        object.__setattr__(moved, name, map_batch(getattr(value, name), move, device))
-    return moved
+def _attribute_names(instance: Any) -> set[str]:
+    """A dataclass's fields, and what its __post_init__ has added."""
+    names = {each.name for each in fields(instance) if hasattr(instance, each.name)}
+    return names.union(getattr(instance, "__dict__", ()))
 
 
 CPU = Accelerator.of("cpu")

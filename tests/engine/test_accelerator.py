@@ -57,6 +57,22 @@ def test_a_tensor_that_a_dataclass_derives_is_uploaded_too():
     assert moved.mask.is_meta
 
 
+def test_dataclasses_that_refer_to_each_other_still_do_on_the_device():
+    @dataclass
+    class Node:
+        values: torch.Tensor
+        children: list
+
+        def __post_init__(self):
+            for child in self.children:
+                child.parent = self
+
+    tree = Node(torch.ones(1), [Node(torch.ones(2), [])])
+    moved = CudaAccelerator(torch.device("meta"), "fp32").upload(tree)
+    assert moved.children[0].values.is_meta
+    assert moved.children[0].parent is moved
+
+
 def test_a_packed_sequence_keeps_its_batch_sizes_on_the_host():
     packed = pack_sequence([torch.ones(3, 2), torch.ones(1, 2)])
     gpu = CudaAccelerator(torch.device("meta"), "fp32")

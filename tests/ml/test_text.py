@@ -165,7 +165,14 @@ def test_a_featurizer_is_saved_with_its_model(spark):
     np.testing.assert_allclose(arrays, features, atol=1e-6)
 
 
-def test_a_featurizer_sorts_its_texts_and_gives_each_row_its_own_embedding(spark):
+@pytest.mark.parametrize(
+    ("need_padding", "widths"), [(set(), [3, 3, 11, 4, 11, 4]), ({"bert"}, [3, 3, 11, 11, 11, 11])]
+)
+def test_a_featurizer_sorts_its_texts_unless_the_model_reads_its_padding(
+    spark, monkeypatch, need_padding, widths
+):
+    monkeypatch.setattr("sparkdl.models.text.padding._NEED_PADDING", need_padding)
+
     class Widths(TextEmbedding):
         def predict(self, model, batch):
             outputs = super().predict(model, batch)
@@ -179,7 +186,8 @@ def test_a_featurizer_sorts_its_texts_and_gives_each_row_its_own_embedding(spark
     words = [1, 1, 9, 2, 9, 2]
     frame = spark.createDataFrame([("good " * count,) for count in words], "text string")
     rows = stage.transform(frame.coalesce(1)).collect()
-    assert [row.features[:2] for row in rows] == [[count + 2, count + 2] for count in words]
+    assert [row.features[0] for row in rows] == [count + 2 for count in words]
+    assert [row.features[1] for row in rows] == widths
 
 
 @pytest.mark.slow

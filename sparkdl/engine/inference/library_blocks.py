@@ -63,6 +63,8 @@ class _FastForward:
     def __init__(self, block: nn.Module) -> None:
         # The user's code may ask for the signature.
         update_wrapper(self, block.forward, updated=())
+        # torch.export reads the names of the arguments from this.
+        self.__code__ = type(block).forward.__code__
         self._block = block
         # No weights are kept, since the user's code may change them through `data`, unnoticed.
         self.fast_pass = FastPass(most_kept_bytes=0)

@@ -102,6 +102,7 @@ def channels_last(net):
         lambda net: (net.train()(IMAGES), net.state_dict()),
         lambda net: net.body[:1](IMAGES).view(-1),
         lambda net: net.body(input=IMAGES),
+        lambda net: torch.export.export(net.body, (IMAGES,)).module()(IMAGES),
         lambda net: torch.jit.script(net.body)(IMAGES),
     ],
 )

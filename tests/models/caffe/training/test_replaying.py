@@ -58,4 +58,7 @@ def test_a_replayed_update_follows_the_rate_and_the_step(rule, device, monkeypat
 )
 def test_replays_go_with_the_solvers_other_settings(solver, device, monkeypatch, capsys):
     write_project(body=DROPOUT_BODY, display=1, **FALLING_RATE, **solver)
-    assert_replays_equal_eager_steps(device, monkeypatch, capsys)
+    replays = assert_replays_equal_eager_steps(device, monkeypatch, capsys)
+    if device == "cpu":
+        assert replays
+        assert all(replays)
