@@ -87,8 +87,9 @@ def write_texts(session: object, texts: list[str], name: str) -> str:
     return path
 
 
-def with_udf(udf: Callable, frame: DataFrame) -> DataFrame:
-    return frame.select("id", udf("text").alias("features"))
+def with_udf(udf: Callable, peer: str, frame: DataFrame) -> DataFrame:
+    with measuring.own_workers(frame.sparkSession, peer):
+        return frame.select("id", udf("text").alias("features"))
 
 
 def with_sparkdl(stage: TextFeaturizer, frame: DataFrame) -> DataFrame:
@@ -100,9 +101,10 @@ def compare_with_peers(args: argparse.Namespace, count: int) -> None:
     texts = [text for text, _ in read_packages(whole=True)[0][:count]]
     source = write_texts(session, texts, "texts")
     batch_udf = predict_batch_udf(with_transformers, return_type=EMBEDDING, batch_size=BATCH)
+    sorting_udf = pandas_udf(with_sentence_transformers, EMBEDDING)
     on_spark = {
-        "`predict_batch_udf`": partial(with_udf, batch_udf),
-        "pandas UDF": partial(with_udf, pandas_udf(with_sentence_transformers, EMBEDDING)),
+        "`predict_batch_udf`": partial(with_udf, batch_udf, "predict_batch_udf"),
+        "pandas UDF": partial(with_udf, sorting_udf, "pandas_udf"),
     }
     peers = [*on_spark, "Ray Data"]
     for precision in PRECISIONS:

@@ -83,6 +83,7 @@ def print_table(rows: Mapping[str, Mapping[str, Sequence[float]]]) -> None:
         medians = [measuring.figure(statistics.median(speeds[each])) for each in columns]
         target = TARGETS.get(name, "none")
         measuring.row(f"{name} ({ROWS[name][0]})", *medians, f"{ratio(speeds):.2f}", target)
+    print("\nOn a GPU, sparkdl has bf16 for the nets that read JPEGs. The plain loop has not.")
 
 
 def run(args: argparse.Namespace) -> None:

@@ -5,9 +5,10 @@ import statistics
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
+from unittest import mock
 
 import psutil
 
@@ -86,6 +87,14 @@ def alternate(contenders: Mapping[str, Callable[[], float]], rounds: int) -> dic
 def without_untimed_work(results: Mapping[str, Result], count: int) -> dict[str, Result]:
     """The same results, with the seconds that `count` rows take at each one's speed."""
     return {name: replace(each, seconds=count / each.speed) for name, each in results.items()}
+
+
+def own_workers(session: object, peer: str) -> AbstractContextManager[object]:
+    """A UDF that is first used inside gets Python workers of its own, by its environment.
+
+    A peer must not inherit sparkdl's settings of a worker's allocator, nor count its memory.
+    """
+    return mock.patch.dict(session.sparkContext.environment, BENCHMARK_PEER=peer)
 
 
 def row(*cells: object) -> None:

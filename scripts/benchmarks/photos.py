@@ -11,7 +11,6 @@ from collections.abc import Callable
 from functools import partial
 from itertools import cycle, islice
 from pathlib import Path
-from unittest import mock
 
 import numpy as np
 import pyarrow as pa
@@ -111,14 +110,16 @@ def make_predict() -> Callable[[np.ndarray], np.ndarray]:
 
 def make_ray_model() -> ray_peer.Model:
     predict = make_predict()
+    # The first call is slower, and Spark's workers have had theirs.
+    blank = io.BytesIO()
+    Image.new("RGB", SIZE).save(blank, "JPEG")
+    predict(np.array([blank.getvalue()], object))
     return lambda batch: {"id": batch["id"], "features": predict(batch["content"])}
 
 
 def peer_column(frame: DataFrame) -> Column:
     udf = predict_batch_udf(make_predict, return_type=ArrayType(FloatType()), batch_size=PEER_BATCH)
-    # Spark keeps a pool of workers for each environment. The peer gets its own, since sparkdl
-    # changes the settings of a worker's allocator.
-    with mock.patch.dict(frame.sparkSession.sparkContext.environment, BENCHMARK_PEER="1"):
+    with measuring.own_workers(frame.sparkSession, "predict_batch_udf"):
         return udf("content")
 
 

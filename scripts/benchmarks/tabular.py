@@ -74,6 +74,8 @@ def with_sparkdl(session: object, source: str, batch: int) -> float:
 
 
 def run(args: argparse.Namespace) -> None:
+    if not args.rows:
+        return
     source = str(Path("table.parquet").absolute())
     write_rows(source)
     measuring.comparison_header("rows")
