@@ -98,7 +98,10 @@ class CudaAccelerator(Accelerator):
         return graph.replay, result
 
     def release_memory(self) -> None:
-        torch.cuda.empty_cache()
+        # Emptying the cache may open a context, which a process that has used no memory lacks.
+        if torch.cuda.memory_reserved(self.device):
+            with torch.cuda.device(self.device):
+                torch.cuda.empty_cache()
 
     def is_hardware_fault(self, error: BaseException) -> bool:
         code = getattr(error, "error_code", None)

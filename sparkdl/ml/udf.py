@@ -44,6 +44,7 @@ from sparkdl.spark.task_function import (
 _sent_bundles: "WeakKeyDictionary[TaskBundle, dict[SparkSession, SentBundle]]" = WeakKeyDictionary()
 #: A CrossValidator transforms in several threads.
 _sending = threading.Lock()
+_DRIVER_ID = uuid.uuid4().hex
 
 
 @dataclass(frozen=True)
@@ -130,6 +131,7 @@ def apply_task(
         ),
         threads=None if is_connect(session) else task_threads(session.sparkContext),
         tasks_on_host=_tasks_on_host(session),
+        driver_id=_DRIVER_ID,
     )
     name = f"sparkdl_{uuid.uuid4().hex}"
     # Spark runs a deterministic function once for a filter on its result, and again for the rows

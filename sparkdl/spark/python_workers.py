@@ -81,7 +81,7 @@ def task_device(request: DeviceRequest, warns: bool, can_share: bool = False) ->
     """The GPU that Spark has granted this task, or else the host's least busy one.
 
     A worker outlives its task and may have started CUDA, so CUDA_VISIBLE_DEVICES stays as it is.
-    With `can_share`, the caller asks `shared_process` before it opens a context there.
+    With `can_share`, the caller opens no context there, so even a crowded GPU will do.
     """
     host = local_devices(request)
     placement = place(request, [host] * max(1, len(host.gpus)))

@@ -1,10 +1,13 @@
 """The function that runs a task's `predict` in Spark's Python workers."""
 
+import importlib
 import pickle
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from itertools import chain
+from typing import NamedTuple
 
 import pyarrow as pa
 import torch
@@ -18,6 +21,7 @@ from sparkdl.engine.batches import Predictions, describe_row
 from sparkdl.engine.bundle import TaskBundle
 from sparkdl.engine.devices import DeviceRequest
 from sparkdl.engine.imports import Use, packages_of
+from sparkdl.engine.inference import OwnsForward
 from sparkdl.engine.packing import Packed
 from sparkdl.engine.prediction import ModuleRunner, TaskPredictor
 from sparkdl.engine.shared_model import SharedModel
@@ -75,6 +79,12 @@ def packages_of_prediction(bundle: TaskBundle) -> Packages:
     return packages_of(bundle, "the task", uses)
 
 
+class _Loaded(NamedTuple):
+    predictor: TaskPredictor
+    #: What runs the predictor's module, if another process has that.
+    shared: SharedModel | None
+
+
 @dataclass(frozen=True)
 class TaskFunction:
     """From batches of input columns to batches of the outputs and ERROR_FIELD."""
@@ -97,18 +107,32 @@ class TaskFunction:
     threads: int | None
     #: How many tasks run at once on a host, if the driver knows.
     tasks_on_host: int | None
+    #: Only the workers of one driver share processes.
+    driver_id: str
 
     def __call__(self, batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
         first = next(batches, None)
         if first is None:
             # An empty partition needs no model.
             return
-        token = f"{self.bundle.token} {self.devices}"
         device = task_device(self.devices, warns=False, can_share=True)
-        predictor = load_once(token, device, self._load, self.threads)
+        predictor, shared = load_once(self._token, device, self._load, self.threads)
+        try:
+            yield from self._predict(predictor, chain([first], batches))
+        finally:
+            if shared:
+                shared.pause()
+
+    @property
+    def _token(self) -> str:
+        return f"{self.bundle.token} {self.devices}"
+
+    def _predict(
+        self, predictor: TaskPredictor, batches: Iterator[pa.RecordBatch]
+    ) -> Iterator[pa.RecordBatch]:
         context = TaskContext.get()
         predicted = predictor.predict(
-            map(self.restore, chain([first], batches)),
+            map(self.restore, batches),
             schema=self.outputs,
             batch_size=self.batch_size,
             partition=context.partitionId() if context else 0,
@@ -127,28 +151,40 @@ class TaskFunction:
         if truncated:
             log.warning("in one partition, %s", describe_truncation(truncated, rows, "input"))
 
-    def _load(self, device: torch.device) -> TaskPredictor:
+    def _load(self, device: torch.device) -> _Loaded:
         bundle, module = self.bundle.build()
         if shared := self._shared_model(module, device):
-            return TaskPredictor(bundle, CPU, shared)
-        accelerator = Accelerator.of(device, self.devices.precision)
-        return TaskPredictor(bundle, accelerator, ModuleRunner(bundle.task, module, accelerator))
+            # The collate may run a part of the module, and has as many threads as beside a GPU.
+            module.eval()
+            if isinstance(bundle.task, OwnsForward):
+                bundle.task.prepare_for(Accelerator.of(device))
+            return _Loaded(TaskPredictor(bundle, CPU, shared), shared)
+        # This worker needs a context of its own, for which the GPU may have no room.
+        accelerator = Accelerator.of(task_device(self.devices, warns=False), self.devices.precision)
+        runner = ModuleRunner(bundle.task, module, accelerator)
+        return _Loaded(TaskPredictor(bundle, accelerator, runner), None)
 
     def _shared_model(self, module: nn.Module, device: torch.device) -> SharedModel | None:
         """None if this worker is to run the module itself."""
-        weights = chain(module.parameters(), module.buffers())
-        size = sum(each.numel() * each.element_size() for each in weights if not is_lazy(each))
+        weights = [each for each in (*module.parameters(), *module.buffers()) if not is_lazy(each)]
+        size = sum(each.numel() * each.element_size() for each in weights)
         process = shared_process(self.devices, size, self.tasks_on_host)
-        if process is None:
+        # If the task has put the module on the GPU, this worker has a context already.
+        if process is None or any(each.is_cuda for each in weights):
             return None
-        precision = self.devices.precision
         # That process can read no broadcast, so it gets the bytes, and opens this worker's files.
         files = self.bundle.files.opened()
         read = partial(bytes, self.bundle.read())
         lent = replace(self.bundle, read=read, files=SentFiles.lent(files))
-        loader = partial(_load_runner, lent, device, precision, self.threads)
+        accelerator = Accelerator.of(device, self.devices.precision)
         try:
-            return SharedModel(f"{self.bundle.token}-{precision}-{process}", loader, files)
+            return SharedModel(
+                process=f"{self.driver_id}-{process}",
+                device=device,
+                token=self._token,
+                loader=partial(_load_runner, lent, accelerator, self.threads, list(sys.path)),
+                files=files,
+            )
         except SparkdlError as error:
             # The task may need what only a worker has, such as SparkFiles.
             log.warning("each Python worker runs the model itself, since sharing failed: %s", error)
@@ -169,13 +205,13 @@ class TaskFunction:
 
 
 def _load_runner(
-    sent: SentBundle, device: torch.device, precision: str, threads: int | None
+    sent: SentBundle, accelerator: Accelerator, threads: int | None, search_path: Sequence[str]
 ) -> ModuleRunner:
-    """It is called in the process that several workers share."""
+    """It is called in the shared process, which may be older than a file that Spark has added."""
+    sys.path += [each for each in search_path if each not in sys.path]
+    importlib.invalidate_caches()
     if threads:
         torch.set_num_threads(threads)
-    accelerator = Accelerator.of(device, precision)
-    accelerator.claim()
     bundle, module = sent.build()
     return ModuleRunner(bundle.task, module, accelerator)
 

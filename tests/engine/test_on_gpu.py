@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import signal
 import subprocess
 import sys
 import uuid
@@ -61,8 +62,7 @@ class Located(Regression):
         return {"device": [batch["x"].device.type] * count, "process": [os.getpid()] * count}
 
 
-def test_a_worker_among_many_has_another_process_predict_on_the_gpu():
-    pytest.importorskip("pyspark")
+def predict_as_a_worker_among_many():
     from sparkdl.spark.large_files import SentFiles
     from sparkdl.spark.task_function import SentBundle, TaskFunction
 
@@ -80,10 +80,23 @@ def test_a_worker_among_many_has_another_process_predict_on_the_gpu():
         devices=DeviceRequest("cuda", gpu_mode=None, first_gpu=0),
         threads=None,
         tasks_on_host=1000,
+        driver_id=uuid.uuid4().hex,
     )
     (found,) = function(iter([rows_of(1, 2)]))
     assert found.column(0).to_pylist() == ["cuda", "cuda"]
-    assert os.getpid() not in found.column(1).to_pylist()
+    (process,) = set(found.column(1).to_pylist())
+    assert process != os.getpid()
+    os.kill(process, signal.SIGKILL)
+
+
+def test_a_worker_among_many_predicts_on_the_gpu_and_never_opens_a_context():
+    pytest.importorskip("pyspark")
+    # The third model makes the worker drop the first.
+    code = f"""import torch, {__name__} as tests
+for _ in range(3):
+    tests.predict_as_a_worker_among_many()
+assert not torch._C._cuda_hasPrimaryContext(0)"""
+    subprocess.run([sys.executable, "-c", code], cwd=Path(__file__).parents[2], check=True)
 
 
 class Recurrent(Regression):

@@ -24,12 +24,17 @@ from tests.models.text.tiny import reviews, write_bert
 def share(monkeypatch):
     """After a call, all the workers of a `transform` share one process, on the CPU."""
 
-    class Sharing(TaskFunction):
-        def _load(self, device):
-            with mock.patch("sparkdl.spark.task_function.shared_process", return_value="all"):
-                return super()._load(device)
+    def start(succeeds=True):
+        class Sharing(TaskFunction):
+            def _load(self, device):
+                with mock.patch("sparkdl.spark.task_function.shared_process", return_value="all"):
+                    loaded = super()._load(device)
+                assert (loaded.shared is not None) == succeeds
+                return loaded
 
-    return lambda: monkeypatch.setattr(udf, "TaskFunction", Sharing)
+        monkeypatch.setattr(udf, "TaskFunction", Sharing)
+
+    return start
 
 
 @dataclass
@@ -46,10 +51,12 @@ class Noisy(Task):
 
     def model(self):
         self.offset = 7
-        return self.table
+        self.dropout = nn.Dropout()
+        return nn.Sequential(self.table, self.dropout)
 
     def collate(self, rows, training):
-        return Inputs(torch.tensor(rows["id"].to_pylist()) + self.offset, os.getpid())
+        ids = self.dropout(torch.tensor(rows["id"].to_pylist()).float()).long()
+        return Inputs(ids + self.offset, os.getpid())
 
     def predict(self, model, batch):
         count = len(batch.ids)
@@ -109,7 +116,7 @@ def test_a_model_that_only_a_worker_can_build_is_run_by_the_workers(spark, share
 
     Path("shared-factor.txt").write_text("3")
     spark.sparkContext.addFile(str(Path("shared-factor.txt").absolute()))
-    share()
+    share(succeeds=False)
     frame = spark.range(0, 4, numPartitions=1)
     rows = TaskModel(task=FromSparkFiles(), inputCols=["id"]).transform(frame).collect()
     assert [row.y for row in rows] == [0, 3, 6, 9]

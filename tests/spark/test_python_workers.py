@@ -96,6 +96,14 @@ def test_a_few_workers_run_a_small_model_themselves(gpus, monkeypatch):
     assert shared_processes(monkeypatch, 12, 100 << 20) == [None] * 12
 
 
+@pytest.mark.parametrize(("task_cpus", "shares"), [(1, True), (8, False)])
+def test_on_a_cluster_the_hosts_cores_say_how_many_tasks_run(gpus, monkeypatch, task_cpus, shares):
+    monkeypatch.setattr(python_workers, "usable_cores", lambda: 16)
+    context = SimpleNamespace(resources=dict, cpus=lambda: task_cpus)
+    monkeypatch.setattr(python_workers.TaskContext, "get", lambda: context)
+    assert (shared_process(REQUEST, 100 << 20, tasks=None) is not None) == shares
+
+
 def test_a_worker_runs_the_model_itself_on_a_granted_gpu_or_on_the_cpu(gpus, monkeypatch):
     granted = {"gpu": SimpleNamespace(addresses=["0"])}
     with monkeypatch.context() as patch:
