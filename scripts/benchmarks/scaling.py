@@ -3,6 +3,8 @@
 import argparse
 import os
 import shutil
+import time
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
@@ -15,6 +17,7 @@ from sparkdl.data.sources.origin import Origin
 from sparkdl.models.caffe.formats.datum import image_records
 from sparkdl.models.caffe.formats.lmdb_file import write_database
 from sparkdl.spark.conversion import Converter, ConvertRequest
+from sparkdl.spark.sequence_files import SequenceFiles
 
 #: Both are above the 10,000 rows of an Arrow batch, which a task holds at a time.
 COUNTS = (20_000, 200_000)
@@ -73,6 +76,23 @@ def one_epoch(session: object, kind: str, source: str, count: int) -> float:
     return driver.history[-1]["imagesPerSecond"]
 
 
+def drop_batches(batches: Iterator[object]) -> Iterator[object]:
+    for _ in batches:
+        pass
+    return iter(())
+
+
+def hand_over(session: object, kind: str, source: str, count: int) -> float:
+    """Spark reads the rows once, and Python drops them. No staging could be faster."""
+    began = time.perf_counter()
+    if kind == "sequence":
+        rows = SequenceFiles(session, f"file:{source}", skips_bad_records=False).records()
+    else:
+        rows = session.read.parquet(source)
+    rows.mapInArrow(drop_batches, "unused int").collect()
+    return count / (time.perf_counter() - began)
+
+
 def run(args: argparse.Namespace) -> None:
     titles = ("Images/s", "Epoch, s", "Job, s", "Job / epoch", "Memory, MB")
     measuring.header("Source", "Records", *titles)
@@ -85,7 +105,13 @@ def run(args: argparse.Namespace) -> None:
             f"{row} {count}": partial(one_epoch, args.session(), row, sources[count], count)
             for row, count in cases
         }
+        most = max(COUNTS)
+        if stored in ("parquet", "sequence"):
+            contenders["Spark"] = partial(hand_over, args.session(), stored, sources[most], most)
         results = measuring.alternate(contenders, args.rounds)
+        if spark := results.pop("Spark", None):
+            seconds = measuring.figure(spark.seconds)
+            measuring.row(f"{stored}, only handed over", f"{most:,}", spark, "", seconds, "", "")
         for (row, count), result in zip(cases, results.values(), strict=True):
             epoch_s = count / result.speed
             figures = (epoch_s, result.seconds, result.seconds / epoch_s, result.peak_mb)
