@@ -33,7 +33,9 @@ def with_dense_vectors(array: pa.Array) -> pa.Array:
         return _dense(array)
     if pa.types.is_struct(kind):
         fields = [with_dense_vectors(each) for each in array.flatten()]
-        return pa.StructArray.from_arrays(fields, fields=list(wanted), mask=array.is_null())
+        # pyarrow 18 aborts the process if a map's entries have a mask, even one with no nulls.
+        mask = array.is_null() if array.null_count else None
+        return pa.StructArray.from_arrays(fields, fields=list(wanted), mask=mask)
     own_buffers = array.buffers()[: kind.num_buffers]
     elements = with_dense_vectors(array.values)
     if pa.types.is_map(kind):
