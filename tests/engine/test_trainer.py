@@ -132,6 +132,16 @@ def test_a_collate_runs_off_the_training_thread_and_draws_anew_for_each_batch(lo
     assert loader_threads() == 0
 
 
+def test_a_fit_with_a_collate_ends_well_after_the_user_has_run_a_data_loader():
+    class Collating(Regression):
+        def collate(self, rows, training):
+            return super().collate(rows, training)
+
+    # From now on, torch raises an error whenever a loader's process ends with a failure.
+    assert len(list(torch.utils.data.DataLoader([1], num_workers=1))) == 1
+    assert_same_state(fit(Collating()), fit(Regression()), 0)
+
+
 def test_a_batch_may_be_of_a_class_that_cannot_be_imported():
     @dataclass
     class Pair:
