@@ -34,6 +34,8 @@ _LIBRARIES = tuple(
     os.path.join(folder, "")
     for folder in (sysconfig.get_path("stdlib"), *site.getsitepackages(), *sparkdl.__path__)
 )
+#: Under spark-submit these come from Spark's own folder, which is none of those.
+_SPARKS_PACKAGES = ("pyspark", "py4j")
 
 
 def register(name: str, factory: Callable[..., Any]) -> None:
@@ -248,7 +250,10 @@ def is_users_module(module: ModuleType) -> bool:
 
 
 def _source_path(module: object) -> Path | None:
-    path = getattr(module, "__dict__", {}).get("__file__")
+    attributes = getattr(module, "__dict__", {})
+    if str(attributes.get("__name__")).partition(".")[0] in _SPARKS_PACKAGES:
+        return None
+    path = attributes.get("__file__")
     if (
         isinstance(path, str)
         and path.endswith(".py")
