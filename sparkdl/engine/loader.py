@@ -279,7 +279,7 @@ def _prepare_process(_: int) -> None:
     # Collecting one of the trainer's tensors here would call CUDA, which fails after a fork.
     gc.freeze()
     gc.enable()
-    # It was forked from a pool's thread. Before Python 3.12.8, it would try to join that thread as
+    # It was forked from a pool's thread. In older Pythons it would try to join that thread as
     # it ends, and torch would take the failure for a crash.
     pool_threads: Any = concurrent.futures.thread._threads_queues
     pool_threads.clear()

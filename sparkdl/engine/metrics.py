@@ -101,7 +101,8 @@ def _merged(values: list[Any], reduce: Any) -> Any:
         return [item for value in values for item in value]
     if len(values) == 1:
         return values[0]
-    stacked = torch.stack(values)
+    # In torchmetrics 1.4, a state of one value has a shape that depends on the trainer's batches.
+    stacked = torch.stack([each.reshape(values[0].shape) for each in values])
     return reduce(stacked) if reduce else stacked
 
 

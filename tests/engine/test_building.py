@@ -2,6 +2,7 @@
 
 import pickle
 from functools import cache
+from pathlib import Path
 
 import pytest
 import safetensors.torch
@@ -34,7 +35,8 @@ def test_safetensors_reads_our_files_and_we_read_its():
         "empty": torch.zeros(0, 4),
         "flags": torch.tensor([True, False]),
     }
-    torch.testing.assert_close(safetensors.torch.load(serialize_state_dict(state)), state)
+    Path("ours").write_bytes(serialize_state_dict(state))
+    torch.testing.assert_close(safetensors.torch.load_file("ours"), state)
     theirs = safetensors.torch.save({name: each.contiguous() for name, each in state.items()})
     torch.testing.assert_close(parse_state_dict(theirs), state, rtol=0, atol=0)
     assert "damaged" in refusal(parse_state_dict, theirs[:-1])

@@ -75,7 +75,8 @@ def _samples(file: BinaryIO, uri: str, endings: Collection[str]) -> Iterator[Sto
 
 def _members(file: BinaryIO, uri: str) -> Iterator[tarfile.TarInfo]:
     archive = tarfile.TarFile(fileobj=file, encoding="utf-8", errors="replace")
-    while member := archive.next():
+    # The offset is still 0 if there is no member, and Python 3.10 would then seek to -1.
+    while archive.offset and (member := archive.next()):
         # It would keep every header that it has read.
         archive.members.clear()  # type: ignore[attr-defined]
         yield member

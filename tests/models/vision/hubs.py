@@ -1,9 +1,11 @@
 """Tiny hub models in local folders, and what their own libraries make of such folders."""
 
 import json
+from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 
 from tests.models.vision.images import pillow
@@ -12,6 +14,7 @@ from tests.models.vision.images import pillow
 SHAPES = [(20, 30), (41, 23), (9, 14), (18, 21), (37, 40), (35, 46)]
 IMAGES = [np.random.RandomState(0).randint(0, 256, (3, *each), np.uint8) for each in SHAPES]
 CONVNEXT = {"size": {"shortest_edge": 16}, "crop_pct": 0.875, "image_mean": [0.4, 0.5, 0.6]}
+IS_TRANSFORMERS_5 = not version("transformers").startswith("4.")
 
 
 def write_transformers(kind="ConvNext", folder="hub", channels=3, **settings):
@@ -30,6 +33,8 @@ def write_timm(architecture="test_resnet", folder="hub", arguments=None, **setti
     import timm
     from safetensors.torch import save_file
 
+    if not timm.is_model(architecture):
+        pytest.skip(f"this timm has no {architecture}")
     module = timm.create_model(architecture, num_classes=7, **(arguments or {}))
     own = module.pretrained_cfg
     structure = {key: own[key] for key in ("classifier", "first_conv", "fixed_input_size")}

@@ -16,6 +16,7 @@ from sparkdl.models.vision.saving import ImageModel
 from tests.models.vision.hubs import (
     CONVNEXT,
     IMAGES,
+    IS_TRANSFORMERS_5,
     library_scores,
     timm_outputs,
     transformers_pixels,
@@ -37,6 +38,7 @@ from tests.support import FIXTURES, refusal
 TARGETS = Targets("multilabel", 3, ("a", "b", "c"))
 SQUARE = {"height": 16, "width": 16}
 NEAREST = {"kind": "ViT", "size": SQUARE, "resample": 0}
+NOT_GREY = "3 channels" if IS_TRANSFORMERS_5 else "trial image"
 GREY_BIT = {"kind": "Bit", "channels": 1, "size": {"shortest_edge": 18}, "crop_size": 16}
 slow = pytest.mark.slow
 
@@ -97,8 +99,8 @@ def test_a_processor_takes_the_params():
 @pytest.mark.parametrize(
     ("settings", "spec", "shape", "cause"),
     [
-        ({**GREY_BIT, "image_mean": [0.5], "image_std": [0.5]}, {}, (1, 16, 16), "3 channels"),
-        (GREY_BIT, {"mean": [0.5], "std": [0.5]}, (1, 16, 16), "3 channels"),
+        ({**GREY_BIT, "image_mean": [0.5], "image_std": [0.5]}, {}, (1, 16, 16), NOT_GREY),
+        (GREY_BIT, {"mean": [0.5], "std": [0.5]}, (1, 16, 16), NOT_GREY),
         ({**NEAREST, "channels": 5, "do_normalize": False}, {}, (5, 16, 16), "5 channels"),
         ({**CONVNEXT, "resample": 1}, {"size": (16, 24)}, (3, 16, 24), "trial image"),
         ({**NEAREST, "do_rescale": False, "do_normalize": False}, {}, (3, 16, 16), "trial image"),

@@ -14,6 +14,7 @@ from sparkdl.cli.main import main
 from sparkdl.models.targets.labels import Targets
 from sparkdl.models.vision.preprocessing import Preprocessing
 from sparkdl.models.vision.saving import ImageModel
+from tests.models.vision.hubs import IS_TRANSFORMERS_5
 from tests.models.vision.images import PHOTOS, load, opened, outputs, save
 from tests.support import FIXTURES, png
 
@@ -21,6 +22,12 @@ VERSION_1 = FIXTURES / "version_1_images"
 VERSION_2 = FIXTURES / "version_2_images"
 #: What the release that wrote version 1 gave for the first two photos.
 EXPECTED = json.loads((VERSION_1 / "expected.json").read_text())
+
+
+def load_version_1(name):
+    if name == "hub_features" and not IS_TRANSFORMERS_5:
+        pytest.skip("it has the names that transformers 5 gives a ViT's weights")
+    return ImageModel.load(opened(VERSION_1 / name))
 
 
 def check(model, name):
@@ -31,7 +38,7 @@ def check(model, name):
 
 @pytest.mark.parametrize("name", EXPECTED)
 def test_version_1_gives_its_results_and_is_saved_and_exported_again(name):
-    model = ImageModel.load(opened(VERSION_1 / name))
+    model = load_version_1(name)
     check(model, name)
     assert isinstance(model.backbone.build(1), Net) == (name == "prototxt")
     save(model, "again")
@@ -56,7 +63,7 @@ def test_version_2_gives_its_results(name):
 
 @pytest.mark.parametrize(("name", "blobs"), [("hub_features", []), ("layer_features", ["model/1"])])
 def test_an_exported_program_gives_the_stages_values(name, blobs):
-    model = ImageModel.load(opened(VERSION_1 / name))
+    model = load_version_1(name)
     save(model, "stage")
     flags = ["-blobs", *blobs] if blobs else []
     assert main(["export", "-model", "stage", "-output", "n.pt2", *flags]) == 0

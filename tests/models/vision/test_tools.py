@@ -19,7 +19,7 @@ from sparkdl.models.targets.labels import Targets
 from sparkdl.models.vision.saving import ImageModel
 from sparkdl.spark import startup
 from sparkdl.storage.stages import SavedStage
-from tests.models.vision.hubs import IMAGES, write_timm, write_transformers
+from tests.models.vision.hubs import IMAGES, IS_TRANSFORMERS_5, write_timm, write_transformers
 from tests.models.vision.images import image_file, load, outputs, save
 from tests.support import png, raw_datum, write_datums
 
@@ -91,7 +91,8 @@ def test_predict_and_export_give_the_stages_scores(make):
 @pytest.mark.parametrize("reduces", [False, True])
 def test_predict_decodes_and_resizes_as_the_stage_does(reduces):
     backbone = load(write_transformers(), classes=3)
-    assert backbone.preprocessing.resizes_with_torch
+    # Before its version 5, transformers resizes with Pillow.
+    assert backbone.preprocessing.resizes_with_torch == IS_TRANSFORMERS_5
     model = ImageModel(backbone, Targets("multilabel", 3, ("a", "b", "c")))
     save(model, "stage", reducedDecoding=reduces)
     Path("photos").mkdir()
