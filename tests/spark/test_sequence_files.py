@@ -88,10 +88,9 @@ def test_a_file_that_has_been_cut_short_is_not_taken_for_a_lost_worker(spark, fo
     Path(path, ".part-00000.crc").unlink()
     part = Path(path, "part-00000")
     part.write_bytes(part.read_bytes()[:-1000])
-    files = SequenceFiles(spark, f"file:{path}", skips_bad_records=True)
 
     with pytest.raises(SparkdlError, match="has been cut short") as raised, explained("read"):
-        files.records().collect()
+        SequenceFiles(spark, f"file:{path}", skips_bad_records=True).records().collect()
     assert not isinstance(raised.value, RetryableError)
 
 
