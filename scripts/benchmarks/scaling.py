@@ -83,7 +83,7 @@ def drop_batches(batches: Iterator[object]) -> Iterator[object]:
 
 
 def hand_over(session: object, kind: str, source: str, count: int) -> float:
-    """Spark reads the rows once, and Python drops them. No staging could be faster."""
+    """Spark reads the rows once, and Python drops them. Staging does all of that, and more."""
     began = time.perf_counter()
     if kind == "sequence":
         rows = SequenceFiles(session, f"file:{source}", skips_bad_records=False).records()

@@ -23,20 +23,23 @@ from sparkdl.errors import SparkdlError
 from sparkdl.gang.allocator import keep_freed_memory
 from sparkdl.gang.peers import own_peer
 
-#: Spark keeps an idle Python worker for as long.
+#: It ends after this long without a client, as Spark ends an idle Python worker.
 _IDLE_S = 60
 #: A call may go on for this long after its client has gone, as when a job is cancelled.
 _GRACE_S = 3
-_DOING = "the process that runs the model on the GPU"
+#: What errors call this process.
+_DESCRIPTION = "the process that runs the model on the GPU"
 
 
 class ModelServer:
+    """Holds models on one device, and calls them for the clients that connect to `listener`."""
+
     def __init__(self, listener: socket.socket, accelerator: Accelerator) -> None:
         self._listener = listener
         self._accelerator = accelerator
         #: The token of each client's model. It is None until the client has sent it.
         self._tokens: dict[Connection, str | None] = {}
-        #: By their tokens. The one that a client has asked for last is the last.
+        #: The models by their tokens, in the order in which clients have last asked for them.
         self._models: dict[str, Callable[..., Any]] = {}
         self._serving: Connection | None = None
         self._has_failed = False
@@ -95,7 +98,7 @@ class ModelServer:
         gc.collect()
         self._accelerator.release_memory()
         try:
-            with user_code.running(_DOING):
+            with user_code.running(_DESCRIPTION):
                 self._models[token] = pickle.loads(loader)()
         except SparkdlError as error:
             return error
@@ -103,7 +106,7 @@ class ModelServer:
 
     def _call(self, token: str, request: bytes) -> bytes:
         try:
-            with user_code.running(_DOING):
+            with user_code.running(_DESCRIPTION):
                 result = self._models[token](*pickle.loads(request))
                 return pickle.dumps(result, pickle.HIGHEST_PROTOCOL)
         except SparkdlError as error:

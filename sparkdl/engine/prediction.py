@@ -259,6 +259,7 @@ def _refuse_absent_column(method: str, error: BaseException | None, absent: Sequ
         return
     for name in absent:
         lookups: list[tuple[Any, ...]] = [(name,), (f"{name}_mask",)]
+        # An empty batch gives Arrow's own error for that name, whatever its wording.
         try:
             pa.record_batch({}).column(name)
         except KeyError as from_arrow:

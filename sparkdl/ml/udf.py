@@ -29,7 +29,7 @@ from sparkdl.spark.executors import check_executors
 from sparkdl.spark.large_files import send_files
 from sparkdl.spark.memory import check_address_space
 from sparkdl.spark.python_workers import task_threads
-from sparkdl.spark.selection import select_columns
+from sparkdl.spark.selection import nested_types, select_columns
 from sparkdl.spark.session import is_connect, is_local, prepare_workers, task_slots
 from sparkdl.spark.settings import SparkSettings
 from sparkdl.spark.task_function import (
@@ -44,6 +44,7 @@ from sparkdl.spark.task_function import (
 _sent_bundles: "WeakKeyDictionary[TaskBundle, dict[SparkSession, SentBundle]]" = WeakKeyDictionary()
 #: A CrossValidator transforms in several threads.
 _sending = threading.Lock()
+#: It is part of the names of the processes that this driver's workers share on a GPU.
 _DRIVER_ID = uuid.uuid4().hex
 
 
@@ -111,7 +112,7 @@ def apply_task(
     on_bad_record = stage._get("onBadRecord")
     sent = _send(session, bundle)
     # Spark gathers all of a row's columns beside its result, even those that the task never reads.
-    if _has_bytes(frame.schema):
+    if any(isinstance(each, T.BinaryType) for each in nested_types(frame.schema)):
         pass_rows_singly(session)
     function = TaskFunction(
         outputs=arrow_output_types(outputs),
@@ -155,16 +156,6 @@ def _tasks_on_host(session: SparkSession) -> int | None:
     if is_connect(session) or not is_local(session.sparkContext):
         return None
     return task_slots(session.sparkContext)
-
-
-def _has_bytes(kind: T.DataType) -> bool:
-    if isinstance(kind, T.StructType):
-        return any(_has_bytes(each.dataType) for each in kind)
-    if isinstance(kind, T.ArrayType):
-        return _has_bytes(kind.elementType)
-    if isinstance(kind, T.MapType):
-        return _has_bytes(kind.valueType)
-    return isinstance(kind, T.BinaryType)
 
 
 def _result_type(outputs: T.StructType) -> T.StructType:

@@ -22,6 +22,7 @@ __all__ = [
     "Selection",
     "converted",
     "find_column",
+    "nested_types",
     "select_columns",
     "struct_fields",
     "vector_conversion",
@@ -103,7 +104,8 @@ def converted(
 
     if conversion := conversion_of(kind):
         return conversion(values)
-    if not any(conversion_of(each) or isinstance(each, T.UserDefinedType) for each in _types(kind)):
+    kinds = nested_types(kind)
+    if not any(conversion_of(each) or isinstance(each, T.UserDefinedType) for each in kinds):
         return values
     if isinstance(kind, T.UserDefinedType):
         return inside(F.unwrap_udt(values), kind.sqlType())
@@ -131,17 +133,17 @@ def vector_conversion(kind: T.DataType, dtype: str = "float32") -> Conversion | 
     return lambda values: F.when(values.isNotNull(), vector_to_array(values, dtype))
 
 
-def _types(kind: T.DataType) -> Iterator[T.DataType]:
+def nested_types(kind: T.DataType) -> Iterator[T.DataType]:
     """The type, and all those inside it."""
     yield kind
     if isinstance(kind, T.ArrayType):
-        yield from _types(kind.elementType)
+        yield from nested_types(kind.elementType)
     elif isinstance(kind, T.MapType):
-        yield from _types(kind.keyType)
-        yield from _types(kind.valueType)
+        yield from nested_types(kind.keyType)
+        yield from nested_types(kind.valueType)
     elif isinstance(kind, T.StructType):
         for field in kind:
-            yield from _types(field.dataType)
+            yield from nested_types(field.dataType)
 
 
 def _spark_type(kind: T.DataType) -> T.DataType:

@@ -79,7 +79,7 @@ def packages_of_prediction(bundle: TaskBundle) -> Packages:
     return packages_of(bundle, "the task", uses)
 
 
-class _Loaded(NamedTuple):
+class _WorkerModel(NamedTuple):
     predictor: TaskPredictor
     #: What runs the predictor's module, if another process has that.
     shared: SharedModel | None
@@ -151,18 +151,18 @@ class TaskFunction:
         if truncated:
             log.warning("in one partition, %s", describe_truncation(truncated, rows, "input"))
 
-    def _load(self, device: torch.device) -> _Loaded:
+    def _load(self, device: torch.device) -> _WorkerModel:
         bundle, module = self.bundle.build()
         if shared := self._shared_model(module, device):
             # The collate may run a part of the module, and has as many threads as beside a GPU.
             module.eval()
             if isinstance(bundle.task, OwnsForward):
                 bundle.task.prepare_for(Accelerator.of(device))
-            return _Loaded(TaskPredictor(bundle, CPU, shared), shared)
+            return _WorkerModel(TaskPredictor(bundle, CPU, shared), shared)
         # This worker needs a context of its own, for which the GPU may have no room.
         accelerator = Accelerator.of(task_device(self.devices, warns=False), self.devices.precision)
         runner = ModuleRunner(bundle.task, module, accelerator)
-        return _Loaded(TaskPredictor(bundle, accelerator, runner), None)
+        return _WorkerModel(TaskPredictor(bundle, accelerator, runner), None)
 
     def _shared_model(self, module: nn.Module, device: torch.device) -> SharedModel | None:
         """None if this worker is to run the module itself."""
