@@ -16,6 +16,9 @@ if TYPE_CHECKING:
     from sparkdl.models.caffe.solver import Solver
     from sparkdl.search.search import Search
     from sparkdl.search.specs import SearchTrialSpec, TrainTrialSpec
+    from sparkdl.spark.captions.conversions import DFConversions
+    from sparkdl.spark.captions.display import show_captions
+    from sparkdl.spark.captions.vocab import Vocab
     from sparkdl.spark.display import show_df
     from sparkdl.spark.driver import CaffeOnSpark
     from sparkdl.spark.launching import launch
@@ -25,6 +28,7 @@ __version__ = "0.1.0"
 __all__ = [
     "CaffeOnSpark",
     "Config",
+    "DFConversions",
     "DataSource",
     "Net",
     "Search",
@@ -35,9 +39,11 @@ __all__ = [
     "Task",
     "TrainTrialSpec",
     "Trainer",
+    "Vocab",
     "context",
     "launch",
     "register_layer",
+    "show_captions",
     "show_df",
     "show_network",
 ]
@@ -46,6 +52,7 @@ __all__ = [
 _HOMES = {
     "CaffeOnSpark": "sparkdl.spark.driver",
     "Config": "sparkdl.config",
+    "DFConversions": "sparkdl.spark.captions.conversions",
     "DataSource": "sparkdl.spark.sources",
     "Net": "sparkdl.models.caffe.net.net",
     "Search": "sparkdl.search.search",
@@ -56,9 +63,11 @@ _HOMES = {
     "SparkdlError": "sparkdl.errors",
     "Task": "sparkdl.engine.task",
     "Trainer": "sparkdl.engine.trainer",
+    "Vocab": "sparkdl.spark.captions.vocab",
     "context": "sparkdl.launcher.context",
     "launch": "sparkdl.spark.launching",
     "register_layer": "sparkdl.models.caffe.layers.modules",
+    "show_captions": "sparkdl.spark.captions.display",
     "show_df": "sparkdl.spark.display",
     "show_network": "sparkdl.models.caffe.net.drawing",
 }

@@ -13,11 +13,12 @@ from sparkdl.config import SETTINGS, Config, given_settings
 from sparkdl.config.flags import describe_flags
 from sparkdl.errors import ProgramFailed, SettingError, SparkdlError, Stopped, suggest
 
-_TOOLS = ("convert", "export", "predict", "search")
+_TOOLS = ("captions", "convert", "export", "predict", "search")
 _HELP = """\
 Deep learning on Spark.
 
   sparkdl demo [-output DIR]      Train, test and extract on a sample, and keep the files.
+  sparkdl captions -help          Prepare COCO's images and captions for an LRCN net.
   sparkdl convert -help           Convert images between folders, LMDB, parquet and SequenceFiles.
   sparkdl export -help            Write a trained net as ONNX, torch.export or safetensors.
   sparkdl federate -help          Train across sites that cannot share their data.

@@ -90,12 +90,12 @@ def describe_flags(settings: Iterable[Setting[Any]]) -> str:
 
 
 def _look_up(flag: str, known: Mapping[str, Setting[Any]]) -> Setting[Any]:
-    if flag in _CAPTION_FLAGS:
-        raise SettingError(
-            f"-{flag} belongs to CaffeOnSpark's COCO caption tools, which sparkdl does not have."
-        )
     if flag in known:
         return known[flag]
+    if flag in _CAPTION_FLAGS:
+        raise SettingError(
+            f"-{flag} belongs to the COCO caption tools. See sparkdl captions -help."
+        )
     # Users often type an attribute's name for its flag, such as -modelPath for -model.
     meant = [each.flag for each in known.values() if each.name.lower() == flag.lower()]
     if meant:

@@ -1,0 +1,1 @@
+"""CaffeOnSpark's caption tools: `DFConversions`, `Vocab` and `show_captions`."""
