@@ -2,6 +2,8 @@
 
 Each line of the input is a request, as JSON, and each line of the output is its answer: a dict of
 arrays, or {"error": ...} if Caffe refused. tests/parity/layers.py has the other side.
+
+A request with a "script" asks what a NetSpec script builds. tests/parity/netspecs.py sends those.
 """
 
 import json
@@ -9,14 +11,42 @@ import os
 import sys
 import tempfile
 import traceback
+import types
 
 os.environ.update(GLOG_minloglevel="2", OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
 
 import caffe
 import numpy as np
+from google.protobuf import descriptor_pool, message_factory
+
+
+def use_schema(descriptor):
+    """Has pycaffe's NetSpec use another caffe.proto, as it does in a fork that was built on it."""
+    pool = descriptor_pool.DescriptorPool()
+    factory = message_factory.MessageFactory(pool)
+    messages = pool.AddSerializedFile(descriptor).message_types_by_name
+    classes = {name: factory.GetPrototype(message) for name, message in messages.items()}
+    caffe.net_spec.caffe_pb2 = types.SimpleNamespace(**classes)
+    caffe.net_spec._param_names = caffe.net_spec.param_name_dict()
+
+
+def answer_script(request):
+    """Returns the text of the script's variable `net`, or the type of the error that it raises."""
+    if request["schema"]:
+        use_schema(bytes.fromhex(request["schema"]))
+    # pycaffe's walk is recursive, and one script is too deep for the default limit.
+    sys.setrecursionlimit(10000)
+    variables = {}
+    try:
+        exec(request["script"], variables)
+    except Exception as error:
+        return {"raises": type(error).__name__, "message": str(error)}
+    return {"prototxt": str(variables["net"])}
 
 
 def answer(request):
+    if "script" in request:
+        return answer_script(request)
     with open("net.prototxt", "w") as file:
         file.write(request["prototxt"])
     net = caffe.Net("net.prototxt", getattr(caffe, request["phase"]))
@@ -63,7 +93,7 @@ def answer_in_a_child(request):
                 os.chdir(folder)
                 sys.path.append(folder)
                 os.dup2(os.open("log", os.O_WRONLY | os.O_CREAT), 2)
-                for name, content in request["files"].items():
+                for name, content in request.get("files", {}).items():
                     with open(name, "wb") as file:
                         file.write(bytes.fromhex(content))
                 text = json.dumps(answer(request))

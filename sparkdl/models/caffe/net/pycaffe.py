@@ -1,19 +1,23 @@
-"""Imitates the part of pycaffe that a Python layer uses, and provides it as `import caffe`."""
+"""Imitates what Python layers and NetSpec scripts use of pycaffe, and offers it as `caffe`."""
 
 import math
 import sys
+from functools import cache
 from importlib.machinery import ModuleSpec
 from importlib.util import module_from_spec
 from types import ModuleType
 from typing import Any
 
 import numpy as np
+from google.protobuf.internal.enum_type_wrapper import EnumTypeWrapper
 
 from sparkdl.arrays import Array, Shape
 from sparkdl.logs import log
 from sparkdl.models.caffe.formats import caffe_pb2 as pb
 from sparkdl.models.caffe.formats.blobs import array_to_blob, blob_to_array, check_shape
 from sparkdl.models.caffe.formats.datum import raw_pixels
+from sparkdl.models.caffe.netspec import coordinates, errors, fields, graph, keywords, namespaces
+from sparkdl.models.caffe.netspec.spec import NetSpec
 
 #: This process's place among the trainers: its rank, and their number.
 position = (0, 1)
@@ -92,7 +96,25 @@ def offer() -> None:
     """Make `import caffe` give this imitation, unless a module of that name is loaded."""
     if "caffe" in sys.modules:
         return
-    caffe = _module(
+    register_submodules("caffe")
+    sys.modules["caffe._caffe"] = imitation()
+    sys.modules["caffe"] = imitation()
+
+
+def register_submodules(package: str) -> None:
+    """Makes imports such as `from PACKAGE.proto import caffe_pb2` work."""
+    for name, member in vars(imitation()).items():
+        if isinstance(member, ModuleType):
+            sys.modules[f"{package}.{name}"] = member
+    sys.modules[f"{package}.proto.caffe_pb2"] = pb
+
+
+@cache
+def imitation() -> ModuleType:
+    """Returns the module that stands in for pycaffe."""
+    # The generated module has only the constants of this enum, and SSD's scripts use the enum.
+    vars(pb).setdefault("Phase", EnumTypeWrapper(pb.DESCRIPTOR.enum_types_by_name["Phase"]))
+    return _module(
         "caffe",
         Layer=Layer,
         TRAIN=pb.TRAIN,
@@ -111,8 +133,43 @@ def offer() -> None:
         set_mode_cpu=_do_nothing,
         set_mode_gpu=_do_nothing,
         set_device=_do_nothing,
+        NetSpec=NetSpec,
+        layers=namespaces.layers,
+        params=namespaces.params,
+        to_proto=graph.to_proto,
+        net_spec=_net_spec_module(),
+        coord_map=_coord_map_module(),
     )
-    sys.modules.update({"caffe._caffe": caffe, "caffe.proto.caffe_pb2": pb})
+
+
+def _net_spec_module() -> ModuleType:
+    return _module(
+        "caffe.net_spec",
+        NetSpec=NetSpec,
+        layers=namespaces.layers,
+        params=namespaces.params,
+        to_proto=graph.to_proto,
+        Top=graph.Top,
+        Function=graph.Function,
+        Layers=namespaces.Layers,
+        Parameters=namespaces.Parameters,
+        assign_proto=fields.assign_proto,
+        param_name_dict=keywords.param_name_dict,
+    )
+
+
+def _coord_map_module() -> ModuleType:
+    return _module(
+        "caffe.coord_map",
+        crop=coordinates.crop,
+        coord_map=coordinates.coord_map,
+        coord_map_from_to=coordinates.coord_map_from_to,
+        compose=coordinates.compose,
+        inverse=coordinates.inverse,
+        PASS_THROUGH_LAYERS=coordinates.PASS_THROUGH_LAYERS,
+        UndefinedMapException=errors.UndefinedMapException,
+        AxisMismatchException=errors.AxisMismatchException,
+    )
 
 
 def _do_nothing(*_: object) -> None:
@@ -126,12 +183,11 @@ def _to_proto(array: Array) -> pb.BlobProto:
 
 
 def _module(name: str, **members: object) -> ModuleType:
-    """Makes a module with these members, and adds it to `sys.modules`."""
+    """Makes a module with these members."""
 
     def missing(member: str) -> None:
-        raise AttributeError(f"sparkdl gives layers {name}.{{{', '.join(members)}}}, not {member}")
+        raise AttributeError(f"sparkdl gives {name}.{{{', '.join(members)}}}, not {member}")
 
     module = module_from_spec(ModuleSpec(name, None, is_package=True))
-    sys.modules[name] = module
     vars(module).update(members, __getattr__=missing)
     return module

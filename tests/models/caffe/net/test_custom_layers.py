@@ -182,7 +182,7 @@ def test_a_python_layer_is_found_beside_its_prototxt_and_is_saved():
         ("import missing_one", "No module named 'missing_one'"),
         ("class Gain: pass", "Gain has no setup method"),
         ("class Gain:\n def setup(self, b, t):\n  xrange(2)", 'mine.py", line 3'),
-        ("import caffe\ncaffe.NetSpec", "not NetSpec"),
+        ("import caffe\ncaffe.Classifier", "not Classifier"),
     ],
 )
 def test_mistakes_in_a_python_layer(source, expected):

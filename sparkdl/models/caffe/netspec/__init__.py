@@ -1,0 +1,1 @@
+"""Builds Caffe nets from Python calls, as pycaffe's `NetSpec` does. It needs no torch."""
