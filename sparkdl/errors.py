@@ -43,10 +43,13 @@ class Stopped(KeyboardInterrupt):
     status = 130
 
 
-def suggest(name: str, known: Iterable[str]) -> str:
-    """Returns ' Did you mean "x"?' for the known name nearest to `name`, or '' if none is near."""
+def suggest(name: str, known: Iterable[str], cutoff: float = 0.6) -> str:
+    """Returns ' Did you mean "x"?' for the known name nearest to `name`, or '' if none is near.
+
+    `cutoff` is the least similarity, from 0 to 1, that counts as near.
+    """
     by_folded = {other.lower(): other for other in known}
-    near = difflib.get_close_matches(name.lower(), by_folded, n=1)
+    near = difflib.get_close_matches(name.lower(), by_folded, n=1, cutoff=cutoff)
     return f' Did you mean "{by_folded[near[0]]}"?' if near else ""
 
 

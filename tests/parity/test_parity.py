@@ -7,7 +7,7 @@ import torch
 from sparkdl.engine.accelerator import Accelerator
 from sparkdl.models.caffe.formats.data_layers import DATA_LAYER_TYPES
 from sparkdl.models.caffe.formats.states import parse_state
-from sparkdl.models.caffe.layers.base import LAYER_TYPES
+from sparkdl.models.caffe.layers.base import FORK_TYPES, LAYER_TYPES
 from tests.parity import layers, recordings
 from tests.parity.layer_cases import LAYER_CASES
 from tests.parity.solver_cases import SOLVER_CASES
@@ -26,7 +26,7 @@ def test_every_layer_type_has_a_case():
     text = "".join(case.prototxt() for case in LAYER_CASES.values())
     lacking = {kind for kind in LAYER_TYPES if f'type: "{kind}"' not in text}
     # test_definitions.py has those that Caffe 1.0 lacks, and the one with no top.
-    assert lacking == {*DATA_LAYER_TYPES, "Clip", "Swish", "HDF5Output", "Torch"}
+    assert lacking - FORK_TYPES == {*DATA_LAYER_TYPES, "Clip", "Swish", "HDF5Output", "Torch"}
 
 
 def unpack(name):

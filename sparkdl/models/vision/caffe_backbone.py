@@ -17,7 +17,9 @@ from sparkdl.models.caffe.formats.definitions import NetDefinition
 from sparkdl.models.caffe.formats.models import Weights
 from sparkdl.models.caffe.formats.solver_files import StatedNet
 from sparkdl.models.caffe.imports import uses_of_layers
+from sparkdl.models.caffe.layers.bn import BN
 from sparkdl.models.caffe.layers.modules import ModuleLayer
+from sparkdl.models.caffe.layers.normalization import BatchNorm
 from sparkdl.models.caffe.net import pycaffe
 from sparkdl.models.caffe.net.graph import Graph, Node
 from sparkdl.models.caffe.net.net import Blueprint, Net
@@ -59,11 +61,13 @@ class CaffeBackbone(Backbone):
         pycaffe.position = (rank, size)
 
     def build_for_training(self, batch_size: int) -> Net:
-        """BatchNorm's statistics become buffers, since that is what trainers keep in step."""
+        """Stored statistics become buffers, since that is what trainers keep in step."""
         net = self.build(batch_size)
         for layer in (node.layer for node in net.graph.nodes):
-            if layer.proto.type == "BatchNorm":
-                for name, statistic in list(layer.named_parameters()):
+            if isinstance(layer, BatchNorm | BN):
+                # A BN's first two tensors are its scale and its shift.
+                first = 2 if isinstance(layer, BN) else 0
+                for name, statistic in list(layer.named_parameters())[first:]:
                     delattr(layer, name)
                     layer.register_buffer(name, statistic.detach())
         return net
@@ -96,6 +100,12 @@ class CaffeBackbone(Backbone):
                 f"{self.weights.name} has no weights for {format_names(fresh)}, so the results "
                 "would be random. Give the model that was trained with this prototxt."
             )
+        if route.detectors:
+            raise SparkdlError(
+                f'the blob "{net.graph.names[slot]}" holds detections, whose number differs from '
+                "image to image, but a stage gives vectors of one size. Choose an earlier layer, "
+                "or get the boxes from sparkdl predict."
+            )
         image = self.preprocessing.shape
         shapes = {batch_size: net.check_route(route, {self.input: (batch_size, *image)})[slot]}
         larger = batch_size + 1
@@ -112,11 +122,7 @@ class CaffeBackbone(Backbone):
         if layers and not any(each.requires_grad for each in module.parameters()):
             raise SparkdlError("frozenLayers leaves nothing to train. Freeze fewer layers.")
         # Dropout is no weight and no statistic, so it goes on in a frozen net.
-        return [
-            layer
-            for layer in layers
-            if isinstance(layer, ModuleLayer) or layer.proto.type == "BatchNorm"
-        ]
+        return [layer for layer in layers if isinstance(layer, ModuleLayer | BatchNorm | BN)]
 
     def parameter_groups(self, module: Net, rate: float, decay: float) -> list[dict[str, Any]]:
         """One group for each pair of lr_mult and decay_mult."""

@@ -15,6 +15,7 @@ MAX_VALUES = 2**31 - 1
 MAX_AXES = 32
 #: Protobuf's wire type for a packed field.
 _LENGTH_DELIMITED = 2
+_RAW_TYPES = {pb.BlobProto.DOUBLE: "<f8", pb.BlobProto.FLOAT: "<f4", pb.BlobProto.FLOAT16: "<f2"}
 
 
 def check_shape(shape: Shape, what: str) -> None:
@@ -33,19 +34,28 @@ def blob_to_array(blob: pb.BlobProto) -> Array:
     legacy = any(blob.HasField(name) for name in ("num", "channels", "height", "width"))
     shape = (blob.num, blob.channels, blob.height, blob.width) if legacy else tuple(blob.shape.dim)
     check_shape(shape, "a stored blob")
+    values = _stored_values(blob)
+    if len(values) != math.prod(shape):
+        raise SparkdlError(
+            f"a blob of {format_shape(shape)} holds {len(values):,} values. The file is damaged."
+        )
+    return values.astype(np.float32).reshape(shape)
+
+
+def _stored_values(blob: pb.BlobProto) -> Array:
+    """Returns the values as a vector of the type that they are stored in."""
+    if blob.HasField("raw_data_type") and not (blob.data or blob.double_data):
+        raw = blob.raw_data
+        raw_type = np.dtype(_RAW_TYPES[blob.raw_data_type])
+        return np.frombuffer(raw, raw_type, count=len(raw) // raw_type.itemsize)
     field = "double_data" if blob.double_data else "data"
     dtype = "<f8" if blob.double_data else "<f4"
     count = len(getattr(blob, field))
-    if count != math.prod(shape):
-        raise SparkdlError(
-            f"a blob of {format_shape(shape)} holds {count:,} values. The file is damaged."
-        )
     # Serialized alone, a packed field ends with its values as one little-endian array.
     values_only = pb.BlobProto()
     getattr(values_only, field).MergeFrom(getattr(blob, field))
     wire = values_only.SerializeToString()
-    values = np.frombuffer(wire, dtype, offset=len(wire) - count * np.dtype(dtype).itemsize)
-    return values.astype(np.float32).reshape(shape)
+    return np.frombuffer(wire, dtype, offset=len(wire) - count * np.dtype(dtype).itemsize)
 
 
 def array_to_blob(blob: pb.BlobProto, data: Array, diff: Array | None = None) -> None:

@@ -129,10 +129,9 @@ def _check_version(version: int) -> None:
 
 def _parse_binary(data: bytes, name: str) -> Weights:
     try:
-        net = pb.NetParameter.FromString(data)
+        net = pb.StoredNet.FromString(data)
     except DecodeError:
-        net = pb.NetParameter()
-    # Only names, tops and blobs are read: a fork may use the other field numbers in its own way.
+        net = pb.StoredNet()
     stored = [(_identity(layer.name, layer.top), layer.blobs) for layer in net.layer]
     for old in net.layers:
         identity = _identity(old.name or old.layer.name, old.top)

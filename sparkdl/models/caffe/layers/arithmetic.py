@@ -165,3 +165,25 @@ class Reduction(Layer):
         elif param.operation == param.SUMSQ:
             x = x.square()
         return x.flatten(param.axis).sum(-1) * factor
+
+
+@layer_type("Axpy", from_fork=True)
+class Axpy(Layer):
+    """SENet's a * x + y, where `a` has one value for each image and channel."""
+
+    bottom_count = (3, 3)
+    top_can_be_overwritten = True
+
+    def top_shapes(self, *bottoms: Shape) -> Sequence[Shape]:
+        factors, x, y = bottoms
+        require_same_shapes([x, y])
+        require(
+            len(x) >= 2 and factors[:2] == x[:2] and math.prod(factors[2:]) == 1,
+            f"its first bottom is {format_shape(factors)}, but it needs one factor for each image "
+            f"and channel of {format_shape(x)}. Check the order of the bottoms.",
+        )
+        return [x]
+
+    def forward(self, factors: Tensor, x: Tensor, y: Tensor) -> Tensor:
+        spatial_ones = [1] * (x.dim() - 2)
+        return torch.addcmul(y, x, factors.reshape(*x.shape[:2], *spatial_ones))

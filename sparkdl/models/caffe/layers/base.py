@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from sparkdl.arrays import Shape
 from sparkdl.errors import format_count
+from sparkdl.logs import warn_once
 from sparkdl.models.caffe.formats import caffe_pb2 as pb
 from sparkdl.models.caffe.formats.data_layers import LabelRange
 from sparkdl.models.caffe.formats.definitions import NetFiles
@@ -74,6 +75,10 @@ class Layer(nn.Module):
     needs_shapes = False
     #: Its result depends on earlier batches, so one process must run them all, in order.
     carries_state = False
+    #: What it computes depends on its bottoms' values, so it cannot be compiled or exported.
+    reads_values = False
+    #: Each of its tensors is a vector, which models store with various axes of size 1 around it.
+    blobs_are_vectors = False
     #: It logs the lines of `debug_info` even when the net as a whole does not.
     traced = False
     #: The type that it computes in under autocast. A loss never computes in less than float32.
@@ -139,6 +144,9 @@ class Layer(nn.Module):
         """The tensors that its forward pass updates in this mode, for trainers to average."""
         return []
 
+    def warn(self, message: str) -> None:
+        warn_once(f'layer "{self.proto.name}": {message}')
+
     @property
     def in_training(self) -> bool:
         """Whether it computes as in training. A layer's own `phase` overrides the net's mode."""
@@ -184,13 +192,17 @@ L = TypeVar("L", bound=type[Layer])
 LAYER_TYPES: dict[str, type[Layer]] = {}
 #: The `*_param` blocks that each type reads.
 OPTIONS_READ: dict[str, list[str]] = {}
+#: The types that come from forks of Caffe. A user may register a layer in the place of one.
+FORK_TYPES: set[str] = set()
 
 
-def layer_type(name: str, reads: str = "") -> Callable[[L], L]:
+def layer_type(name: str, reads: str = "", from_fork: bool = False) -> Callable[[L], L]:
     """Registers a class for this value of `type`. `reads` lists its `*_param` blocks."""
 
     def register(layer: L) -> L:
         LAYER_TYPES[name] = layer
+        if from_fork:
+            FORK_TYPES.add(name)
         OPTIONS_READ[name] = reads.split()
         return layer
 

@@ -10,7 +10,12 @@ from torch.nn import functional as F
 
 from sparkdl.arrays import Shape
 from sparkdl.models.caffe.layers.base import MANY, BlobSpec, Layer, layer_type
-from sparkdl.models.caffe.layers.checks import canonical_axis, require, require_same_shapes
+from sparkdl.models.caffe.layers.checks import (
+    canonical_axis,
+    require,
+    require_images,
+    require_same_shapes,
+)
 from sparkdl.models.caffe.layers.convolution_windows import NEEDS_STRIDE, Window
 from sparkdl.models.caffe.layers.operations import channels_last, sliding_windows
 from sparkdl.models.caffe.layers.precision import Precision
@@ -38,11 +43,23 @@ class Convolution(Layer):
         self.top_count = (len(self.proto.bottom), len(self.proto.bottom))
         self.blob_count = 2 if param.bias_term else 1
         self._windows: dict[int, Window] = {}
+        self.check_options()
+
+    def check_options(self) -> None:
+        param = self.param
         require(param.num_output, "it needs a num_output of 1 or more.")
         require(
             param.group and param.num_output % param.group == 0,
             f"group {param.group} does not divide num_output {param.num_output}.",
         )
+
+    def groups(self, channels: int) -> int:
+        """The number of groups, for a bottom with this many channels."""
+        return self.param.group
+
+    def outputs(self, channels: int) -> int:
+        """The top's channels, for a bottom with this many."""
+        return self.param.num_output
 
     def window(self, axes: int) -> Window:
         if axes not in self._windows:
@@ -53,12 +70,13 @@ class Convolution(Layer):
         require_same_shapes(bottoms)
         shape = bottoms[0]
         axis = canonical_axis(self.param.axis, shape)
+        channels = shape[axis]
         require(
-            shape[axis] % self.param.group == 0,
-            f"group {self.param.group} does not divide its bottom's {shape[axis]} channels.",
+            channels % self.groups(channels) == 0,
+            f"group {self.param.group} does not divide its bottom's {channels} channels.",
         )
         sizes = self.top_sizes(shape[axis + 1 :])
-        return [(*shape[:axis], self.param.num_output, *sizes)] * len(bottoms)
+        return [(*shape[:axis], self.outputs(channels), *sizes)] * len(bottoms)
 
     def top_sizes(self, sizes: Shape) -> Shape:
         return self.window(len(sizes)).output_sizes(sizes)
@@ -77,12 +95,12 @@ class Convolution(Layer):
         weight = (*self.weight_channels(channels), *self.window(axes).kernel)
         specs = [BlobSpec(weight, self.param.weight_filler)]
         if self.param.bias_term:
-            specs.append(BlobSpec((self.param.num_output,), self.param.bias_filler))
+            specs.append(BlobSpec((self.outputs(channels),), self.param.bias_filler))
         return specs
 
     def weight_channels(self, channels: int) -> tuple[int, int]:
         """The first two sizes of the weight, for a bottom with this many channels."""
-        return self.param.num_output, channels // self.param.group
+        return self.outputs(channels), channels // self.groups(channels)
 
     def forward(self, *bottoms: Tensor) -> list[Tensor]:
         blobs = self.blobs
@@ -128,7 +146,7 @@ class Convolution(Layer):
             stride=window.stride,
             padding=window.pad,
             dilation=window.dilation,
-            groups=self.param.group,
+            groups=self.groups(x.shape[1]),
         )
 
     def compute_by_slices(
@@ -153,6 +171,39 @@ class Convolution(Layer):
             parts.append(self.compute(rows, weight[:, :, tap], slice_bias, inner_window))
         total = torch.stack(parts).sum(0, dtype=x.dtype)
         return total.reshape(len(x), count, *total.shape[1:]).movedim(1, 2)
+
+
+@layer_type("ConvolutionDepthwise", reads="convolution_param", from_fork=True)
+class ConvolutionDepthwise(Convolution):
+    """A convolution with a group for each channel, whatever `group` says."""
+
+    def check_options(self) -> None:
+        require(self.param.axis == 1, "its channels are axis 1. Remove axis.")
+
+    def groups(self, channels: int) -> int:
+        return max(1, channels)
+
+    def outputs(self, channels: int) -> int:
+        """The fork keeps the number of channels. OpenCV also takes a multiple of it."""
+        wanted = self.param.num_output
+        is_multiple = wanted and wanted % self.groups(channels) == 0
+        return wanted if is_multiple else channels
+
+    def top_shapes(self, *bottoms: Shape) -> Sequence[Shape]:
+        require_images(bottoms[0])
+        channels = bottoms[0][1]
+        used = {"group": self.groups(channels), "num_output": self.outputs(channels)}
+        for field, given in self.param.ListFields():
+            if field.name in used and given != used[field.name]:
+                self.warn(
+                    f"its {field.name} of {given} has no effect, here as in its fork of Caffe. It "
+                    f"convolves each of its {channels} channels alone."
+                )
+        return super().top_shapes(*bottoms)
+
+    def blob_specs_from(self, stored: Sequence[Shape]) -> Sequence[BlobSpec]:
+        # A weight is outputs x 1 x kernel.
+        return self.specs(math.prod(stored[0][:1]), axes=2)
 
 
 @layer_type("Deconvolution", reads="convolution_param")

@@ -87,3 +87,35 @@ class ContrastiveLoss(Distance):
                 -squared * shortfall / (distance + 1e-4), shortfall.square()
             )
         return torch.where(similar, squared, dissimilar_loss).sum() / (2 * max(1, len(first)))
+
+
+@layer_type("SmoothL1Loss", reads="smooth_l1_loss_param", from_fork=True)
+class SmoothL1Loss(Distance):
+    """Fast R-CNN's loss. A third bottom weights the differences, and a fourth their losses."""
+
+    bottom_count = (2, 4)
+
+    def setup(self) -> None:
+        self.sigma = self.proto.smooth_l1_loss_param.sigma
+        require(self.sigma > 0, f"sigma is {self.sigma:g}. It must be above 0.")
+
+    def top_shapes(self, *bottoms: Shape) -> Sequence[Shape]:
+        for weights in bottoms[2:]:
+            super().top_shapes(bottoms[0], weights)
+        return super().top_shapes(*bottoms)
+
+    def forward(
+        self,
+        x: Tensor,
+        target: Tensor,
+        inside_weights: Tensor | None = None,
+        outside_weights: Tensor | None = None,
+    ) -> Tensor:
+        difference = x - target.reshape(x.shape)
+        if inside_weights is not None:
+            difference = difference * inside_weights.detach().reshape(x.shape)
+        zeros = torch.zeros_like(difference)
+        losses = F.smooth_l1_loss(difference, zeros, reduction="none", beta=self.sigma**-2)
+        if outside_weights is not None:
+            losses = losses * outside_weights.detach().reshape(x.shape)
+        return losses.sum() / max(1, len(x))

@@ -14,7 +14,7 @@ from sparkdl.arrays import Shape
 from sparkdl.engine.freezing import recurrent_layers, training_without_dropout
 from sparkdl.errors import SparkdlError, format_names, format_shape
 from sparkdl.models.caffe.formats.models import Blobs
-from sparkdl.models.caffe.layers.base import LAYER_TYPES, MANY, RENAME, Layer
+from sparkdl.models.caffe.layers.base import FORK_TYPES, LAYER_TYPES, MANY, RENAME, Layer
 from sparkdl.models.caffe.layers.checks import require
 from sparkdl.models.caffe.layers.precision import Precision
 from sparkdl.syntax import parse_literal
@@ -42,7 +42,7 @@ def register_layer(name: str, factory: Any = None) -> Any:
     """
     if not (isinstance(name, str) and name):
         raise SparkdlError('give the type\'s name first, as in register_layer("GELU", nn.GELU).')
-    if name in LAYER_TYPES:
+    if name in LAYER_TYPES and name not in FORK_TYPES:
         raise SparkdlError(f'"{name}" is a built-in layer type. Register another name.')
     if factory is None:
         return lambda decorated: register_layer(name, decorated)

@@ -10,9 +10,11 @@ from torch.autograd.function import once_differentiable
 from torch.nn import functional as F
 
 from sparkdl.arrays import Shape
+from sparkdl.errors import format_shape
+from sparkdl.models.caffe.formats import caffe_pb2 as pb
 from sparkdl.models.caffe.layers.base import BlobSpec, Layer, layer_type
 from sparkdl.models.caffe.layers.checks import as_four_axes, canonical_axis, require, require_images
-from sparkdl.models.caffe.layers.operations import is_tracing, with_value
+from sparkdl.models.caffe.layers.operations import along_channels, is_tracing, with_value
 from sparkdl.models.caffe.layers.precision import Precision
 
 
@@ -145,22 +147,22 @@ class BatchNorm(Layer):
         eps = self.param.eps
         if not self.uses_batch:
             mean, variance = self.moments()
-            return _batch_norm(x, scale, bias, mean, variance, training=False, eps=eps)
+            return batch_norm(x, scale, bias, mean, variance, training=False, eps=eps)
         # These become the batch's mean and its unbiased variance.
         mean, variance = (torch.zeros_like(blob) for blob in self.blobs[:2])
         if x.numel() == len(mean):
             # For the variance of one value torch would divide by zero. Caffe's is 0.
-            y = _batch_norm(x, scale, bias, mean=None, variance=None, training=True, eps=eps)
+            y = batch_norm(x, scale, bias, mean=None, variance=None, training=True, eps=eps)
             mean = x.detach().flatten().to(mean.dtype)
         else:
-            y = _batch_norm(x, scale, bias, mean, variance, training=True, eps=eps)
+            y = batch_norm(x, scale, bias, mean, variance, training=True, eps=eps)
         if x.numel():
             for total, new in zip(self.blobs, (mean, variance, mean.new_ones(1)), strict=True):
                 total.mul_(self.param.moving_average_fraction).add_(new)
         return y
 
 
-def _batch_norm(
+def batch_norm(
     x: Tensor,
     scale: Tensor | None,
     bias: Tensor | None,
@@ -204,3 +206,35 @@ class MVN(Layer):
         # Caffe adds eps to the deviation, and differentiates as if it were under the root.
         deviation = variance.detach().sqrt() + param.eps
         return centred / with_value(variance / (2 * deviation), deviation)
+
+
+@layer_type("Normalize", reads="norm_param", from_fork=True)
+class Normalize(Layer):
+    """SSD's L2 normalization. Its tensor is one scale, or a scale for each channel."""
+
+    blob_count = 1
+    blobs_are_vectors = True
+    precision = Precision.FLOAT32
+
+    def top_shapes(self, *bottoms: Shape) -> Sequence[Shape]:
+        require(
+            len(bottoms[0]) >= 2,
+            f"its bottom is {format_shape(bottoms[0])}, but it needs a batch and channels.",
+        )
+        return bottoms
+
+    def blob_specs(self, *bottoms: Shape) -> Sequence[BlobSpec]:
+        return self.blob_specs_from([bottoms[0][1:2]])
+
+    def blob_specs_from(self, stored: Sequence[Shape]) -> Sequence[BlobSpec]:
+        param = self.proto.norm_param
+        shape = () if param.channel_shared else (math.prod(stored[0]),)
+        has_filler = param.HasField("scale_filler")
+        return [BlobSpec(shape, param.scale_filler if has_filler else pb.FillerParameter(value=1))]
+
+    def forward(self, x: Tensor) -> Tensor:
+        param = self.proto.norm_param
+        axes = tuple(range(1, x.dim())) if param.across_spatial else (1,)
+        squares = x.square().sum(axes, keepdim=True)
+        scale = along_channels(self.blobs[0], x)
+        return x * (squares + param.eps).rsqrt() * scale

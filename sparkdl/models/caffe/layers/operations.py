@@ -19,6 +19,12 @@ def with_value(tensor: Tensor, value: Tensor) -> Tensor:
     return value.detach() + (tensor - tensor.detach())
 
 
+def along_channels(vector: Tensor, x: Tensor) -> Tensor:
+    """Gives a vector the shape in which it broadcasts along axis 1 of `x`."""
+    spatial_ones = [1] * (x.dim() - 2)
+    return vector.reshape(-1, *spatial_ones)
+
+
 def channels_last(images: Tensor) -> Tensor:
     """Stores N x C x H x W images with channels innermost, where torch's kernels are fastest."""
     _, channels, height, width = images.shape

@@ -112,6 +112,7 @@ class Filter(Layer):
     """
 
     bottom_count = (2, MANY)
+    reads_values = True
 
     def setup(self) -> None:
         tops = len(self.proto.bottom) - 1

@@ -139,3 +139,40 @@ class Tile(Layer):
     def forward(self, x: Tensor) -> Tensor:
         repeats = with_size((1,) * x.dim(), self.param.axis, self.param.tiles)
         return x.repeat(repeats)
+
+
+@layer_type("Permute", reads="permute_param", from_fork=True)
+class Permute(Layer):
+    def order(self, shape: Shape) -> list[int]:
+        given = list(self.proto.permute_param.order)
+        require(len(set(given)) == len(given), "its order names an axis twice. Name each once.")
+        first = [canonical_axis(axis, shape) for axis in given]
+        return first + [axis for axis in range(len(shape)) if axis not in first]
+
+    def top_shapes(self, *bottoms: Shape) -> Sequence[Shape]:
+        shape = bottoms[0]
+        return [tuple(shape[axis] for axis in self.order(shape))]
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x.permute(self.order(x.shape))
+
+
+@layer_type("ShuffleChannel", reads="shuffle_channel_param", from_fork=True)
+class ShuffleChannel(Layer):
+    def setup(self) -> None:
+        self.group = self.proto.shuffle_channel_param.group
+        require(self.group, "it needs a group of 1 or more.")
+
+    def top_shapes(self, *bottoms: Shape) -> Sequence[Shape]:
+        shape = bottoms[0]
+        channels = shape[canonical_axis(1, shape)]
+        require(
+            channels % self.group == 0,
+            f"group {self.group} does not divide its bottom's {channels} channels.",
+        )
+        return bottoms
+
+    def forward(self, x: Tensor) -> Tensor:
+        grouped = x.unflatten(1, (self.group, x.shape[1] // self.group))
+        shuffled: Tensor = grouped.transpose(1, 2).flatten(1, 2)
+        return shuffled

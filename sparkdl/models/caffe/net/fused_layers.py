@@ -141,7 +141,7 @@ class FinalConvolution(Fused):
         x = channels_last(window.extended(x))
         # These are the operators that torch.compile uses for the same purpose.
         ops = torch.ops.mkldnn
-        geometry = (window.pad, window.stride, window.dilation, self.source.param.group)
+        geometry = (window.pad, window.stride, window.dilation, self.source.groups(x.shape[1]))
         if self._packed is None:
             self._packed = ops._reorder_convolution_weight(self.weight, *geometry, x.shape)
         activation = "relu" if self.rectifies else "none"

@@ -7,7 +7,8 @@ from dataclasses import replace
 from sparkdl.models.caffe.layers.activations import ReLU
 from sparkdl.models.caffe.layers.arithmetic import Scale
 from sparkdl.models.caffe.layers.base import Layer
-from sparkdl.models.caffe.layers.convolution import Convolution
+from sparkdl.models.caffe.layers.bn import BN
+from sparkdl.models.caffe.layers.convolution import Convolution, Deconvolution
 from sparkdl.models.caffe.layers.modules import ModuleLayer
 from sparkdl.models.caffe.layers.normalization import BatchNorm
 from sparkdl.models.caffe.layers.pooling import Pooling
@@ -52,8 +53,9 @@ def _for_final_weights(node: Node) -> Node:
     layer = node.layer
     if isinstance(layer, ModuleLayer) and not layer.in_training:
         return replace(node, layer=FinalModule(layer))
-    # A Deconvolution is a subclass, and has no such form.
-    if type(layer) is not Convolution or len(node.tops) != 1 or _must_run_as_written(node):
+    if not isinstance(layer, Convolution) or isinstance(layer, Deconvolution):
+        return node
+    if len(node.tops) != 1 or _must_run_as_written(node):
         return node
     weight, *bias = layer.blobs
     if weight.dim() != 4 or not all(layer.param.dilation):
@@ -73,6 +75,8 @@ def _joined(first: Layer, second: Layer) -> Layer | None:
             mean, variance = second.moments()
             factor = (variance + second.param.eps).rsqrt()
             return first.scaled(factor, -mean * factor)
+        if isinstance(second, BN) and not second.uses_batch:
+            return first.scaled(*second.factor_and_offset())
         if isinstance(second, Scale) and _is_per_channel(second):
             return first.scaled(*second.blobs)
         if isinstance(second, ReLU) and not second.slope:

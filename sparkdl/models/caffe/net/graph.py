@@ -13,6 +13,7 @@ from sparkdl.models.caffe.formats.namesakes import LayerIdentity, distinct_names
 from sparkdl.models.caffe.layers import create_layer
 from sparkdl.models.caffe.layers.base import Layer
 from sparkdl.models.caffe.layers.checks import require
+from sparkdl.models.caffe.layers.detection_output import DetectionOutput
 from sparkdl.models.caffe.layers.inputs import Input
 from sparkdl.models.caffe.layers.modules import ModuleLayer
 from sparkdl.models.caffe.layers.torch_layer import SubmoduleOutput
@@ -63,6 +64,11 @@ class Route:
     @property
     def carries_state(self) -> bool:
         return any(step.node.layer.carries_state for step in self.steps)
+
+    @property
+    def detectors(self) -> list[Node]:
+        """Its DetectionOutput layers, whose tops have a row for each box and not for each image."""
+        return [step.node for step in self.steps if isinstance(step.node.layer, DetectionOutput)]
 
 
 class Graph:

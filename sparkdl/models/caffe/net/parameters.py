@@ -277,8 +277,9 @@ class Parameters:
             index = int(key)
             shape = node.layer.blob_shapes[index]
             tensor = own[index].tensor
+            is_vector = node.layer.blobs_are_vectors and _is_same_vector(array.shape, shape)
             require(
-                fits(array.shape, shape),
+                fits(array.shape, shape) or is_vector,
                 f"the weights in {source} are {format_shape(array.shape)}, but this layer needs "
                 f"{format_shape(shape)}. {RENAME}",
             )
@@ -286,6 +287,11 @@ class Parameters:
             if any(own[index] is each for each in self.learnables):
                 tensor.copy_(torch.from_numpy(array).reshape(tensor.shape))
                 own[index].loaded = True
+
+
+def _is_same_vector(stored: Shape, needed: Shape) -> bool:
+    """Whether two shapes differ only in their axes of size 1."""
+    return [size for size in stored if size != 1] == [size for size in needed if size != 1]
 
 
 def _inline_blobs(node: Node) -> Blobs:

@@ -40,8 +40,8 @@ def test_files_as_people_save_them(saved):
             'line 2: LayerParameter has no field "nmae". Did you mean "name"?',
         ),
         (
-            "\nlayer {\n prior_box_param {} }",
-            'line 3: LayerParameter has no field "prior_box_param"',
+            "\nlayer {\n multibox_loss_param {} }",
+            'line 3: LayerParameter has no field "multibox_loss_param"',
         ),
         ('\nlayer {\n name: "a"\n', "line 2: the block that opens here is never closed"),
         ("layer { }\n}", "line 2: this } closes no block"),

@@ -14,6 +14,7 @@ from tests.parity.layers import one, whole
 from tests.support import input_layer, make_net, refusal
 
 DOCS = (Path(__file__).parents[4] / "docs" / "caffe.md").read_text()
+FORK_DOCS = (Path(__file__).parents[4] / "docs" / "forks.md").read_text()
 
 
 def run(case, *values, **options):
@@ -112,7 +113,7 @@ def test_a_block_for_another_type_of_layer_is_pointed_out(capsys):
         (simple("Scale", "num_axes: -2"), "num_axes must be 0 or more"),
         (one("ContrastiveLoss", x=(3, 2), w=(3, 2), label=(2,)), "one label for each pair"),
         (one("HingeLoss", x=(3, 2), label=(4,)), "needs 3 labels"),
-        (one("PriorBox", x=(1,)), "supply it with sparkdl.register_layer"),
+        (one("MultiBoxLoss", x=(1,)), "supply it with sparkdl.register_layer"),
     ],
 )
 def test_refusals_name_the_layer_and_the_cause(case, expected):
@@ -153,8 +154,8 @@ def test_transposed_columns_follow_a_given_batch_size():
     assert net.input_shapes["label"] == (7, 1, 1, 1)
 
 
-def rows_under(heading):
-    table = DOCS.partition(f"## {heading}\n")[2].partition("\n## ")[0]
+def rows_under(heading, page=DOCS):
+    table = page.partition(f"## {heading}\n")[2].partition("\n## ")[0]
     return [
         [re.findall(r"`(\w+)`", cell) for cell in row.split("|")[1:]]
         for row in re.findall(r"(?m)^\| `.*", table)
@@ -162,7 +163,8 @@ def rows_under(heading):
 
 
 def test_the_docs_list_every_layer_with_its_options():
-    listed = {name: options for names, options, *_ in rows_under("Layers") for name in names}
+    rows = rows_under("Layers") + rows_under("Layers", FORK_DOCS)
+    listed = {name: options for names, options, *_ in rows for name in names}
     assert listed == {name: OPTIONS_READ[name] for name in LAYER_TYPES}
 
 
