@@ -12,7 +12,7 @@ from tests.support import refusal, write_project
 IDS = [str(FIRST_ID + number) for number in range(3)]
 WORDS = dict(zip(IDS, ["a red wall", "a blue sky", "one grey café"], strict=True))
 ROW_SCHEMA = "id long, file string, height long, width long, caption string"
-LENGTH = 4
+LENGTH = 5
 SENTENCE = f"type: INT_ARRAY channels: {LENGTH} sample_num_axes: 1 transpose: true"
 DATA = f"""
 layer {{ name: "data" type: "CoSData" source_class: "com.yahoo.ml.caffe.DataFrameSource"
@@ -74,8 +74,10 @@ def test_a_net_learns_the_captions_of_a_coco_file(spark, tools):
     driver.train(DataSource(spark).getSource(conf, True))
     assert driver.history[-1]["loss"] < 0.1 * driver.history[0]["loss"]
     features = driver.features(DataSource(spark).getSource(conf, False))
+    # The net has not been taught what to say in the place of the padding.
+    spoken = features.selectExpr("SampleID", "slice(best, 1, 4) AS best")
     predicted = tools.Embedding2Caption(
-        embeddingDF=features, vocab=vocab, embeddingColumn="best", captionColumn="prediction"
+        embeddingDF=spoken, vocab=vocab, embeddingColumn="best", captionColumn="prediction"
     )
     assert predicted.columns == ["id", "prediction"]
     assert dict(predicted.collect()) == WORDS

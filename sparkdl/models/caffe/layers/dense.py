@@ -14,6 +14,9 @@ from sparkdl.models.caffe.layers.labels import check_indices
 from sparkdl.models.caffe.layers.operations import channels_last, is_tracing
 from sparkdl.models.caffe.layers.precision import Precision
 
+#: CaffeOnSpark pads its sentences with this index. Caffe then reads the memory before the weights.
+_PADDING = -1
+
 
 @layer_type("InnerProduct", reads="inner_product_param")
 class InnerProduct(Layer):
@@ -85,13 +88,15 @@ class Embed(Layer):
         return self.blob_specs()
 
     def label_range(self, *bottoms: Shape) -> LabelRange:
-        return LabelRange(self.param.input_dim)
+        return LabelRange(self.param.input_dim, _PADDING)
 
     def forward(self, x: Tensor) -> Tensor:
         weight, *bias = self.blobs
         indices = x.detach().long()
+        is_padding = indices == _PADDING
+        indices = indices.masked_fill(is_padding, 0)
         check_indices(indices, len(weight), "index", "rows (input_dim)")
-        rows = F.embedding(indices, weight)
+        rows = F.embedding(indices, weight).masked_fill(is_padding[..., None], 0)
         return rows + bias[0] if bias else rows
 
 

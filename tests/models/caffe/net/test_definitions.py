@@ -127,6 +127,12 @@ def test_a_dropout_ratio_of_1_is_refused_in_training():
     assert 'layer "it": dropout_ratio is 1' in refusal(net, {"x": [3]})
 
 
+def test_embed_gives_zeros_for_padding():
+    options = "num_output: 1 input_dim: 3 weight_filler { value: 5 }"
+    (rows,) = make_net(simple("Embed", options, (2,)).prototxt())({"x": [0, -1]}).values()
+    assert rows.tolist() == [[5], [0]]
+
+
 @pytest.mark.parametrize(
     "case",
     [
@@ -142,6 +148,7 @@ def test_labels_that_a_loss_does_not_read_are_pointed_out(case, capsys):
 def test_an_index_out_of_range():
     net = make_net(simple("Embed", "num_output: 2 input_dim: 3", (1,)).prototxt())
     assert "index 3, but has 3 rows" in refusal(net, {"x": [3]})
+    assert "index -2, but has 3 rows" in refusal(net, {"x": [-2]})
 
 
 def test_transposed_columns_follow_a_given_batch_size():
