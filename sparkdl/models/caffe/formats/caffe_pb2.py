@@ -3,6 +3,7 @@
 import copyreg
 
 from google.protobuf import descriptor_pool, message_factory
+from google.protobuf.internal.enum_type_wrapper import EnumTypeWrapper
 
 DESCRIPTOR = descriptor_pool.DescriptorPool().AddSerializedFile(
     b'\n\x0bcaffe.proto\x12\x05caffe"\x1c\n\tBlobShape\x12\x0f\n\x03dim'
@@ -546,5 +547,6 @@ def _message_class(descriptor):
 
 for _name, _descriptor in DESCRIPTOR.message_types_by_name.items():
     globals()[_name] = _message_class(_descriptor)
-for _enum in DESCRIPTOR.enum_types_by_name.values():
+for _name, _enum in DESCRIPTOR.enum_types_by_name.items():
+    globals()[_name] = EnumTypeWrapper(_enum)
     globals().update((value.name, value.number) for value in _enum.values)

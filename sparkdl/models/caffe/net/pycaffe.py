@@ -9,7 +9,6 @@ from types import ModuleType
 from typing import Any
 
 import numpy as np
-from google.protobuf.internal.enum_type_wrapper import EnumTypeWrapper
 
 from sparkdl.arrays import Array, Shape
 from sparkdl.logs import log
@@ -112,8 +111,6 @@ def register_submodules(package: str) -> None:
 @cache
 def imitation() -> ModuleType:
     """Returns the module that stands in for pycaffe."""
-    # The generated module has only the constants of this enum, and SSD's scripts use the enum.
-    vars(pb).setdefault("Phase", EnumTypeWrapper(pb.DESCRIPTOR.enum_types_by_name["Phase"]))
     return _module(
         "caffe",
         Layer=Layer,
