@@ -23,7 +23,7 @@ Deep learning on Spark.
   sparkdl export -help            Write a trained net as ONNX, torch.export or safetensors.
   sparkdl federate -help          Train across sites that cannot share their data.
   sparkdl launch -help            Run any PyTorch, MPI or TensorFlow script on the executors.
-  sparkdl predict -help           Classify images with a trained model.
+  sparkdl predict -help           Give images' classes, boxes or masks.
   sparkdl search -help            Search solvers and architectures.
   sparkdl -conf SOLVER [-train] [-test | -features A,B] [FLAG ...]
   spark-submit [SPARK OPTION ...] sparkdl_main.py -conf SOLVER ...

@@ -1,16 +1,17 @@
-"""`sparkdl predict`: classifies images with a trained net.
+"""`sparkdl predict`: gives images' classes, boxes or masks, from a trained net.
 
 torch and Spark are imported late, so that -help and a bad flag are answered at once.
 """
 
 import glob
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
+from sparkdl.cli.mask_folder import check_mask_folder, write_mask_folder
 from sparkdl.cli.options import ToolFlags
-from sparkdl.cli.prediction_table import Prediction, ranked, write_table
+from sparkdl.cli.prediction_table import Prediction, ranked, write_located_table, write_table
 from sparkdl.cli.stages import open_fitted_stage, stage_as_net
 from sparkdl.config import Config
 from sparkdl.config.settings import Setting, boolean, choice, image_size, number, positive, text
@@ -25,13 +26,19 @@ if TYPE_CHECKING:
     from sparkdl.data.labels import Classes
     from sparkdl.data.sources.origin import Origin
     from sparkdl.models.caffe.inputs.opening import Opener
-    from sparkdl.models.caffe.jobs import InferenceJob
+    from sparkdl.models.caffe.locating.locator import Locator, Row
+    from sparkdl.models.caffe.prediction import PredictionPlan
+
+T = TypeVar("T")
+#: The formats that Spark writes. This process writes the others.
+_SPARK_FORMATS = ("json", "parquet")
 
 
 class Flags(ToolFlags):
     """sparkdl predict -net deploy.prototxt -model M -input DIR [-output O]
 
-    Gives each image's best classes and their scores. Images are prepared as the net's own input is.
+    Gives each image's best classes, a detector's boxes, or a segmentation net's mask. Images are
+    prepared as the net's own input is.
     """
 
     required = ("model", "input")
@@ -42,8 +49,9 @@ class Flags(ToolFlags):
         "input", text, "", "An image, a folder, a list of images, an LMDB or parquet.", "PATH")
     output = Setting[str | None]("output", text, None, "Without it, a table is printed.", "PATH")
     outputFormat = Setting[str | None](
-        "outputFormat", choice("csv", "json", "parquet"), None,
-        "One csv file, or a folder. By default: what -output ends with, or csv.", "FORMAT")
+        "outputFormat", choice("csv", "json", "parquet", "png"), None,
+        "One csv file, or a folder. png is for masks. By default: what -output ends with, or csv.",
+        "FORMAT")
     mean = Setting[str | None](
         "mean", text, None, "The mean that training used: a file, or as in 104,117,123.", "MEAN")
     scale = Setting[float | None](
@@ -51,7 +59,14 @@ class Flags(ToolFlags):
     resize = Setting[tuple[int, int] | None](
         "resize", image_size, None,
         "The size of training's images before the crop, as in 256 or 240x320.", "SIZE")
-    topK = Setting("topK", positive, 5, "How many classes to give.", "K")
+    task = Setting[str | None](
+        "task", choice("classify", "detect", "segment"), None,
+        "What to give. By default the net's output decides.", "TASK")
+    topK = Setting[int | None](
+        "topK", positive, None, "How many classes or boxes to give. By default: 5 of a "
+        "classifier's classes, and else all.", "K")
+    minScore = Setting[float | None](
+        "minScore", number, None, "Leave out the boxes with a lower score.", "S")
     blob = Setting[str | None]("blob", text, None, "The scores, if not the last output.", "BLOB")
     classes = Config.classes
     onBadRecord = Config.onBadRecord
@@ -64,7 +79,12 @@ class Flags(ToolFlags):
         ending = os.path.splitext(self.output or "")[1][1:].lower()
         if self.outputFormat:
             return self.outputFormat
-        return ending if ending in ("json", "parquet") else "csv"
+        return ending if ending in _SPARK_FORMATS else "csv"
+
+    @property
+    def class_count(self) -> int:
+        """How many of a classifier's classes to give."""
+        return self.topK or 5
 
     @property
     def files(self) -> list[str]:
@@ -91,12 +111,12 @@ def run(args: Sequence[str]) -> None:
     if not _needs_spark(flags):
         origin = detect_origin(storage, flags.input)
         if origin.kind in ("images", "lmdb"):
-            _check_output_file(flags, saved, storage, origin)
+            _check_output(flags, saved, storage, origin)
             if saved and _has_transform(saved):
                 found = _predict_with_stage(flags, saved, storage, origin)
+                write_table(flags.output, storage, found)
             else:
-                found = _predict_with_net(flags, saved, storage, origin)
-            write_table(flags.output, storage, found)
+                _run_locally(flags, saved, storage, origin)
             return
     _check_can_run_on_spark(flags, saved)
     _run_on_spark(flags, saved)
@@ -107,12 +127,13 @@ def _needs_spark(flags: Flags) -> bool:
     is_local = all(local_path(path) for path in (*flags.files, flags.output or "."))
     is_pattern = glob.escape(flags.input) != flags.input and not os.path.exists(flags.input)
     is_asked_for = bool(flags.master) or "PYSPARK_GATEWAY_PORT" in os.environ
-    return not is_local or is_pattern or flags.format != "csv" or is_asked_for
+    return not is_local or is_pattern or flags.format in _SPARK_FORMATS or is_asked_for
 
 
 def _plan(
     flags: Flags, saved: SavedStage | None, storage: Storage, opener: "Opener"
-) -> "InferenceJob":
+) -> "PredictionPlan":
+    from sparkdl.models.caffe.locating.masks import MaskLocator
     from sparkdl.models.caffe.prediction import PredictRequest, plan_prediction
     from sparkdl.models.vision.saving import decoding_options, rounds_crop
 
@@ -123,6 +144,9 @@ def _plan(
         mean=flags.mean,
         scale=flags.scale,
         blob=flags.blob,
+        task=flags.task,
+        count=flags.topK,
+        min_score=flags.minScore,
         classes=_class_names(flags, storage, stage.classes if stage else ()),
         accelerator=flags.accelerator,
         skips_bad_records=flags.onBadRecord == "skip",
@@ -131,13 +155,29 @@ def _plan(
         rounds_crop=saved is not None and rounds_crop(saved),
         decoding=decoding_options(saved) if saved else {},
     )
-    return plan_prediction(request, storage, opener)
+    plan = plan_prediction(request, storage, opener)
+    _check_format(flags, gives_masks=isinstance(plan.locator, MaskLocator))
+    return plan
+
+
+def _check_format(flags: Flags, gives_masks: bool) -> None:
+    if flags.format == "png" and not gives_masks:
+        raise SettingError("png is for masks, and this net gives none. Write csv, json or parquet.")
+    is_named = bool(flags.outputFormat) or (flags.output or "").lower().endswith(".csv")
+    if gives_masks and flags.output and flags.format == "csv" and not is_named:
+        raise SettingError(
+            "this net gives masks. Give -outputFormat png, parquet or json for them, or csv for "
+            "only the share of each class."
+        )
 
 
 def _class_names(flags: Flags, storage: Storage, own: "Classes") -> "Classes":
     from sparkdl.data.labels import classes_beside, read_classes
+    from sparkdl.models.caffe.formats.label_maps import is_label_map, read_label_map
 
     path = flags.classes or classes_beside(flags.model)
+    if is_label_map(path):
+        return read_label_map(storage, path)
     return read_classes(storage, path) if flags.classes or storage.exists(path) else own
 
 
@@ -177,28 +217,51 @@ def _open_classifier(flags: Flags, storage: Storage) -> SavedStage | None:
     return saved
 
 
-def _predict_with_net(
+def _run_locally(
     flags: Flags, saved: SavedStage | None, storage: Storage, origin: "Origin"
-) -> Iterator[Prediction]:
+) -> None:
     import torch
 
     from sparkdl.engine.devices import local_devices, place
     from sparkdl.models.caffe.inference import Predictor
     from sparkdl.models.caffe.inputs.opening import Replacement
-    from sparkdl.report.progress import RecordCounter
     from sparkdl.report.skips import SkipLog
 
-    job = _plan(flags, saved, storage, Replacement(origin))
+    job, locator = _plan(flags, saved, storage, Replacement(origin))
     (device,) = place(job.devices, [local_devices(job.devices)]).devices
     predictor = Predictor(job, torch.device(device))
+    records = range(predictor.count)
     names = job.net_with_inputs.classes
-    with closing(RecordCounter("Classifying", predictor.count)) as counter:
-        for found in predictor.features(range(predictor.count)):
-            counter.add(len(found.ids))
-            yield from ranked(found.ids, found.blobs[0], flags.topK, names)
-    skips = SkipLog()
-    skips.add(predictor.skipped)
-    skips.summarize()
+
+    def counted(activity: str, batches: Iterable[list[T]]) -> Iterator[T]:
+        from sparkdl.report.progress import RecordCounter
+
+        with closing(RecordCounter(activity, len(records))) as counter:
+            for batch in batches:
+                counter.add(len(batch))
+                yield from batch
+        skips = SkipLog()
+        skips.add(predictor.skipped)
+        skips.summarize()
+
+    if locator:
+        rows = counted(locator.activity, locator.rows(predictor, records))
+        _write_located(flags, storage, locator, rows)
+    else:
+        batches = (
+            list(ranked(found.ids, found.blobs[0], flags.class_count, names))
+            for found in predictor.features(records)
+        )
+        write_table(flags.output, storage, counted("Classifying", batches))
+
+
+def _write_located(
+    flags: Flags, storage: Storage, locator: "Locator", rows: Iterable["Row"]
+) -> None:
+    if flags.output and flags.format == "png":
+        write_mask_folder(flags.output, storage, locator, rows, flags.overwrite)
+    else:
+        write_located_table(flags.output, storage, locator, rows)
 
 
 def _predict_with_stage(
@@ -207,7 +270,10 @@ def _predict_with_stage(
     from sparkdl.models.vision.saving import ImageModel, decoding_options
     from sparkdl.models.vision.stage_prediction import score_images
 
-    for name in ("mean", "scale", "resize", "blob"):
+    _check_format(flags, gives_masks=False)
+    if flags.task not in (None, "classify"):
+        raise SettingError(f"{flags.model} holds a classifier. Remove -task.")
+    for name in ("mean", "scale", "resize", "blob", "minScore"):
         if getattr(flags, name) is not None:
             raise SettingError(
                 f"{flags.model} prepares and scores images in its own way. Remove -{name}."
@@ -218,7 +284,7 @@ def _predict_with_stage(
     names = _class_names(flags, storage, model.targets.names if model.targets else ())
     skips = flags.onBadRecord == "skip"
     for ids, scores in score_images(model.backbone, storage, origin, flags.accelerator, skips):
-        yield from ranked(ids, scores, flags.topK, names)
+        yield from ranked(ids, scores, flags.class_count, names)
 
 
 def _run_on_spark(flags: Flags, saved: SavedStage | None) -> None:
@@ -228,7 +294,7 @@ def _run_on_spark(flags: Flags, saved: SavedStage | None) -> None:
     from sparkdl.spark.frames import Frames
     from sparkdl.spark.inference import Inference
     from sparkdl.spark.outputs import OutputFolder
-    from sparkdl.spark.prediction import predictions
+    from sparkdl.spark.prediction import located_rows, predictions
     from sparkdl.spark.startup import command_session
     from sparkdl.spark.storage import HadoopStorage
 
@@ -239,20 +305,24 @@ def _run_on_spark(flags: Flags, saved: SavedStage | None) -> None:
             _check_can_run_on_spark(flags, saved)
         frames = Frames(session, counted=False)
         folder = None
-        if flags.output and flags.format != "csv":
+        if flags.output and flags.format in _SPARK_FORMATS:
             folder = OutputFolder(session, flags.output, flags.overwrite)
         origin = detect_origin(storage, flags.input)
         if folder:
             folder.check(_paths_read(flags, saved, storage, origin))
         else:
-            _check_output_file(flags, saved, storage, origin)
-        job = _plan(flags, saved, storage, frames.opener(Replacement(origin)))
+            _check_output(flags, saved, storage, origin)
+        job, locator = _plan(flags, saved, storage, frames.opener(Replacement(origin)))
         inference = Inference(job, frames, session.sparkContext.defaultParallelism)
-        frame = predictions(inference, flags.topK)
+        frame = inference.located(locator) if locator else predictions(inference, flags.class_count)
         if folder:
             folder.write(frame, flags.format)
             images = format_count(inference.records_read, "image")
-            log.info("Wrote the classes of %s to %s.", images, display(folder.path))
+            answers = locator.noun if locator else "classes"
+            log.info("Wrote the %s of %s to %s.", answers, images, display(folder.path))
+        elif locator:
+            with explained(f"find the {locator.noun}"):
+                _write_located(flags, storage, locator, located_rows(frame, flags.format == "png"))
         else:
             with explained("classify the images"):
                 rows = frame.collect()
@@ -265,11 +335,15 @@ def _run_on_spark(flags: Flags, saved: SavedStage | None) -> None:
         inference.skips.summarize()
 
 
-def _check_output_file(
+def _check_output(
     flags: Flags, saved: SavedStage | None, storage: Storage, origin: "Origin"
 ) -> None:
-    if flags.output:
-        read = _paths_read(flags, saved, storage, origin)
+    if not flags.output:
+        return
+    read = _paths_read(flags, saved, storage, origin)
+    if flags.format == "png":
+        check_mask_folder(storage, flags.output, read, flags.input, flags.overwrite)
+    else:
         prepare_output_file(storage, flags.output, read, "-output", flags.overwrite)
 
 

@@ -12,6 +12,7 @@ from sparkdl.storage.paths import display
 if TYPE_CHECKING:
     from sparkdl.arrays import Array
     from sparkdl.data.labels import Classes
+    from sparkdl.models.caffe.locating.locator import Locator, Row
 
 
 class Prediction(NamedTuple):
@@ -32,18 +33,43 @@ def ranked(
 
 def write_table(output: str | None, storage: Storage, predictions: Iterable[Prediction]) -> None:
     """Writes a row for each image to the CSV file of -output, or else prints the rows."""
-    from sparkdl.storage.spreadsheets import to_csv
-
     rows = [_row(prediction) for prediction in predictions]
-    if not rows:
-        raise SparkdlError("there is no image that could be read.")
+    require_images(len(rows))
     header = ["path"]
     for rank in range(1, len(rows[0]) // 2 + 1):
         header += [f"class{rank}", f"score{rank}"]
+    _write(output, storage, header, rows, f"the classes of {format_count(len(rows), 'image')}")
+
+
+def write_located_table(
+    output: str | None, storage: Storage, locator: "Locator", rows: Iterable["Row"]
+) -> None:
+    """Works like `write_table`, with a row for each box, or for each class of a mask."""
+    by_image = [locator.table_rows(row) for row in rows]
+    require_images(len(by_image))
+    cells = [line for lines in by_image for line in lines]
+    contents = f"the {locator.table_noun} of {format_count(len(by_image), 'image')}"
+    _write(output, storage, locator.table_header, cells, contents)
+
+
+def require_images(count: int) -> None:
+    if not count:
+        raise SparkdlError("there is no image that could be read.")
+
+
+def _write(
+    output: str | None,
+    storage: Storage,
+    header: Sequence[str],
+    rows: Sequence[Sequence[object]],
+    contents: str,
+) -> None:
+    """`contents` says what the rows hold, for the log."""
+    from sparkdl.storage.spreadsheets import to_csv
+
     if output:
         storage.publish(output, to_csv(header, rows))
-        images = format_count(len(rows), "image")
-        log.info("Wrote the classes of %s to %s.", images, display(output))
+        log.info("Wrote %s to %s.", contents, display(output))
     else:
         _print_table(header, rows)
 

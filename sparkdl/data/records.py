@@ -71,6 +71,10 @@ class Dataset:
         """Returns the local files that a host must have in order to read the records."""
         return ()
 
+    def file_of(self, index: int) -> str | None:
+        """Returns the path or the URI of a record's image, if that is a file of its own."""
+        return None
+
     def gathered(self, path: str) -> "Dataset":
         """Returns a dataset whose `files()` hold every record. It may write a file at `path`."""
         return self

@@ -14,6 +14,7 @@ STYLE = """
 .sparkdl th, .sparkdl td { padding: 4px 10px; border-bottom: 1px solid #dde1e8; text-align: left; }
 .sparkdl td { overflow-wrap: break-word; max-width: 32em; }
 .sparkdl img { height: 84px; max-width: 160px; object-fit: contain; vertical-align: middle; }
+.sparkdl td svg { display: block; }
 """
 
 

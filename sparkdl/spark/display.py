@@ -1,21 +1,29 @@
 """`show_df`: a DataFrame's first rows as HTML, with thumbnails."""
 
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 from pyspark.sql import DataFrame, Row
 
-from sparkdl.errors import SparkdlError, format_count
+from sparkdl.arrays import Array
+from sparkdl.errors import BadRecord, SparkdlError, format_count
+from sparkdl.report.overlays import draw
 from sparkdl.report.pages import Markup, Picture, escape, shortened, table
-from sparkdl.report.thumbnails import thumbnail
+from sparkdl.report.thumbnails import as_pixels, thumbnail
 from sparkdl.spark.compat import refuse_old_connect
+from sparkdl.spark.overlays import read_overlay
+from sparkdl.spark.storage import HadoopStorage
+from sparkdl.storage.files import Storage
+from sparkdl.storage.image_names import is_image_name
+from sparkdl.storage.paths import local_path
 
 _MAX_CHARACTERS = 120
 _MAX_VALUES = 4
 
 
 def show_df(df: DataFrame, nrows: int = 10) -> Picture:
-    """Shows the first rows, with thumbnails in the place of images."""
+    """Shows the first rows, with thumbnails in the place of images, and boxes and masks drawn."""
     refuse_old_connect(df)
     if not isinstance(df, DataFrame):
         raise SparkdlError(f"show_df takes a Spark DataFrame, not a {type(df)}.")
@@ -23,19 +31,52 @@ def show_df(df: DataFrame, nrows: int = 10) -> Picture:
         raise SparkdlError("a stream has no first rows. Write it to a table, and show that.")
     if not isinstance(nrows, int) or nrows < 0:
         raise SparkdlError(f"nrows must be a whole number, 0 or more, not {nrows!r}.")
-    rows = [[_cell(value, row.asDict()) for value in row] for row in df.take(nrows)]
+    rows = [_cells(df, row) for row in df.take(nrows)]
     return Picture(f"a table of {format_count(len(rows), 'row')}", table(df.columns, rows))
+
+
+def _cells(df: DataFrame, row: Row) -> list[object]:
+    fields = row.asDict()
+    cells: list[object] = []
+    for column, value in zip(df.schema, row, strict=True):
+        overlay = read_overlay(column, value, fields)
+        if overlay is None:
+            cells.append(_cell(value, fields))
+        else:
+            cells.append(draw(overlay, _image_of(df, fields, column.name)))
+    return cells
+
+
+def _image_of(df: DataFrame, row: dict[str, Any], overlay_column: str) -> Array | None:
+    """Returns the pixels of the row's first image, or else of the file that it names."""
+    others = [value for name, value in row.items() if name not in (overlay_column, "mask")]
+    for value in others:
+        with suppress(BadRecord):
+            image = _image_in(value, row)
+            if image is not None:
+                return as_pixels(image)
+    path = row.get("file")
+    if not (isinstance(path, str) and is_image_name(path)):
+        return None
+    with suppress(SparkdlError):
+        storage = Storage() if local_path(path) else HadoopStorage(df.sparkSession)
+        return as_pixels(storage.read(path))
+    return None
+
+
+def _image_in(value: Any, row: dict[str, Any]) -> Any:
+    """Returns the bytes or the pixels that a value holds, or None if it holds neither."""
+    if isinstance(value, Row):
+        row = value.asDict()
+        value = row.get("data") or row.get("image") or row.get("bytes")
+    return _pixels(bytes(value), row) if isinstance(value, bytes | bytearray) else None
 
 
 def _cell(value: Any, row: dict[str, Any]) -> object:
     """Formats a value. The other fields of its `row` may give the size of an image."""
-    if isinstance(value, Row):
-        fields = value.asDict()
-        image = fields.get("data") or fields.get("image") or fields.get("bytes")
-        if isinstance(image, bytes | bytearray):
-            return _cell(image, fields)
-    if isinstance(value, bytes | bytearray):
-        return thumbnail(_pixels(bytes(value), row))
+    image = _image_in(value, row)
+    if image is not None:
+        return thumbnail(image)
     is_vector = hasattr(value, "toArray") and hasattr(value, "__len__")
     if isinstance(value, list) or is_vector:
         shown = [escape(_cell(value[index], {})) for index in range(min(len(value), _MAX_VALUES))]

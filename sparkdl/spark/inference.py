@@ -13,6 +13,7 @@ import pyarrow as pa
 import torch
 from pyspark import Accumulator
 from pyspark.sql import DataFrame
+from pyspark.sql.pandas.types import from_arrow_schema
 from pyspark.sql.types import ArrayType, FloatType, StringType, StructField, StructType
 
 from sparkdl.arrays import Array
@@ -23,6 +24,7 @@ from sparkdl.models.caffe.formats.row_files import RowFiles
 from sparkdl.models.caffe.imports import packages_of_payload
 from sparkdl.models.caffe.inference import Mean, Predictor, add_means
 from sparkdl.models.caffe.jobs import InferenceJob
+from sparkdl.models.caffe.locating.locator import Locator
 from sparkdl.models.caffe.summaries import summarize_sources
 from sparkdl.models.caffe.training.reviewing import review
 from sparkdl.report.run_report import Review
@@ -30,6 +32,7 @@ from sparkdl.report.skips import SkipLog
 from sparkdl.spark.checked import Checked
 from sparkdl.spark.failures import explained
 from sparkdl.spark.frames import Frames
+from sparkdl.spark.overlays import DETECTIONS_MARK
 from sparkdl.spark.python_workers import load_once, task_device, task_threads
 from sparkdl.spark.scans import Chunk, TaskSummary, Work, scan, summary_accumulator
 from sparkdl.spark.session import is_local
@@ -71,6 +74,7 @@ class Inference:
         self._timeout_s = timeout_s
         predictor = Predictor(job, torch.device("cpu"))
         self.blobs = predictor.blobs
+        self._detection_blobs = _detections_in_whole_images(predictor)
         self.count = predictor.count
         self._batch_size = predictor.batch_size
         #: What to print about the sources.
@@ -112,11 +116,18 @@ class Inference:
             for name, each in zip(kept, fields, strict=True)
         ]
         schema = feature_schema(self.blobs, renamed)
+        for blob in self._detection_blobs:
+            schema[blob].metadata = DETECTIONS_MARK
         task = self._task(schema.names)
         if then is None:
             return self._scan(task.features, schema)
         step, step_schema = then
         return self._scan(lambda chunks: step(task.features(chunks)), step_schema)
+
+    def located(self, locator: Locator) -> DataFrame:
+        """Returns a lazy DataFrame with each image's boxes, or its mask."""
+        task = self._task(locator.schema.names)
+        return self._scan(partial(task.located, locator), from_arrow_schema(locator.schema))
 
     def scores(self) -> dict[str, list[float]]:
         """Runs the test, and returns the mean of each of the net's outputs."""
@@ -174,6 +185,14 @@ class Inference:
         )
 
 
+def _detections_in_whole_images(predictor: Predictor) -> list[str]:
+    """The blobs whose boxes can be drawn over a record's image, since no crop has moved them."""
+    inputs = predictor.net_with_inputs.inputs
+    if any(top.image and top.image.crop_size for each in inputs for top in each.spec.tops):
+        return []
+    return list(filter(predictor.holds_detections, predictor.blobs))
+
+
 def _note_summary(skips: SkipLog, counts: dict[int, int], summary: TaskSummary) -> None:
     skips.add(summary.skipped)
     counts[summary.partition] = summary.count
@@ -219,16 +238,26 @@ class InferenceTask:
         yield self._pickled(total)
 
     def features(self, chunks: Iterable[Chunk]) -> Iterator[Any]:
-        count = 0
-        skipped: dict[str, str] = {}
-        for predictor, chunk in self._with_predictor(chunks):
-            count += len(chunk.records)
+        for predictor, chunk in self._with_summary(chunks):
             names = chunk.rows.schema.names if chunk.rows else []
             kept = [chunk.rows.column(name) for name in names if name.startswith("kept")]
             for found in predictor.features(chunk.records, chunk.dataset):
                 columns = [pa.array(found.ids, pa.string()), *map(list_column, found.blobs)]
                 columns += [column.take(found.positions) for column in kept]
                 yield pa.record_batch(columns, self.columns)
+
+    def located(self, locator: Locator, chunks: Iterable[Chunk]) -> Iterator[Any]:
+        for predictor, chunk in self._with_summary(chunks):
+            for rows in locator.rows(predictor, chunk.records, chunk.dataset):
+                yield pa.RecordBatch.from_pylist(rows, locator.schema)
+
+    def _with_summary(self, chunks: Iterable[Chunk]) -> Iterator[tuple[Predictor, Chunk]]:
+        """Works like `_with_predictor`, and at the end reports the records read and skipped."""
+        count = 0
+        skipped: dict[str, str] = {}
+        for predictor, chunk in self._with_predictor(chunks):
+            count += len(chunk.records)
+            yield predictor, chunk
             skipped = predictor.skipped
         self.summaries.add([TaskSummary(dict(skipped), count)])
 
@@ -268,7 +297,9 @@ class InferenceTask:
         return pa.record_batch([pa.array([pickle.dumps(result)], pa.binary())], self.columns)
 
 
-def list_column(rows: Array) -> Any:
-    """Returns an Arrow list for each row of a 2-D array, without copying the values."""
+def list_column(rows: Array | list[Array]) -> Any:
+    """Returns an Arrow list for each row. The values of a 2-D array are not copied."""
+    if isinstance(rows, list):
+        return pa.array(rows, pa.list_(pa.float32()))
     offsets = np.arange(len(rows) + 1, dtype=np.int32) * rows.shape[1]
     return pa.ListArray.from_arrays(offsets, pa.array(rows.ravel(), pa.float32()))

@@ -1,4 +1,4 @@
-"""The best classes of each image, as a DataFrame."""
+"""The answers of `sparkdl predict`, as a DataFrame."""
 
 from collections.abc import Iterable, Iterator
 from functools import partial
@@ -8,6 +8,7 @@ import pyarrow as pa
 from pyspark.sql import DataFrame
 
 from sparkdl.data.labels import Classes
+from sparkdl.models.caffe.locating.locator import Row
 from sparkdl.models.caffe.prediction import best_classes
 from sparkdl.spark.inference import Inference
 
@@ -21,6 +22,15 @@ def predictions(inference: Inference, count: int) -> DataFrame:
     """Returns each image's path, its `count` best classes, and their scores."""
     rank = partial(_ranked, count, inference.job.net_with_inputs.classes)
     return inference.features(then=(rank, _SPARK_SCHEMA))
+
+
+def located_rows(frame: DataFrame, with_masks: bool) -> Iterator[Row]:
+    """Brings the rows of `Inference.located` to the driver. With masks, their order is lost."""
+    if not with_masks:
+        return (row.asDict() for row in frame.drop("mask").collect())
+    # The shuffle lets the tasks run side by side, and the driver then holds few rows at a time.
+    partitions = frame.sparkSession.sparkContext.defaultParallelism * 16
+    return (row.asDict() for row in frame.repartition(partitions).toLocalIterator())
 
 
 def _ranked(count: int, classes: Classes, features: Iterable[Any]) -> Iterator[Any]:

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from sparkdl.errors import SparkdlError
@@ -15,6 +15,10 @@ from sparkdl.storage.paths import absolute, base_name, display, local_path
 _IMAGE_START = re.compile(
     rb"\xff\xd8\xff|\x89PNG|GIF8[79]a|RIFF....WEBP|II\*\0|MM\0\*|BM....\0\0\0\0", re.DOTALL
 )
+
+#: A folder of masks that `sparkdl predict` has written has this file, and images with this ending.
+MASK_INDEX = "_masks.csv"
+MASK_ENDING = ".mask.png"
 
 
 @dataclass
@@ -100,11 +104,14 @@ def _links_in(storage: Storage, folder: str) -> Iterator[str]:
 def _first_image(storage: Storage, output: str) -> str | None:
     """Returns an image that writing `output` would replace, if there is one.
 
-    No output of ours is or holds an image. Refusing to replace any image therefore protects every
-    file that a label list names, with no need to read the list.
+    No output of ours is or holds an image, apart from a folder of masks. Refusing to replace any
+    other image therefore protects every file that a label list names, with no need to read it.
     """
     if storage.is_folder(output):
-        files = (f"{absolute(output)}/{name}" for name in storage.walk(output))
+        names: Iterable[str] = storage.walk(output)
+        if storage.exists(f"{absolute(output)}/{MASK_INDEX}"):
+            names = (name for name in names if not name.endswith(MASK_ENDING))
+        files = (f"{absolute(output)}/{name}" for name in names)
         return next((path for path in files if _is_image(storage, path)), None)
     if storage.exists(output) and _is_image(storage, output):
         return output

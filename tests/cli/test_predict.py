@@ -162,7 +162,7 @@ def after(kind, options="", bottoms='bottom: "ip"'):
 
 DEPLOY = input_layer("data", 2, 3, 16, 16)
 TRAINING = listed("new_height: 16 new_width: 16", "")
-CONVOLUTION = 'convolution_param { num_output: 2 kernel_size: 3 weight_filler { type: "xavier" } }'
+CONVOLUTION = 'convolution_param { num_output: 1 kernel_size: 3 weight_filler { type: "xavier" } }'
 NOT_CLASSES = "not a class for each image"
 NEIGHBOURS = "depends on the rest of its batch"
 
@@ -170,7 +170,7 @@ NEIGHBOURS = "depends on the rest of its batch"
 @pytest.mark.parametrize(
     ("net", "kind", "cause"),
     [
-        (DEPLOY + after("Convolution", CONVOLUTION, 'bottom: "data"'), NOT_CLASSES, "2 x 14 x 14"),
+        (DEPLOY + after("Convolution", CONVOLUTION, 'bottom: "data"'), NOT_CLASSES, "1 x 14 x 14"),
         (DEPLOY + SCORES.replace("output: 3", "output: 1"), NOT_CLASSES, "has one value"),
         (DEPLOY + SCORES + after("Reduction"), NOT_CLASSES, "not a row for each image"),
         (

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
@@ -43,20 +44,32 @@ class Decoding:
         return has_size and has_shorter_side and not is_converted
 
     def pixels(self, value: Value) -> Array:
+        return self.pixels_and_size(value)[0]
+
+    def pixels_and_size(self, value: Value) -> tuple[Array, Shape]:
+        """Also returns the height and the width that the upright image had before any resizing."""
         if isinstance(value, np.ndarray) and value.ndim == 3 and self.keeps(value.shape):
-            return value
+            return value, value.shape[1:]
         side = max(self.resize_to) if self.resize_to else self.resize_shorter
         image, full_size = self.unresized(value, side)
-        if self.resize_to:
-            image = self.resized(image, *self.resize_to)
-        elif self.resize_shorter:
+        if self.resize_shorter and not self.resize_to:
             image = _middle_of_strip(image)
+        if side:
             # A reduced image's sides are rounded, which must not change the size that it gets.
-            shorter = min(full_size)
-            sides = [min(each, _MAX_ASPECT_RATIO * shorter) for each in full_size]
-            height, width = (self.resize_shorter * each // shorter for each in sides)
-            image = self.resized(image, height, width)
-        return image.transpose(2, 0, 1)
+            image = self.resized(image, *self.resized_size(full_size))
+        return image.transpose(2, 0, 1), full_size
+
+    def kept_size(self, size: Shape) -> Shape:
+        """The height and the width of the middle part that is resized, of an image of `size`."""
+        if self.resize_to or not self.resize_shorter:
+            return size
+        return tuple(min(each, _MAX_ASPECT_RATIO * min(size)) for each in size)
+
+    def resized_size(self, size: Shape) -> Shape:
+        """The height and the width that an image of `size` gets."""
+        if self.resize_to or not self.resize_shorter:
+            return self.resize_to or size
+        return tuple(self.resize_shorter * each // min(size) for each in self.kept_size(size))
 
     def unresized(self, value: Value, side: int) -> tuple[Array, Shape]:
         """Pixels of height x width x channels, and their height and width without any reduction.
@@ -96,6 +109,15 @@ def _middle_of_strip(image: Array) -> Array:
     return image[top : top + longest, left : left + longest]
 
 
+class Extent(NamedTuple):
+    """The part of an image that a model sees along one axis, in the image's own pixels."""
+
+    start: float
+    length: float
+    #: The whole image's size along that axis.
+    whole: int
+
+
 @dataclass(frozen=True)
 class ImageSpec:
     """All that happens to an image on its way from a record to a model."""
@@ -133,6 +155,19 @@ class ImageSpec:
     def resizes_crops(self) -> bool:
         """Whether each crop is a part of a random size, which is then resized."""
         return bool(self.random_crop and self.min_crop_area)
+
+    def seen_part(self, size: Shape) -> tuple[Extent, Extent]:
+        """The rows and the columns of an image of `size` that are left after the central crop."""
+        extents = []
+        sizes = zip(
+            size, self.decoding.kept_size(size), self.decoding.resized_size(size), strict=True
+        )
+        for whole, kept, resized in sizes:
+            seen = self.crop_size or resized
+            margin = round((resized - seen) / 2) if self.rounds_crop else (resized - seen) // 2
+            scale = kept / resized
+            extents.append(Extent((whole - kept) // 2 + margin * scale, seen * scale, whole))
+        return extents[0], extents[1]
 
     def resized_crop(self, value: Value, draws: Array) -> Array:
         """A random part of the image, with an aspect ratio from 3:4 to 4:3, at the crop's size.

@@ -22,7 +22,7 @@ from sparkdl.data.sources.origin import Origin
 from sparkdl.errors import BadRecord
 from sparkdl.logs import warn_once
 from sparkdl.storage.files import Storage
-from sparkdl.storage.paths import display
+from sparkdl.storage.paths import absolute, display
 
 #: Each file is read by itself, so its size need not limit how many records are shuffled together.
 _RECORD_BYTES = 1
@@ -32,7 +32,9 @@ _MANY_LABELS = 12
 
 @dataclass(frozen=True, kw_only=True)
 class FileDataset(Dataset):
+    #: The local folder that holds the images, and the folder of which that may be a copy.
     root: str
+    given_root: str
     #: The ids, the paths as column 0, and any labels. Flat arrays keep a long list small.
     store: Store = field(repr=False)
     #: A file with all the images one after another, followed by each one's end offset as an int64.
@@ -48,6 +50,9 @@ class FileDataset(Dataset):
         # A few of the images show whether a host has the folder.
         sample = [self._path(index) for index in self.sample_indices()]
         return [path for path in sample if os.path.isfile(path)]
+
+    def file_of(self, index: int) -> str:
+        return joined(self.given_root, text_at(self.store, "0", index))
 
     def _late_imports(self) -> list[str]:
         return ["cv2"]
@@ -125,6 +130,7 @@ def index_files(
         column_summary=listed.column_summary,
         label_numbers=tuple(sorted(set(numbers))),
         root=storage.local_copy(root),
+        given_root=absolute(root),
         store=to_store(columns),
     )
 

@@ -12,6 +12,7 @@ from sparkdl.engine.seeds import own_torch_generator
 from sparkdl.errors import format_names, format_shape
 from sparkdl.logs import log
 from sparkdl.models.caffe.formats import caffe_pb2 as pb
+from sparkdl.models.caffe.layers.bn import BN
 from sparkdl.models.caffe.layers.normalization import BatchNorm
 from sparkdl.models.caffe.net.graph import Graph, Node, Slot
 from sparkdl.models.caffe.net.net import Net
@@ -123,9 +124,14 @@ def _why_not_classes(net: Net, scores: Scores, shape: Shape, batch_size: int) ->
         return "holds the numbers of classes, and not their scores"
     if math.prod(shape[1:]) == 1:
         return "has one value for an image, so the class given is always the first"
+    return why_not_trained_on_classes(net, scores)
+
+
+def why_not_trained_on_classes(net: Net, scores: Scores) -> str | None:
+    """Returns the rest of a sentence about the blob, if a loss shows that it scores no classes."""
     loss_node = scores.loss_node
     if loss_node is not None:
-        image_inputs = set(net.route((slot,)).inputs)
+        image_inputs = set(net.route((net.graph.find(scores.blob),)).inputs)
         target_inputs = net.route(loss_node.bottoms[1:2]).inputs
         if image_inputs.intersection(target_inputs):
             return "is trained to match the image itself, or another blob that is made from it"
@@ -141,6 +147,9 @@ def warn_if_batch_matters(net: Net, scores: Scores, image: ImageSpec, batch_size
     """
     slot = net.graph.find(scores.blob)
     route = net.route((slot,))
+    if route.detectors:
+        # Detections have no row for each image, but the scores that they are chosen by do.
+        slot = route.detectors[0].bottoms[1]
     cause = None
     for step in route.steps:
         node = step.node
@@ -148,6 +157,12 @@ def warn_if_batch_matters(net: Net, scores: Scores, image: ImageSpec, batch_size
             cause = (
                 f'Layer "{node.name}" normalizes by the batch, and not by its stored statistics. '
                 "Remove its use_global_stats: false, or set that to true."
+            )
+            break
+        if isinstance(node.layer, BN) and node.layer.uses_batch:
+            cause = (
+                f'Layer "{node.name}" normalizes by the batch. Give the net and the model for '
+                "inference, in which SegNet's BN has bn_mode: INFERENCE."
             )
             break
         if node.layer.carries_state:

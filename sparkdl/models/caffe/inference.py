@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,6 +21,7 @@ from sparkdl.gang.protocol import Rows
 from sparkdl.models.caffe.inputs.batches import Batch
 from sparkdl.models.caffe.inputs.loader import NetInput
 from sparkdl.models.caffe.jobs import InferenceJob
+from sparkdl.models.caffe.layers.detection_output import DetectionOutput, split_by_image
 from sparkdl.models.caffe.loading import DeviceLoader, build_net, check_inputs
 from sparkdl.models.caffe.net.graph import Node, Slot
 
@@ -60,8 +62,18 @@ class Features:
     ids: list[str]
     #: The records' positions. Skipped ones leave gaps.
     positions: list[int]
-    #: For each blob, a float32 array with one row for each record.
-    blobs: list[Array]
+    #: For each blob, a float32 array with one row for each record. Detections are a list of rows
+    #: instead, which differ in length.
+    blobs: list[Any]
+
+
+class BatchValues(NamedTuple):
+    """What a net has given for one batch of records."""
+
+    #: The positions of the good records. Any further rows of the values only fill up the batch.
+    positions: list[int]
+    batch: Batch | None
+    values: list[Tensor]
 
 
 class Predictor:
@@ -112,13 +124,12 @@ class Predictor:
             top.name: top.batch_axis for net_input in net_inputs for top in net_input.spec.tops
         }
         self._fixed_batch, self._axes = self._find_batch_axes()
+        self._check_detections(is_test=job.blobs is None)
         net.weights_are_final = True
 
-    def row_size(self, index: int) -> int:
-        """How many values one of `blobs` has for each record."""
-        slot = self._slots[index]
-        size = math.prod(self.net.shapes[slot])
-        return size if self._axes[slot] is None else size // self.batch_size
+    def holds_detections(self, blob: str) -> bool:
+        graph = self.net.graph
+        return isinstance(graph.producers[graph.find(blob)].layer, DetectionOutput)
 
     def partitions(self, count: int) -> list[range]:
         """Splits the records into `count` ranges, or into one if the net carries a state."""
@@ -126,13 +137,21 @@ class Predictor:
 
     def features(self, records: range, dataset: Dataset | None = None) -> Iterator[Features]:
         """Yields the values of `blobs`, batch by batch."""
-        for positions, batch, values in self._run(records, dataset, self._slots):
-            arrays = []
-            for slot, value in zip(self._slots, values, strict=True):
-                rows = self._rows(slot, value, len(positions))
-                arrays.append(rows.float().contiguous().cpu().numpy())
+        for positions, batch, values in self.values(records, dataset):
+            arrays: list[Any] = []
+            for blob, slot, value in zip(self.blobs, self._slots, values, strict=True):
+                if self.holds_detections(blob):
+                    by_image = split_by_image(value.cpu().numpy(), len(positions))
+                    arrays.append([detections.ravel() for detections in by_image])
+                else:
+                    rows = self._rows(slot, value, len(positions))
+                    arrays.append(rows.float().contiguous().cpu().numpy())
             ids = batch.ids if batch else [f"{position:08d}" for position in positions]
             yield Features(ids, positions, arrays)
+
+    def values(self, records: range, dataset: Dataset | None = None) -> Iterator[BatchValues]:
+        """Yields the values of `blobs` as the net gives them, on its device."""
+        return self._run(records, dataset, self._slots)
 
     def score(self, records: range, dataset: Dataset | None = None) -> dict[str, Mean]:
         """Returns the mean of each of `blobs`, as one batch of all the records would give it."""
@@ -161,6 +180,23 @@ class Predictor:
                 f"random. Give the model that was trained with {self.net.definition.title}."
             )
 
+    def _check_detections(self, is_test: bool) -> None:
+        """Refuses to average detections, or to give one image's boxes to all of its batch."""
+        for blob, slot in zip(self.blobs, self._slots, strict=True):
+            if is_test and self.holds_detections(blob):
+                raise SparkdlError(
+                    f'the blob "{blob}" holds detections, which have no mean for a test to give. '
+                    "Get them with -features or sparkdl predict, or end it with a Silence layer."
+                )
+            if is_test or self.holds_detections(blob) or self.batch_size == 1:
+                continue
+            for detector in self.net.route((slot,)).detectors:
+                raise SparkdlError(
+                    f'the blob "{blob}" is made from the detections of layer "{detector.name}", '
+                    "so its values cannot be told apart by record. Choose that layer's own top, "
+                    "or give the data layer a batch_size of 1."
+                )
+
     def _mean(self, slot: Slot, node: Node, values: dict[Slot, Tensor], count: int) -> Mean:
         """The mean of one blob over a batch of `count` records. `node` is the blob's layer."""
         value = values[slot]
@@ -188,8 +224,8 @@ class Predictor:
 
     def _run(
         self, records: range, dataset: Dataset | None, slots: tuple[Slot, ...]
-    ) -> Iterator[tuple[list[int], Batch | None, list[Tensor]]]:
-        """Yields, for each batch, its good records' positions, the Batch and the slots' values."""
+    ) -> Iterator[BatchValues]:
+        """Yields the values of `slots`, batch by batch."""
         net_with_inputs = self.net_with_inputs
         if dataset is not None:
             net_input = NetInput(self.net_with_inputs.inputs[0].spec, dataset)
@@ -213,7 +249,7 @@ class Predictor:
                     inputs = self._padded(inputs, len(positions))
                 forward = partial(self.net.run, inputs, slots, self._with_effects)
                 values = self._evaluator.run(seed=(span.start,), forward=forward)
-                yield positions, batch, values
+                yield BatchValues(positions, batch, values)
 
     def _padded(self, inputs: dict[str, Tensor], count: int) -> dict[str, Tensor]:
         """Repeats the `count` records of a short batch until the batch is full."""

@@ -1,17 +1,17 @@
-"""Classifies images with a net and a model alone: no solver, and no labels."""
+"""Plans the answers for images from a net and a model alone: no solver, and no labels."""
 
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from sparkdl.arrays import Array
+from sparkdl.arrays import Array, Shape
 from sparkdl.data.labels import Classes, as_number
 from sparkdl.data.summary import summarize
 from sparkdl.engine.devices import DeviceRequest
-from sparkdl.errors import SparkdlError, format_count, format_names, located
+from sparkdl.errors import SettingError, SparkdlError, format_count, format_names, located
 from sparkdl.logs import log
 from sparkdl.models.caffe.class_scores import (
     Scores,
@@ -35,11 +35,17 @@ from sparkdl.models.caffe.inputs.loader import NetInput
 from sparkdl.models.caffe.inputs.opening import Opener, open_inputs
 from sparkdl.models.caffe.inputs.options import ReadOptions
 from sparkdl.models.caffe.jobs import InferenceJob, NetWithInputs
+from sparkdl.models.caffe.locating.boxes import BoxLocator
+from sparkdl.models.caffe.locating.choice import choose_locator
+from sparkdl.models.caffe.locating.locator import Locator
+from sparkdl.models.caffe.net.graph import Route
 from sparkdl.models.caffe.net.net import Blueprint, Net, prepare
 from sparkdl.storage.files import Storage
 from sparkdl.storage.paths import absolute
 
 _BATCH_SIZE = 32
+#: A batch has fewer images if its largest blob would hold more values than this.
+_MAX_BLOB_VALUES = 1 << 26
 
 
 @dataclass(frozen=True)
@@ -52,6 +58,11 @@ class PredictRequest:
     mean: str | None = None
     scale: float | None = None
     blob: str | None = None
+    #: "classify", "detect" or "segment". Without it, the blob decides.
+    task: str | None = None
+    #: The most classes or boxes for an image, and the least score of a box.
+    count: int | None = None
+    min_score: float | None = None
     classes: Classes = ()
     accelerator: str = "auto"
     skips_bad_records: bool = False
@@ -65,7 +76,13 @@ class PredictRequest:
     decoding: Mapping[str, Any] = field(default_factory=dict)
 
 
-def plan_prediction(request: PredictRequest, storage: Storage, opener: Opener) -> InferenceJob:
+class PredictionPlan(NamedTuple):
+    job: InferenceJob
+    #: Turns the job's blob into boxes or masks. With None, the blob scores whole images.
+    locator: Locator | None
+
+
+def plan_prediction(request: PredictRequest, storage: Storage, opener: Opener) -> PredictionPlan:
     """Plans a job with the images of `opener` as the net's input, and its scores as the blob.
 
     It prints how it has understood the images and the net.
@@ -89,16 +106,23 @@ def plan_prediction(request: PredictRequest, storage: Storage, opener: Opener) -
             f'the blob "{scores.blob}" needs the inputs {format_names(route.inputs)}, but predict '
             "gives only an image. Name the scores with -blob."
         )
-    (top,) = route.inputs
     options = ReadOptions(storage, path, skips_bad_records=request.skips_bad_records)
-    layer = _data_layer(request, net, top, options)
+    layer = _data_layer(request, net, route, options)
     placed = PlacedLayer(layer, index=0, place="the input", files=NetFiles())
     (net_input,) = open_inputs([placed], replace(options, resize=resizes(layer)), opener)
     spec = net_input.spec.for_inference().with_images(rounds_crop=request.rounds_crop)
     if request.decoding and (image := spec.tops[0].image):
         spec = spec.with_images(decoding=replace(image.decoding, **request.decoding))
     net_input = replace(net_input, spec=spec)
-    _log_summary(request, net, scores, net_input)
+    shapes = net.check_route(route, spec.top_shapes())
+    scores, locator = choose_locator(net, scores, shapes, request.task)
+    if request.min_score is not None and not isinstance(locator, BoxLocator):
+        raise SettingError("-minScore applies to a detector's boxes, and this net gives none.")
+    if isinstance(locator, BoxLocator):
+        locator = replace(locator, min_score=request.min_score)
+    if locator:
+        locator = locator.with_options(request.classes, request.count)
+    _log_summary(request, net, scores, net_input, locator)
     blob = scores.blob
     added = scores.added_layer()
     if added is not None:
@@ -109,7 +133,8 @@ def plan_prediction(request: PredictRequest, storage: Storage, opener: Opener) -
         stated, (net_input,), decode_threads=None, classes=request.classes
     )
     devices = DeviceRequest(request.accelerator, gpu_mode=None, first_gpu=0)
-    return InferenceJob(net_with_inputs, models, blobs=(blob,), batches=0, devices=devices)
+    job = InferenceJob(net_with_inputs, models, blobs=(blob,), batches=0, devices=devices)
+    return PredictionPlan(job, locator)
 
 
 def best_classes(
@@ -130,9 +155,10 @@ def best_classes(
 
 
 def _data_layer(
-    request: PredictRequest, net: Net, top: str, options: ReadOptions
+    request: PredictRequest, net: Net, route: Route, options: ReadOptions
 ) -> pb.LayerParameter:
-    """Returns a MemoryData layer that gives images to the net's input `top`."""
+    """Returns a MemoryData layer that gives images to the one input of `route`."""
+    (top,) = route.inputs
     placed = net.graph.producers[net.graph.inputs[top]].placed
     shape = net.input_shapes.get(top)
     source = ImageInput(placed, top, shape, options, fetches_source=True, may_run_singly=True)
@@ -162,8 +188,21 @@ def _data_layer(
         # Such a net takes only its own batch size, which Predictor fills up.
         memory.batch_size = shape[0]
     else:
-        memory.batch_size = _BATCH_SIZE
+        crop = layer.transform_param.crop_size
+        one_image = (1, memory.channels, crop or memory.height, crop or memory.width)
+        memory.batch_size = _batch_size_that_fits(net, route, {top: one_image})
     return layer
+
+
+def _batch_size_that_fits(net: Net, route: Route, one_image: Mapping[str, Shape]) -> int:
+    """A segmentation net's scores can take a hundred megabytes for each image."""
+    try:
+        shapes = net.check_route(route, one_image)
+    except SparkdlError:
+        # The net's own checks report this later, with the shapes of a real batch.
+        return _BATCH_SIZE
+    largest = max(1, *map(math.prod, shapes.values()))
+    return min(_BATCH_SIZE, max(1, _MAX_BLOB_VALUES // largest))
 
 
 def _may_fix_batch_size(net: Net) -> bool:
@@ -172,10 +211,20 @@ def _may_fix_batch_size(net: Net) -> bool:
     input_layers = {graph.producers[graph.inputs[name]].name for name in net.input_shapes}
     if len(input_layers) > 1:
         return True
-    return any(node.layer.proto.type in ("Reshape", "DummyData") for node in graph.nodes)
+    return any(_may_write_batch_size(node.layer.proto) for node in graph.nodes)
 
 
-def _log_summary(request: PredictRequest, net: Net, scores: Scores, net_input: NetInput) -> None:
+def _may_write_batch_size(layer: pb.LayerParameter) -> bool:
+    if layer.type != "Reshape":
+        return layer.type == "DummyData"
+    # A first size of 0 keeps the bottom's, as in SSD.
+    param = layer.reshape_param
+    return not (param.axis == 0 and param.shape.dim[:1] == [0])
+
+
+def _log_summary(
+    request: PredictRequest, net: Net, scores: Scores, net_input: NetInput, locator: Locator | None
+) -> None:
     """Prints how the images and the net were understood, and warns of likely mistakes."""
     spec = net_input.spec
     image = spec.tops[0].image
@@ -183,9 +232,14 @@ def _log_summary(request: PredictRequest, net: Net, scores: Scores, net_input: N
     slot = net.graph.find(scores.blob)
     shape = net.check_route(net.route((slot,)), spec.top_shapes())[slot]
     dataset = replace(net_input.dataset, classes=request.classes, label_numbers=())
-    details = {"images": describe_steps(image), "scores": describe_scores(net, scores)}
-    log.info("%s", summarize("Classifying", dataset, math.prod(shape[1:]), details))
-    warn_unless_classes(net, scores, shape, spec.batch_size)
+    details = {"images": describe_steps(image)}
+    if locator:
+        details[locator.noun] = locator.describe(scores.blob, shape, image)
+        log.info("%s", summarize(locator.activity, dataset, locator.class_count, details))
+    else:
+        details["scores"] = describe_scores(net, scores)
+        log.info("%s", summarize("Classifying", dataset, math.prod(shape[1:]), details))
+        warn_unless_classes(net, scores, shape, spec.batch_size)
     trial_batch_size = spec.batch_size if _may_fix_batch_size(net) else min(2, spec.batch_size)
     warn_if_batch_matters(net, scores, image, trial_batch_size)
     if image.mean is None and image.scale == 1 and not image.std and request.scale is None:

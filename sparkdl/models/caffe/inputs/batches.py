@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
 
-from sparkdl.arrays import Array
+from sparkdl.arrays import Array, Shape
 from sparkdl.data.images.batches import (
     Allocate,
     Images,
@@ -40,6 +40,9 @@ class Batch:
     id_of: Callable[[int], str]
     #: The place and the cause of each record that was left out.
     skipped: Mapping[str, str]
+    #: For each top of images, the height and the width that each record's image came in, by the
+    #: record's place. Crops of a random size are left out.
+    image_sizes: Mapping[str, Mapping[int, Shape]] = field(default_factory=dict)
 
     @property
     def ids(self) -> list[str]:
@@ -82,7 +85,7 @@ def assemble(
         place_crops(column, top.image, seed) if top.image else np.asarray(column)
         for top, column in zip(spec.tops, columns, strict=True)
     ]
-    return Batch(tops, rows, records.id_of, skipped)
+    return Batch(tops, rows, records.id_of, skipped, reader.image_sizes)
 
 
 def _take(column: Array | list[Any], rows: list[int]) -> Array | list[Any]:
@@ -97,6 +100,7 @@ class _ColumnReader:
         self._spec = spec
         self._seed = seed
         self.bad: dict[int, str] = {}
+        self.image_sizes: dict[str, dict[int, Shape]] = {}
 
     def images(
         self, top: TopSpec, image: ImageSpec, mapper: Mapper, allocate: Allocate
@@ -104,12 +108,17 @@ class _ColumnReader:
         """The pixels of each record, or None for a bad one."""
         ready = ready_pixels(self._records.columns[top.column], image)
         if ready is not None:
+            self.image_sizes[top.name] = dict.fromkeys(range(len(ready)), ready.shape[2:])
             return ready
+        sizes = self.image_sizes.setdefault(top.name, {})
         decode = make_decoder(image, self._records.count, self._seed)
         stack = ImageStack(image, self._records.count, allocate)
 
         def decode_and_check(value: Value, index: int) -> Array:
-            pixels = decode(value, index)
+            if image.resizes_crops:
+                pixels = decode(value, index)
+            else:
+                pixels, sizes[index] = image.decoding.pixels_and_size(value)
             check_pixels(image, pixels.shape)
             return stack.put(index, pixels)
 
