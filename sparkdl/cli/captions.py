@@ -45,7 +45,7 @@ class Flags(ToolFlags):
         "clusterSize", positive, None,
         "The fewest partitions. The default is one for each of Spark's cores.", "N")
     overwrite = Setting(
-        "overwrite", boolean, False, "Replace DataFrames that exist. A vocabulary always stays.")
+        "overwrite", boolean, False, "Replace the DataFrames' folders, but never -vocabDir.")
     # fmt: on
 
 

@@ -1,5 +1,6 @@
 """The folder of PNG files that `sparkdl predict` writes for a segmentation net."""
 
+import os
 import re
 from collections.abc import Iterable
 from dataclasses import replace
@@ -10,10 +11,8 @@ from sparkdl.errors import format_count
 from sparkdl.logs import log
 from sparkdl.storage.drafts import clear_drafts, drafting
 from sparkdl.storage.files import Storage
-from sparkdl.storage.paths import absolute, display
+from sparkdl.storage.paths import absolute, display, local_path
 from sparkdl.storage.protection import (
-    MASK_ENDING,
-    MASK_INDEX,
     ReadPaths,
     refuse_existing,
     refuse_to_replace,
@@ -21,8 +20,11 @@ from sparkdl.storage.protection import (
 from sparkdl.storage.spreadsheets import to_csv
 
 if TYPE_CHECKING:
+    from sparkdl.data.records import Dataset
     from sparkdl.models.caffe.locating.locator import Locator, Row
 
+_INDEX = "_masks.csv"
+_ENDING = ".mask.png"
 #: File systems take names of 255 bytes, and a name also needs room for its ending and its draft.
 _MAX_NAME_BYTES = 200
 
@@ -33,11 +35,23 @@ def check_mask_folder(
     """Fails now if the folder could not be written, or should not be."""
     # Inside the source, the masks would be taken for images by the next run.
     read = replace(read, paths=[*read.paths, "."], tables=[*read.tables, source])
-    refuse_to_replace(storage, output, read, "-output")
+    holds_masks = storage.exists(f"{absolute(output)}/{_INDEX}")
+    refuse_to_replace(storage, output, read, "-output", _ENDING if holds_masks else None)
     clear_drafts(storage, output)
     if not overwrite:
         refuse_existing(storage, output, "-output")
     storage.check_writable(output)
+
+
+def protect_input_images(storage: Storage, output: str, dataset: "Dataset") -> None:
+    """Fails if the folder to replace holds one of the job's own images, such as an earlier mask."""
+    if not storage.exists(output):
+        return
+    for path in filter(None, map(dataset.file_of, range(len(dataset)))):
+        # A link of any name may lead to a mask.
+        target = os.path.realpath(path) if local_path(path) else path
+        if target.endswith(_ENDING) and storage.contains(output, target):
+            refuse_to_replace(storage, output, ReadPaths([target]), "-output", _ENDING)
 
 
 def write_mask_folder(
@@ -53,7 +67,7 @@ def write_mask_folder(
             index += [[*cells, name] for cells in locator.table_rows(row)]
         require_images(len(taken))
         index.sort(key=lambda cells: str(cells[-1]))
-        storage.publish(f"{draft}/{MASK_INDEX}", to_csv([*locator.table_header, "mask"], index))
+        storage.publish(f"{draft}/{_INDEX}", to_csv([*locator.table_header, "mask"], index))
         if not overwrite:
             refuse_existing(storage, output, "-output")
     log.info("Wrote the masks of %s to %s.", format_count(len(taken), "image"), display(output))
@@ -68,10 +82,10 @@ def _free_name(record_id: str, taken: set[str]) -> str:
     safe_parts = [re.sub(r"[^\w .,()+=@-]", "_", part) for part in parts]
     short_parts = [part.encode()[:_MAX_NAME_BYTES].decode(errors="ignore") for part in safe_parts]
     stem = "/".join(short_parts) or "_"
-    name = f"{stem}{MASK_ENDING}"
+    name = f"{stem}{_ENDING}"
     copies = 1
     while name.casefold() in taken:
         copies += 1
-        name = f"{stem}-{copies}{MASK_ENDING}"
+        name = f"{stem}-{copies}{_ENDING}"
     taken.add(name.casefold())
     return name

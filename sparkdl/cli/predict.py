@@ -9,12 +9,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 from typing import TYPE_CHECKING, TypeVar
 
-from sparkdl.cli.mask_folder import check_mask_folder, write_mask_folder
-from sparkdl.cli.options import ToolFlags
+from sparkdl.cli.mask_folder import check_mask_folder, protect_input_images, write_mask_folder
+from sparkdl.cli.predict_flags import SPARK_FORMATS, Flags
 from sparkdl.cli.prediction_table import Prediction, ranked, write_located_table, write_table
 from sparkdl.cli.stages import open_fitted_stage, stage_as_net
-from sparkdl.config import Config
-from sparkdl.config.settings import Setting, boolean, choice, image_size, number, positive, text
 from sparkdl.errors import SettingError, SparkdlError, format_count
 from sparkdl.logs import log
 from sparkdl.storage.files import Storage
@@ -30,65 +28,6 @@ if TYPE_CHECKING:
     from sparkdl.models.caffe.prediction import PredictionPlan
 
 T = TypeVar("T")
-#: The formats that Spark writes. This process writes the others.
-_SPARK_FORMATS = ("json", "parquet")
-
-
-class Flags(ToolFlags):
-    """sparkdl predict -net deploy.prototxt -model M -input DIR [-output O]
-
-    Gives each image's best classes, a detector's boxes, or a segmentation net's mask. Images are
-    prepared as the net's own input is.
-    """
-
-    required = ("model", "input")
-    # fmt: off
-    net = Setting("net", text, "", "The deploy or training net. A saved stage needs none.", "FILE")
-    model = Setting("model", text, "", "The .caffemodel, or a saved ImageClassifierModel.", "PATH")
-    input = Setting(
-        "input", text, "", "An image, a folder, a list of images, an LMDB or parquet.", "PATH")
-    output = Setting[str | None]("output", text, None, "Without it, a table is printed.", "PATH")
-    outputFormat = Setting[str | None](
-        "outputFormat", choice("csv", "json", "parquet", "png"), None,
-        "One csv file, or a folder. png is for masks. By default: what -output ends with, or csv.",
-        "FORMAT")
-    mean = Setting[str | None](
-        "mean", text, None, "The mean that training used: a file, or as in 104,117,123.", "MEAN")
-    scale = Setting[float | None](
-        "scale", number, None, "The scale that training used, as in 1/256.", "S")
-    resize = Setting[tuple[int, int] | None](
-        "resize", image_size, None,
-        "The size of training's images before the crop, as in 256 or 240x320.", "SIZE")
-    task = Setting[str | None](
-        "task", choice("classify", "detect", "segment"), None,
-        "What to give. By default the net's output decides.", "TASK")
-    topK = Setting[int | None](
-        "topK", positive, None, "How many classes or boxes to give. By default: 5 of a "
-        "classifier's classes, and else all.", "K")
-    minScore = Setting[float | None](
-        "minScore", number, None, "Leave out the boxes with a lower score.", "S")
-    blob = Setting[str | None]("blob", text, None, "The scores, if not the last output.", "BLOB")
-    classes = Config.classes
-    onBadRecord = Config.onBadRecord
-    accelerator = Config.accelerator
-    overwrite = Setting("overwrite", boolean, False, "Replace an output that exists.")
-    # fmt: on
-
-    @property
-    def format(self) -> str:
-        ending = os.path.splitext(self.output or "")[1][1:].lower()
-        if self.outputFormat:
-            return self.outputFormat
-        return ending if ending in _SPARK_FORMATS else "csv"
-
-    @property
-    def class_count(self) -> int:
-        """How many of a classifier's classes to give."""
-        return self.topK or 5
-
-    @property
-    def files(self) -> list[str]:
-        return list(filter(None, (self.net, self.model, self.input, self.mean, self.classes)))
 
 
 def run(args: Sequence[str]) -> None:
@@ -127,7 +66,7 @@ def _needs_spark(flags: Flags) -> bool:
     is_local = all(local_path(path) for path in (*flags.files, flags.output or "."))
     is_pattern = glob.escape(flags.input) != flags.input and not os.path.exists(flags.input)
     is_asked_for = bool(flags.master) or "PYSPARK_GATEWAY_PORT" in os.environ
-    return not is_local or is_pattern or flags.format in _SPARK_FORMATS or is_asked_for
+    return not is_local or is_pattern or flags.format in SPARK_FORMATS or is_asked_for
 
 
 def _plan(
@@ -156,19 +95,10 @@ def _plan(
         decoding=decoding_options(saved) if saved else {},
     )
     plan = plan_prediction(request, storage, opener)
-    _check_format(flags, gives_masks=isinstance(plan.locator, MaskLocator))
+    flags.check_format(gives_masks=isinstance(plan.locator, MaskLocator))
+    if flags.output and flags.format == "png":
+        protect_input_images(storage, flags.output, plan.job.net_with_inputs.inputs[0].dataset)
     return plan
-
-
-def _check_format(flags: Flags, gives_masks: bool) -> None:
-    if flags.format == "png" and not gives_masks:
-        raise SettingError("png is for masks, and this net gives none. Write csv, json or parquet.")
-    is_named = bool(flags.outputFormat) or (flags.output or "").lower().endswith(".csv")
-    if gives_masks and flags.output and flags.format == "csv" and not is_named:
-        raise SettingError(
-            "this net gives masks. Give -outputFormat png, parquet or json for them, or csv for "
-            "only the share of each class."
-        )
 
 
 def _class_names(flags: Flags, storage: Storage, own: "Classes") -> "Classes":
@@ -270,7 +200,7 @@ def _predict_with_stage(
     from sparkdl.models.vision.saving import ImageModel, decoding_options
     from sparkdl.models.vision.stage_prediction import score_images
 
-    _check_format(flags, gives_masks=False)
+    flags.check_format(gives_masks=False)
     if flags.task not in (None, "classify"):
         raise SettingError(f"{flags.model} holds a classifier. Remove -task.")
     for name in ("mean", "scale", "resize", "blob", "minScore"):
@@ -305,7 +235,7 @@ def _run_on_spark(flags: Flags, saved: SavedStage | None) -> None:
             _check_can_run_on_spark(flags, saved)
         frames = Frames(session, counted=False)
         folder = None
-        if flags.output and flags.format in _SPARK_FORMATS:
+        if flags.output and flags.format in SPARK_FORMATS:
             folder = OutputFolder(session, flags.output, flags.overwrite)
         origin = detect_origin(storage, flags.input)
         if folder:

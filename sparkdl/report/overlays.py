@@ -32,7 +32,6 @@ class Box(NamedTuple):
 
 @dataclass(frozen=True)
 class Boxes:
-    #: The best come first.
     boxes: Sequence[Box]
     #: The image's height and width, if they are known.
     size: tuple[int, int] | None
@@ -56,10 +55,10 @@ def draw(overlay: Boxes | Mask, image: Array | None) -> Markup:
     else:
         parts = [_picture(image, opacity=1)]
     if isinstance(overlay, Boxes):
-        shown = overlay.boxes[:_MAX_BOXES]
+        shown = sorted(overlay.boxes, key=lambda box: -(box.score or 0))[:_MAX_BOXES]
         # The best are drawn last, and so on top.
         parts += [_box(box, height, width) for box in reversed(shown)]
-        caption = _count_boxes(len(shown), len(overlay.boxes))
+        caption = _count_boxes(overlay.boxes)
     else:
         colours = _coloured(overlay.labels, height, width)
         parts.append(_picture(colours, opacity=1 if image is None else 0.55))
@@ -89,9 +88,12 @@ def _box(box: Box, height: int, width: int) -> str:
     )
 
 
-def _count_boxes(shown: int, count: int) -> str:
-    boxes = "1 box" if count == 1 else f"{count:,} boxes"
-    return boxes if shown == count else f"the best {shown} of {boxes}"
+def _count_boxes(boxes: Sequence[Box]) -> str:
+    count = "1 box" if len(boxes) == 1 else f"{len(boxes):,} boxes"
+    if len(boxes) <= _MAX_BOXES:
+        return count
+    which = "first" if boxes[0].score is None else "best"
+    return f"the {which} {_MAX_BOXES} of {count}"
 
 
 def _coloured(labels: Array, height: int, width: int) -> Array:

@@ -69,7 +69,16 @@ def _image_in(value: Any, row: dict[str, Any]) -> Any:
     if isinstance(value, Row):
         row = value.asDict()
         value = row.get("data") or row.get("image") or row.get("bytes")
+        if _are_signed_bytes(row.get("image")):
+            # This is how JSON, and CaffeOnSpark's caption tools, hold a file.
+            value = np.array(row["image"], np.int8).tobytes()
     return _pixels(bytes(value), row) if isinstance(value, bytes | bytearray) else None
+
+
+def _are_signed_bytes(values: object) -> bool:
+    if not (isinstance(values, list) and values):
+        return False
+    return all(isinstance(each, int) and -128 <= each < 128 for each in values)
 
 
 def _cell(value: Any, row: dict[str, Any]) -> object:

@@ -25,6 +25,7 @@ from sparkdl.models.caffe.imports import packages_of_payload
 from sparkdl.models.caffe.inference import Mean, Predictor, add_means
 from sparkdl.models.caffe.jobs import InferenceJob
 from sparkdl.models.caffe.locating.locator import Locator
+from sparkdl.models.caffe.net.detections import holds_detections
 from sparkdl.models.caffe.summaries import summarize_sources
 from sparkdl.models.caffe.training.reviewing import review
 from sparkdl.report.run_report import Review
@@ -190,7 +191,7 @@ def _detections_in_whole_images(predictor: Predictor) -> list[str]:
     inputs = predictor.net_with_inputs.inputs
     if any(top.image and top.image.crop_size for each in inputs for top in each.spec.tops):
         return []
-    return list(filter(predictor.holds_detections, predictor.blobs))
+    return [blob for blob in predictor.blobs if holds_detections(predictor.net.graph, blob)]
 
 
 def _note_summary(skips: SkipLog, counts: dict[int, int], summary: TaskSummary) -> None:

@@ -35,9 +35,9 @@ def _detections(value: Any) -> Boxes | None:
     table = _as_table(value, columns=7)
     if table is None:
         return None
-    best_first = table[np.argsort(-table[:, 2], kind="stable")].tolist()
     boxes = [
-        Box(corners, int(label), f"{label:.0f}:", score) for _, label, score, *corners in best_first
+        Box(corners, int(label), f"{label:.0f}:", score)
+        for _, label, score, *corners in table.tolist()
     ]
     return Boxes(boxes, size=None)
 

@@ -16,10 +16,6 @@ _IMAGE_START = re.compile(
     rb"\xff\xd8\xff|\x89PNG|GIF8[79]a|RIFF....WEBP|II\*\0|MM\0\*|BM....\0\0\0\0", re.DOTALL
 )
 
-#: A folder of masks that `sparkdl predict` has written has this file, and images with this ending.
-MASK_INDEX = "_masks.csv"
-MASK_ENDING = ".mask.png"
-
 
 @dataclass
 class ReadPaths:
@@ -41,8 +37,13 @@ class ReadPaths:
         self.custom_sources += other.custom_sources
 
 
-def refuse_to_replace(storage: Storage, output: str, read: ReadPaths, flag: str) -> None:
-    """Fails if writing `output` would change an input. `flag` is the setting that names it."""
+def refuse_to_replace(
+    storage: Storage, output: str, read: ReadPaths, flag: str, own_ending: str | None = None
+) -> None:
+    """Fails if writing `output` would change an input. `flag` is the setting that names it.
+
+    Images whose names have `own_ending` may be replaced. The caller must protect those it reads.
+    """
     tables = [path for table in read.tables for path in (table, *storage.matches(table))]
     inputs = [*read.paths, *tables, *read.custom_sources]
     if storage.exists(output):
@@ -63,7 +64,7 @@ def refuse_to_replace(storage: Storage, output: str, read: ReadPaths, flag: str)
                 f"the output {display(output)} lies inside the source {display(folder)}, so it "
                 f"would replace records or be read as records. Give {flag} a path outside it."
             )
-    if image := _first_image(storage, output):
+    if image := _first_image(storage, output, own_ending):
         raise SparkdlError(
             f"the output {display(output)} would replace images, such as {base_name(image)}. "
             f"Give {flag} a path of its own."
@@ -101,7 +102,7 @@ def _links_in(storage: Storage, folder: str) -> Iterator[str]:
             yield path
 
 
-def _first_image(storage: Storage, output: str) -> str | None:
+def _first_image(storage: Storage, output: str, own_ending: str | None) -> str | None:
     """Returns an image that writing `output` would replace, if there is one.
 
     No output of ours is or holds an image, apart from a folder of masks. Refusing to replace any
@@ -109,8 +110,8 @@ def _first_image(storage: Storage, output: str) -> str | None:
     """
     if storage.is_folder(output):
         names: Iterable[str] = storage.walk(output)
-        if storage.exists(f"{absolute(output)}/{MASK_INDEX}"):
-            names = (name for name in names if not name.endswith(MASK_ENDING))
+        if own_ending:
+            names = (name for name in names if not name.endswith(own_ending))
         files = (f"{absolute(output)}/{name}" for name in names)
         return next((path for path in files if _is_image(storage, path)), None)
     if storage.exists(output) and _is_image(storage, output):

@@ -15,11 +15,16 @@ from sparkdl import CaffeOnSpark, Config, DataSource, Net, show_df
 from sparkdl.data.images.masks import decode_mask
 from sparkdl.data.images.specs import Decoding, ImageSpec
 from sparkdl.ml import ImageFeaturizer
+from sparkdl.models.caffe.inputs.opening import Replacement, detect_origin
+from sparkdl.models.caffe.prediction import PredictRequest, plan_prediction
 from sparkdl.models.caffe.training.snapshots import model_bytes
+from sparkdl.storage.files import Storage
 from tests.forks.cases import layer
 from tests.support import (
+    BODY,
     data_layer,
     input_layer,
+    make_solver,
     png,
     raw_datum,
     refusal,
@@ -178,6 +183,8 @@ ENDINGS = {
     "argmax": SOFTMAX + layer("ArgMax", "shares", "best", "argmax_param { axis: 1 }"),
     "classes last": layer("Permute", "colours", "last", AXES)
     + layer("Softmax", "last", "shares", "softmax_param { axis: -1 }"),
+    "moved": SOFTMAX + layer("Permute", "shares", "last", AXES),
+    "moved scores": layer("Permute", "colours", "last", AXES) + layer("Sigmoid", "last", "shares"),
     "small": layer("Pooling", "colours", "cells", "pooling_param { kernel_size: 4 stride: 4 }"),
 }
 
@@ -229,6 +236,14 @@ def test_masks_replace_only_earlier_masks(run):
     run(f"{command} masks")
     assert "exists already" in run(f"{command} masks", 1).err
     run(f"{command} masks -overwrite")
+    Path("list.txt").write_text("masks/a.png.mask.png 0\n")
+    Path("links").mkdir()
+    Path("links/a.png").symlink_to("../masks/a.png.mask.png")
+    for source in ("list.txt", "links"):
+        again = f"{PREDICT} {source} -outputFormat png -output masks -overwrite"
+        assert "png, which this job needs" in run(again, 1).err
+    other_output = f"{PREDICT} list.txt -outputFormat csv -output masks -overwrite"
+    assert "would replace images" in run(other_output, 1).err
     assert "lies inside the source" in run(f"{command} pics/masks", 1).err
     write_images("masks", [PICTURES["b.png"]], ["mine.png"])
     assert "would replace images" in run(f"{command} masks -overwrite", 1).err
@@ -255,6 +270,28 @@ def test_flags_that_do_not_fit_the_net(run, flags, status, words):
     Path("three.txt").write_text("\n".join(NAMES[1:]))
     assert words in run(f"{PREDICT} pics {flags}", status).err
     assert not Path("o").exists()
+
+
+def test_a_net_with_large_maps_gets_small_batches():
+    def batch_size(side):
+        write_net(input_layer("data", 1, 3, side, side) + COLOURS)
+        opener = Replacement(detect_origin(Storage(), "pics"))
+        job, _ = plan_prediction(PredictRequest("net.prototxt", "m"), Storage(), opener)
+        return job.net_with_inputs.inputs[0].spec.batch_size
+
+    assert [batch_size(side) for side in (8, 2048, 5000)] == [32, 4, 1]
+
+
+def test_segnets_bn_in_its_training_mode_is_pointed_out(run):
+    write_net(DEPLOY + COLOURS + layer("BN", "colours", "normal", "bn_param { bn_mode: LEARN }"))
+    assert "SegNet's BN has bn_mode: INFERENCE" in run(f"{PREDICT} pics").err
+
+
+def test_a_validation_refuses_detections():
+    write_project(
+        body=BODY + DETECTOR.replace("stride: 4", "stride: 2"), test_iter=1, test_interval=4
+    )
+    assert "have no mean" in refusal(make_solver)
 
 
 def test_a_label_map_names_the_classes(run):
@@ -333,11 +370,11 @@ def test_spark_gives_the_same_table(run):
     assert boxes_in_csv() == BOXES
 
 
-def detector_job(spark, batch, blobs, ending=""):
+def detector_job(spark, batch, blobs, ending="", crop=0):
     """The records have 2, 0, 0, 0 and 1 boxes, so a batch of two can have none."""
     cells = [[(0, 1, 1, 204), (1, 3, 3, 255)], [], [], [], [(1, 0, 2, 255)]]
     write_datums("db", [raw_datum(picture(8, 16, *each)) for each in cells])
-    data = data_layer(batch=batch, transform=f"scale: {1 / 255}")
+    data = data_layer(batch=batch, transform=f"scale: {1 / 255} crop_size: {crop}")
     write_project(data, DETECTOR + ending)
     write_net(data + DETECTOR + ending)
     conf = Config(spark, protoFile="solver.prototxt", modelPath="m", features=blobs, label="")
@@ -352,6 +389,26 @@ def test_features_have_each_records_own_detections(spark, batch):
     assert found[1:] == [[], [], [], pytest.approx([0, 2, 1, 0, 0.5, 0.25, 1])]
     html = show_df(frame.orderBy("SampleID"), 1)._repr_html_()
     assert drawn_boxes(html) == [[80, 0, 80, 160], [240, 160, 80, 160]]
+
+
+def test_detections_in_a_crop_are_not_drawn_over_the_whole_image(spark):
+    frame = CaffeOnSpark(spark).features(detector_job(spark, 2, ["found"], crop=8))
+    assert "<svg" not in show_df(frame)._repr_html_()
+
+
+def test_show_df_draws_the_best_of_many_boxes(spark):
+    boxes = [[float(left), 0.0, left + 1.0, 1.0] for left in range(32)]
+    row = (boxes, [left / 32 for left in range(32)], 1, 32)
+    schema = "boxes array<array<float>>, scores array<float>, height int, width int"
+    html = show_df(spark.createDataFrame([row], schema))._repr_html_()
+    assert [box[0] for box in drawn_boxes(html)] == list(range(120, 320, 10))
+    assert "the best 20 of 32 boxes" in html
+
+
+def test_show_df_shows_a_file_that_is_held_as_signed_bytes(spark):
+    numbers = np.frombuffer(png(PICTURES["a.png"]), np.int8).tolist()
+    frame = spark.createDataFrame([((numbers,),)], "data struct<image: array<long>>")
+    assert "<img " in show_df(frame)._repr_html_()
 
 
 def test_detections_are_never_mixed_or_averaged(spark):

@@ -60,6 +60,7 @@ def layer(kind, bottoms, tops, options="", name=None):
 BLOCKS = {
     "BN": "bn_param",
     "ConvolutionDepthwise": "convolution_param",
+    "DepthwiseConvolution": "convolution_param",
     "DetectionOutput": "detection_output_param",
     "Interp": "interp_param",
     "Normalize": "norm_param",
@@ -243,6 +244,7 @@ DEFINED_CASES = {
         "kernel_h: 2 kernel_w: 3 stride_h: 2 stride_w: 3", "scale_h: 2 scale_w: 3", x=(2, 3, 4, 6)
     ),
     "upsample_overlapping": unpooling("kernel_size: 3 stride: 2", "upsample_h: 5 upsample_w: 7"),
+    "depthwise_other_name": one("DepthwiseConvolution", "num_output: 6 group: 6 kernel_size: 3"),
     "axpy_batch": one("Axpy", a=(2, 6), x=MAPS, z=MAPS),
     "smooth_l1": smooth_l1(),
     "smooth_l1_weights": smooth_l1("", "inside"),

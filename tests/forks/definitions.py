@@ -141,6 +141,13 @@ def axpy(proto, blobs, factors, x, y):
     return [np.einsum("nc,nchw->nchw", factors, x) + y]
 
 
+def depthwise(proto, blobs, x):
+    """Only for a stride of 1, with no pad."""
+    weight, bias = blobs
+    windows = np.lib.stride_tricks.sliding_window_view(x, weight.shape[2:], (2, 3))
+    return [np.einsum("nchwij,cij->nchw", windows, weight[:, 0]) + bias[:, None, None]]
+
+
 def smooth_l1_loss(proto, blobs, x, target, *weights):
     sigma_squared = proto.smooth_l1_loss_param.sigma**2
     total = 0
@@ -157,6 +164,7 @@ def smooth_l1_loss(proto, blobs, x, target, *weights):
 DEFINITIONS = {
     "Axpy": axpy,
     "BN": bn,
+    "DepthwiseConvolution": depthwise,
     "DetectionOutput": detection_output,
     "Interp": interp,
     "Normalize": normalize,

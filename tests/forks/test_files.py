@@ -113,7 +113,9 @@ def test_bn_refuses_other_weights():
     square = stored_layer("bn", *np.ones((4, 2, 3))).SerializeToString()
     assert "are 2 x 3, but" in refusal(load, CASES["bn_test"], field(100, square))
     segnets = model_bytes(CASES["segnet_bn"].net(), as_hdf5=False)
-    assert "has 2 tensors for it, but this layer has 4" in refusal(load, CASES["bn_test"], segnets)
+    assert "has 2 tensors for it, but this layer has 4. Check its bn_param" in refusal(
+        load, CASES["bn_test"], segnets
+    )
 
 
 @pytest.mark.parametrize("as_hdf5", [False, True])
@@ -156,8 +158,9 @@ def test_a_detector_is_exported_up_to_its_last_layer(capsys):
     assert '"found": this layer cannot be exported' in capsys.readouterr().err
     blobs = ["offsets", "shares_flat", "priors"]
     assert export(case, "-blobs", ",".join(blobs)) == 0
-    found = onnxruntime.InferenceSession("n.onnx").run(blobs, case.arrays())
-    for ours, exported in zip(case.net()(case.arrays(), blobs).values(), found, strict=True):
+    three_images = {"data": case.arrays()["data"][[1, 0, 1]]}
+    found = onnxruntime.InferenceSession("n.onnx").run(blobs, three_images)
+    for ours, exported in zip(case.net()(three_images, blobs).values(), found, strict=True):
         np.testing.assert_allclose(exported, ours.detach(), atol=1e-5)
 
 
@@ -179,7 +182,7 @@ def test_a_layer_that_the_user_registers_takes_the_place_of_a_forks(monkeypatch)
         ("layer { loss_param { normalization: PRE_FIXED } }", "daijifeng001/caffe-rfcn"),
         ("layer { center_loss_param {} }", "ydwen/caffe-face"),
         ("layers { type: CONVOLUTION3D }", "C3D"),
-        ('layer { type: "DepthwiseConvolution" }', "yonghenglh6"),
+        (layer("Interp", "x z", "y"), "later forks"),
         ('layer { type: "ReLU6" }', "chuanqi305/ssd"),
         (layer("Upsample", "x", "y"), "MobileNet-YOLO"),
     ],

@@ -140,6 +140,14 @@ def test_boxes_with_no_area_suppress_nothing():
     assert case.net()(case.tensors())["y"][0, 0, :, 2].tolist() == [-1, -2, -3, -4, -5]
 
 
+def test_a_bn_that_no_loss_depends_on_still_gathers_statistics():
+    case = CASES["bn_train"]
+    net = case.net()
+    means = net.params["bn"][2].clone()
+    net.run(case.tensors(), (), with_effects=True)
+    assert (net.params["bn"][2] != means).all()
+
+
 def test_a_frozen_bn_learns_nothing():
     net = CASES["bn_frozen"].net()
     assert [each.lr_mult for each in net.tensors.learnables] == [0] * 4

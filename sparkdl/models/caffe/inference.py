@@ -21,8 +21,13 @@ from sparkdl.gang.protocol import Rows
 from sparkdl.models.caffe.inputs.batches import Batch
 from sparkdl.models.caffe.inputs.loader import NetInput
 from sparkdl.models.caffe.jobs import InferenceJob
-from sparkdl.models.caffe.layers.detection_output import DetectionOutput, split_by_image
+from sparkdl.models.caffe.layers.detection_output import split_by_image
 from sparkdl.models.caffe.loading import DeviceLoader, build_net, check_inputs
+from sparkdl.models.caffe.net.detections import (
+    holds_detections,
+    refuse_mean_of_detections,
+    refuse_mixed_detections,
+)
 from sparkdl.models.caffe.net.graph import Node, Slot
 
 
@@ -124,12 +129,11 @@ class Predictor:
             top.name: top.batch_axis for net_input in net_inputs for top in net_input.spec.tops
         }
         self._fixed_batch, self._axes = self._find_batch_axes()
-        self._check_detections(is_test=job.blobs is None)
+        if job.blobs is None:
+            refuse_mean_of_detections(net.graph)
+        elif self.batch_size > 1:
+            refuse_mixed_detections(net.graph, self.blobs)
         net.weights_are_final = True
-
-    def holds_detections(self, blob: str) -> bool:
-        graph = self.net.graph
-        return isinstance(graph.producers[graph.find(blob)].layer, DetectionOutput)
 
     def partitions(self, count: int) -> list[range]:
         """Splits the records into `count` ranges, or into one if the net carries a state."""
@@ -140,7 +144,7 @@ class Predictor:
         for positions, batch, values in self.values(records, dataset):
             arrays: list[Any] = []
             for blob, slot, value in zip(self.blobs, self._slots, values, strict=True):
-                if self.holds_detections(blob):
+                if holds_detections(self.net.graph, blob):
                     by_image = split_by_image(value.cpu().numpy(), len(positions))
                     arrays.append([detections.ravel() for detections in by_image])
                 else:
@@ -179,23 +183,6 @@ class Predictor:
                 f"{names} has no weights for {format_names(fresh)}, so the results would be "
                 f"random. Give the model that was trained with {self.net.definition.title}."
             )
-
-    def _check_detections(self, is_test: bool) -> None:
-        """Refuses to average detections, or to give one image's boxes to all of its batch."""
-        for blob, slot in zip(self.blobs, self._slots, strict=True):
-            if is_test and self.holds_detections(blob):
-                raise SparkdlError(
-                    f'the blob "{blob}" holds detections, which have no mean for a test to give. '
-                    "Get them with -features or sparkdl predict, or end it with a Silence layer."
-                )
-            if is_test or self.holds_detections(blob) or self.batch_size == 1:
-                continue
-            for detector in self.net.route((slot,)).detectors:
-                raise SparkdlError(
-                    f'the blob "{blob}" is made from the detections of layer "{detector.name}", '
-                    "so its values cannot be told apart by record. Choose that layer's own top, "
-                    "or give the data layer a batch_size of 1."
-                )
 
     def _mean(self, slot: Slot, node: Node, values: dict[Slot, Tensor], count: int) -> Mean:
         """The mean of one blob over a batch of `count` records. `node` is the blob's layer."""

@@ -111,6 +111,20 @@ def test_statistics_are_trained_unless_they_are_frozen(frozen):
     np.testing.assert_allclose(means, [0] * 3 if frozen else SMALL.mean((0, 2, 3)), 1e-5)
 
 
+@pytest.mark.parametrize("frozen", [(), ("norm",)])
+def test_a_forks_bn_keeps_its_statistics_as_buffers(frozen):
+    norm = """layer { name: "norm" type: "BN" bottom: "data" top: "norm"
+      bn_param { slope_filler { value: 1 } momentum: 0 } }"""
+    backbone = classifier(INPUT, norm, dense("ip", "norm", "ip", 3), frozen=frozen)
+    net = backbone.build_for_training(6).train()
+    assert list(map(id, net.buffers())) == list(map(id, net.params["norm"][2:]))
+    for layer in backbone.freeze(net, frozen):
+        layer.eval()
+    backbone.run(net, torch.tensor(SMALL).float(), None)
+    means = backbone.with_weights_of(net).weights.layers["norm"][2].ravel()
+    np.testing.assert_allclose(means, [0] * 3 if frozen else SMALL.mean((0, 2, 3)), 1e-5)
+
+
 def test_a_net_with_a_written_batch_size_takes_other_batches():
     reshape = """layer { name: "flat" type: "Reshape" bottom: "data" top: "flat"
       reshape_param { shape { dim: [6, 192] } } }"""

@@ -84,7 +84,6 @@ _LACKING = {
     "SphereFace (wy1iu/sphereface)": """
         MarginInnerProduct LayerParameter.margin_inner_product_param
     """,
-    "depthwise convolution (yonghenglh6/DepthwiseConvolution)": "DepthwiseConvolution",
     "NVCaffe (NVIDIA/caffe)": """
         BatchNormParameter.bias_filler BatchNormParameter.scale_bias BatchNormParameter.scale_filler
         LayerParameter.backward_math LayerParameter.backward_type

@@ -79,6 +79,8 @@ class Layer(nn.Module):
     reads_values = False
     #: Each of its tensors is a vector, which models store with various axes of size 1 around it.
     blobs_are_vectors = False
+    #: What an error tells the user to check if a model has another number of tensors for it.
+    blob_count_hint = "its bias_term"
     #: It logs the lines of `debug_info` even when the net as a whole does not.
     traced = False
     #: The type that it computes in under autocast. A loss never computes in less than float32.

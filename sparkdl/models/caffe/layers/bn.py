@@ -29,6 +29,7 @@ class BN(Layer):
     """
 
     blobs_are_vectors = True
+    blob_count_hint = "its bn_param, whose fields choose between PSPNet's BN and SegNet's"
     top_can_be_overwritten = True
 
     def setup(self) -> None:

@@ -173,6 +173,7 @@ class Convolution(Layer):
         return total.reshape(len(x), count, *total.shape[1:]).movedim(1, 2)
 
 
+@layer_type("DepthwiseConvolution", reads="convolution_param", from_fork=True)
 @layer_type("ConvolutionDepthwise", reads="convolution_param", from_fork=True)
 class ConvolutionDepthwise(Convolution):
     """A convolution with a group for each channel, whatever `group` says."""

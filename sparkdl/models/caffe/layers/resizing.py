@@ -20,6 +20,11 @@ class Interp(Layer):
     """DeepLab's and PSPNet's bilinear resizing."""
 
     def setup(self) -> None:
+        require(
+            len(self.proto.bottom) != 2,
+            "an Interp that takes its size from a second bottom comes from later forks of Caffe, "
+            "and sparkdl has only DeepLab's. Remove that bottom, and give height and width.",
+        )
         param = self.proto.interp_param
         self.param = param
         require(

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from sparkdl.arrays import Shape
-from sparkdl.errors import format_shape
+from sparkdl.errors import SparkdlError, format_shape
 from sparkdl.models.caffe.layers.base import MANY, Layer, layer_type
 from sparkdl.models.caffe.layers.checks import canonical_axis, require
 
@@ -105,11 +105,12 @@ class Reshape(Reshaping):
         middle = [size or shape[axis] for axis, size in enumerate(self.sizes, start)]
         requested = (*shape[:start], *middle, *shape[end:])
         top = tuple(_inferred_size(shape, requested) if size == -1 else size for size in requested)
-        require(
-            math.prod(top) == math.prod(shape),
-            f"its bottom is {format_shape(shape)}, whose {math.prod(shape):,} values do not fill "
-            f"{format_shape(requested)}. Correct its shape.",
-        )
+        # An export's sizes are symbols, which this message could not format.
+        if math.prod(top) != math.prod(shape):
+            raise SparkdlError(
+                f"its bottom is {format_shape(shape)}, whose {math.prod(shape):,} values do not "
+                f"fill {format_shape(requested)}. Correct its shape."
+            )
         return [top]
 
 

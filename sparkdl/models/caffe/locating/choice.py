@@ -5,7 +5,9 @@ from collections.abc import Mapping
 from sparkdl.arrays import Shape
 from sparkdl.errors import SparkdlError, format_shape
 from sparkdl.models.caffe.class_scores import Scores, why_not_trained_on_classes
+from sparkdl.models.caffe.layers.convolution import Convolution
 from sparkdl.models.caffe.layers.detection_output import DetectionOutput
+from sparkdl.models.caffe.layers.shapes import Permute
 from sparkdl.models.caffe.locating.boxes import BoxLocator
 from sparkdl.models.caffe.locating.locator import Locator
 from sparkdl.models.caffe.locating.masks import MaskLocator
@@ -46,7 +48,7 @@ def choose_locator(
         map_scores = Scores(graph.names[producer.bottoms[0]])
         slot = producer.bottoms[0]
     shape = shapes[slot]
-    axis = _class_axis(graph, slot, len(shape))
+    axis = _class_axis(graph, slot, shapes)
     reason = _why_no_mask(net, map_scores, shapes, axis)
     if reason and task == "segment":
         raise SparkdlError(f'the blob "{scores.blob}" {reason}. Name the scores with -blob.')
@@ -55,15 +57,26 @@ def choose_locator(
     return map_scores, MaskLocator(class_count=max(2, shape[axis]), axis=axis)
 
 
-def _class_axis(graph: Graph, slot: Slot, axes: int) -> int:
-    """The axis that the blob's Softmax, its ArgMax or its loss takes for the classes."""
+def _class_axis(graph: Graph, slot: Slot, shapes: Mapping[Slot, Shape]) -> int:
+    """Follows the classes from the layer that names their axis, or that has put them on axis 1."""
+    shape = shapes[slot]
+    producer = graph.producers[slot]
     readers = [node for node in graph.nodes if slot in node.bottoms[:1]]
-    for node in [graph.producers[slot], *readers]:
+    for node in [producer, *readers]:
         proto = node.layer.proto
         if proto.type in ("Softmax", "SoftmaxWithLoss"):
-            return proto.softmax_param.axis % max(1, axes)
+            return proto.softmax_param.axis % max(1, len(shape))
         if proto.type == "ArgMax" and proto.argmax_param.HasField("axis"):
-            return proto.argmax_param.axis % max(1, axes)
+            return proto.argmax_param.axis % max(1, len(shape))
+    if isinstance(producer.layer, Permute):
+        source = producer.bottoms[0]
+        source_axis = _class_axis(graph, source, shapes)
+        order = producer.layer.order(shapes[source])
+        return order.index(source_axis) if source_axis in order else source_axis
+    # A layer that keeps the shape and mixes no channels, such as a Sigmoid, keeps the axes too.
+    keeps_shape = bool(producer.bottoms) and shapes[producer.bottoms[0]] == shape
+    if keeps_shape and not isinstance(producer.layer, Convolution):
+        return _class_axis(graph, producer.bottoms[0], shapes)
     return 1
 
 

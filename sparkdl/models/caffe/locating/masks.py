@@ -41,7 +41,11 @@ class MaskLocator(Locator):
 
     def describe(self, blob: str, shape: Shape, image: ImageSpec) -> str:
         is_binary = shape[self.axis] == 1
-        choice = "class 1 where the probability is above 0.5" if is_binary else "the best class"
+        choice = (
+            "class 1 where the probability is above 0.5"
+            if is_binary
+            else f"the best class on axis {self.axis}"
+        )
         text = f'{choice}, at each place of "{blob}"'
         map_size = tuple(size for axis, size in enumerate(shape) if axis not in (0, self.axis))
         input_size = image.sample_shape[1:]

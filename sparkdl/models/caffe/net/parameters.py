@@ -271,7 +271,7 @@ class Parameters:
         require(
             set(blobs) <= set(range(len(own))) and all(each.rules.name for each in absent),
             f"{source} has {format_count(len(blobs), 'tensor')} for it, but this layer has "
-            f"{len(own)}. Check its bias_term. {RENAME}",
+            f"{len(own)}. Check {node.layer.blob_count_hint}. {RENAME}",
         )
         for key, array in blobs.items():
             index = int(key)

@@ -15,6 +15,7 @@ from sparkdl.gang.protocol import Emit
 from sparkdl.models.caffe.inputs.loader import NetInput
 from sparkdl.models.caffe.jobs import NetWithInputs, TrainingJob
 from sparkdl.models.caffe.loading import DeviceLoader, ReadOrder, check_inputs
+from sparkdl.models.caffe.net.detections import refuse_mean_of_detections
 from sparkdl.models.caffe.net.net import Net
 from sparkdl.report.events import Validation
 
@@ -35,6 +36,7 @@ class Validator:
         #: How many virtual ranks take part, or None for all. They take the batches in turn.
         self.readers = 1 if self._route.carries_state else None
         check_inputs(net, self._route, job.tests[index])
+        refuse_mean_of_detections(net.graph)
 
     def run(
         self, iteration: int, jobs: Mapping[int, TrainingJob], world: World, on_skip: OnSkip
