@@ -33,8 +33,9 @@ class Flags(ToolFlags):
     imageCaptionDFDir = Setting(
         "imageCaptionDFDir", text, "", "Also write the files and captions here, as JSON.", "NAME")
     outputFormat = Setting(
-        "outputFormat", text, "json",
-        "That of -embeddingDFDir: parquet, json (the default) or another Spark format.", "FORMAT")
+        "outputFormat", text, "",
+        "The Spark format of -embeddingDFDir. By default: parquet if it ends so, or json.",
+        "FORMAT")
     captionLength = Setting(
         "captionLength", caption_length, 20,
         "The ids in a sentence, which is one more than its words. The default is 20.", "N")
@@ -48,6 +49,11 @@ class Flags(ToolFlags):
         "overwrite", boolean, False, "Replace the DataFrames' folders, but never -vocabDir.")
     # fmt: on
 
+    @property
+    def format(self) -> str:
+        ends_in_parquet = self.embeddingDFDir.rstrip("/").lower().endswith(".parquet")
+        return self.outputFormat or ("parquet" if ends_in_parquet else "json")
+
 
 def run(args: Sequence[str]) -> None:
     flags = Flags(args)
@@ -60,7 +66,7 @@ def run(args: Sequence[str]) -> None:
         caption_file=flags.captionFile,
         image_root=flags.imageRoot,
         folders=folders,
-        format=flags.outputFormat,
+        format=flags.format,
         caption_length=flags.captionLength,
         vocabulary_size=flags.vocabSize,
         partitions=flags.clusterSize,

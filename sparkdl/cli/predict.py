@@ -38,6 +38,10 @@ def run(args: Sequence[str]) -> None:
     local_model = local_path(flags.model)
     if not flags.net and local_model and not os.path.isdir(local_model):
         raise SettingError("-net is missing. Name the model's prototxt.")
+    if (flags.minScore or 0) > 1:
+        log.warning(
+            "-minScore is %g, but a detector's scores are most often 0 to 1.", flags.minScore
+        )
     if flags.outputFormat and not flags.output:
         raise SettingError("-outputFormat needs an -output.")
     if (flags.output or "").lower().endswith((".xlsx", ".xls", ".ods")):
@@ -247,7 +251,7 @@ def _run_on_spark(flags: Flags, saved: SavedStage | None) -> None:
         frame = inference.located(locator) if locator else predictions(inference, flags.class_count)
         if folder:
             folder.write(frame, flags.format)
-            images = format_count(inference.records_read, "image")
+            images = format_count(inference.records_read - len(inference.skips.records), "image")
             answers = locator.noun if locator else "classes"
             log.info("Wrote the %s of %s to %s.", answers, images, display(folder.path))
         elif locator:

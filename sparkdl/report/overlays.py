@@ -63,6 +63,8 @@ def draw(overlay: Boxes | Mask, image: Array | None) -> Markup:
         colours = _coloured(overlay.labels, height, width)
         parts.append(_picture(colours, opacity=1 if image is None else 0.55))
         caption = _legend(overlay.names)
+    if image is None:
+        caption += " (no image found)"
     drawing = f'<svg width="{width}" height="{height}" font-size="11">{"".join(parts)}</svg>'
     return Markup(drawing + caption)
 

@@ -3,10 +3,12 @@
 import base64
 import csv
 import io
+import os
 import re
 from pathlib import Path
 
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
 import torch
 from PIL import Image
@@ -254,6 +256,7 @@ def test_masks_replace_only_earlier_masks(run):
 @pytest.mark.parametrize(
     ("flags", "status", "words"),
     [
+        ("-minScore 50", 0, "scores are most often 0 to 1"),
         ("-task segment", 1, "holds detections"),
         ("-output o -outputFormat png", 2, "png is for masks"),
         ("-classes three.txt", 1, "3 class names, but the net has 4 classes"),
@@ -284,7 +287,7 @@ def test_a_net_with_large_maps_gets_small_batches():
 
 def test_segnets_bn_in_its_training_mode_is_pointed_out(run):
     write_net(DEPLOY + COLOURS + layer("BN", "colours", "normal", "bn_param { bn_mode: LEARN }"))
-    assert "SegNet's BN has bn_mode: INFERENCE" in run(f"{PREDICT} pics").err
+    assert "compute_bn_statistics.py has folded in" in run(f"{PREDICT} pics").err
 
 
 def test_a_validation_refuses_detections():
@@ -333,6 +336,7 @@ def test_spark_writes_boxes_that_show_df_draws(spark, run, kind):
     html = show_df(frame, 1)._repr_html_()
     assert len(drawn_boxes(html)) == 2
     assert "<image " not in html
+    assert "2 boxes (no image found)" in html
 
 
 @pytest.mark.usefixtures("_on_spark")
@@ -361,6 +365,20 @@ def test_spark_writes_the_masks_of_a_dataframe(spark, run, kind):
     (red,) = re.findall(r'color: #(\w+)">■</span>&nbsp;&lt;red&gt;', html)
     is_red = (colours == list(bytes.fromhex(red))).all(2)
     np.testing.assert_array_equal(is_red, mask_of(picture(64, 320, (1, 3, 3, 255))) == 3)
+
+
+@pytest.mark.usefixtures("_on_spark")
+def test_spark_takes_any_file_name_and_counts_only_what_it_writes(run):
+    write_net(DEPLOY + DETECTOR)
+    Path("pics/a.png").rename(os.fsdecode(b"pics/caf\xe9.png"))
+    Path("pics/b.png").write_text("broken")
+    shown = run(f"{PREDICT} pics -output o.parquet -onBadRecord skip").err
+    assert "Wrote the boxes of 2 images" in shown
+    rows = pq.read_table("o.parquet").sort_by("path").to_pylist()
+    assert [(row["path"], row["labels"]) for row in rows] == [
+        ("caf\\xe9.png", [3, 1]),
+        ("more/c.png", [2]),
+    ]
 
 
 @pytest.mark.usefixtures("_on_spark")

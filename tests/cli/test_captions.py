@@ -40,6 +40,13 @@ def test_a_second_file_gets_the_ids_of_the_first(run):
 
 
 @on_spark
+def test_a_folders_ending_chooses_parquet(run):
+    write_coco()
+    run(f"{COMMAND} -output out -vocabDir vocab -embeddingDFDir train.parquet")
+    assert len(targets("out/train.parquet")) == len(CAPTIONS)
+
+
+@on_spark
 def test_images_alone_as_json(run):
     write_coco(captions=None)
     shown = run(f"{COMMAND} -vocabDir vocab -embeddingDFDir test").err

@@ -15,6 +15,7 @@ from sparkdl.models.caffe.formats import forks
 from sparkdl.models.caffe.formats.blobs import array_to_blob
 from sparkdl.models.caffe.formats.definitions import parse_net, parse_solver
 from sparkdl.models.caffe.layers.base import LAYER_TYPES
+from sparkdl.models.caffe.netspec import namespaces
 from sparkdl.models.caffe.training.snapshots import model_bytes
 from tests.forks.cases import CASES, MAPS, detections, layer, one, priors
 from tests.support import (
@@ -191,6 +192,19 @@ def test_what_is_lacking_is_named_with_its_fork(text, fork):
     message = refusal(make_net, text)
     assert fork in message
     assert "Did you mean" not in message
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda L, P: L.MultiBoxLoss(multibox_loss_param={}).to_proto(),
+        lambda L, P: L.AnnotatedData(batch_size=1).to_proto(),
+        lambda L, P: L.Data(transform_param={"resize_param": {}}).to_proto(),
+        lambda L, P: P.Resize.WARP,
+    ],
+)
+def test_netspec_names_the_fork_too(build):
+    assert "weiliu89/caffe" in refusal(build, namespaces.layers, namespaces.params)
 
 
 def test_a_solvers_field_is_named_with_its_fork():

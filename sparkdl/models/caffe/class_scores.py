@@ -161,8 +161,9 @@ def warn_if_batch_matters(net: Net, scores: Scores, image: ImageSpec, batch_size
             break
         if isinstance(node.layer, BN) and node.layer.uses_batch:
             cause = (
-                f'Layer "{node.name}" normalizes by the batch. Give the net and the model for '
-                "inference, in which SegNet's BN has bn_mode: INFERENCE."
+                f'Layer "{node.name}" normalizes by the batch. Give a model whose statistics '
+                "SegNet's compute_bn_statistics.py has folded in, with bn_mode: INFERENCE. "
+                "Changing the mode alone gives wrong answers."
             )
             break
         if node.layer.carries_state:

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from sparkdl.errors import suggest
 
-#: For each fork, its layer types, and its fields and constants after the names of their owners.
+#: For each fork: layer types, messages, and fields and constants after their owners' names.
 _LACKING = {
     "SSD (weiliu89/caffe)": """
         AnnotatedData DetectionEvaluate MultiBoxLoss
@@ -14,6 +14,7 @@ _LACKING = {
         TransformationParameter.distort_param TransformationParameter.emit_constraint
         TransformationParameter.expand_param TransformationParameter.noise_param
         TransformationParameter.resize_param
+        AnnotatedDataParameter MultiBoxLossParameter ResizeParameter
         SolverParameter.ap_version SolverParameter.eval_type SolverParameter.plateau_winsize
         SolverParameter.show_per_class_result
     """,
@@ -107,9 +108,16 @@ _MOST_MISSING_LETTERS = 4
 
 
 def fork_of(name: str) -> str | None:
-    """`name` is a layer type, MESSAGE.FIELD or ENUM.CONSTANT. The result is part of a sentence."""
+    """`name` is a type, a message, MESSAGE.FIELD or ENUM.CONSTANT."""
     fork = _FORK_OF.get(name)
     return f"a fork of Caffe, {fork}" if fork else None
+
+
+def lacking_hint(*names: str) -> str:
+    """Returns sentences on the first of `names` that comes from a fork, or "" if none does."""
+    for fork in filter(None, map(fork_of, names)):
+        return f" It comes from {fork}, and sparkdl lacks it. Remove or replace what uses it."
+    return ""
 
 
 def suggest_misspelled(name: str, known: Iterable[str]) -> str:

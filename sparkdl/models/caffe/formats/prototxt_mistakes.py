@@ -13,7 +13,7 @@ from google.protobuf.message_factory import GetMessageClass
 
 from sparkdl.errors import suggest_or_list
 from sparkdl.models.caffe.formats import caffe_pb2 as pb
-from sparkdl.models.caffe.formats.forks import fork_of, suggest_misspelled
+from sparkdl.models.caffe.formats.forks import lacking_hint, suggest_misspelled
 
 #: Matches a string, a name or a number, or any other one character.
 _TOKEN = re.compile(r""""(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'|[\w.+-]+|\S""")
@@ -134,10 +134,7 @@ def _check_constant(value: str, enum: Any, line: int) -> None:
         return
     if value.strip("\"'") in enum.values_by_name:
         raise Mistake(line, f"{value} is a constant of {enum.name}. Write it without quotes.")
-    if fork := fork_of(f"{enum.name}.{value}"):
-        hint = f" It comes from {fork}, and sparkdl lacks it. Remove or replace what uses it."
-    else:
-        hint = suggest_or_list(value, enum.values_by_name)
+    hint = lacking_hint(f"{enum.name}.{value}") or suggest_or_list(value, enum.values_by_name)
     raise Mistake(line, f"{enum.name} has no value {value}.{hint}")
 
 
@@ -149,7 +146,7 @@ def _field_hint(owner: Any, field: str) -> str:
         return ' This looks like a net. Give a solver file, which names its net in "net".'
     if owner is net and field in solver.fields_by_name:
         return " This looks like a solver. Give the file that defines the layers."
-    if fork := fork_of(f"{owner.name}.{field}"):
-        return f" It comes from {fork}, and sparkdl lacks it. Remove or replace what uses it."
+    if hint := lacking_hint(f"{owner.name}.{field}"):
+        return hint
     hint = suggest_misspelled(field, owner.fields_by_name)
     return f"{hint} If it comes from a fork of Caffe, remove or replace what uses it."

@@ -1,6 +1,7 @@
 """What boxes and masks have in common: a row for each image, with its size and its classes."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, TypeVar
 
@@ -79,7 +80,7 @@ class Locator:
                 height, width = batch.image_sizes[top.name][place]
                 row = self.locate(found, *top.image.seen_part((height, width)))
                 row["path"] = batch.id_of(place)
-                row["file"] = source.file_of(position)
+                row["file"] = _if_unicode(source.file_of(position))
                 row["height"] = height
                 row["width"] = width
                 row["classes"] = [self._name(label) for label in row["labels"]]
@@ -93,3 +94,10 @@ class Locator:
 
     def _name(self, label: int) -> str:
         return self.names[label] if self.names else str(label)
+
+
+def _if_unicode(path: str | None) -> str | None:
+    """A file's name may be any bytes, but Spark holds only text."""
+    with suppress(UnicodeEncodeError):
+        return path and path.encode().decode()
+    return None

@@ -12,6 +12,7 @@ from google.protobuf.descriptor import FieldDescriptor
 from google.protobuf.message import Message
 
 from sparkdl.errors import first_line, suggest_or_list
+from sparkdl.models.caffe.formats.forks import lacking_hint
 from sparkdl.models.caffe.netspec.errors import (
     UnknownNameError,
     WrongTypeError,
@@ -31,7 +32,8 @@ def _assign(message: Message, name: str, value: object, path: str) -> None:
     """`path` names the field in errors, as in `param[1].lr_mult`."""
     fields = message.DESCRIPTOR.fields_by_name
     if name not in fields:
-        hint = suggest_or_list(str(name), fields)
+        lacking = lacking_hint(f"{message.DESCRIPTOR.name}.{name}")
+        hint = lacking or suggest_or_list(str(name), fields)
         raise UnknownNameError(f"{path} is not a field of {message.DESCRIPTOR.name}.{hint}")
     field = fields[name]
     current = getattr(message, name)

@@ -6,6 +6,7 @@ from typing import Any
 
 from sparkdl.errors import format_names, suggest
 from sparkdl.models.caffe.formats import caffe_pb2 as pb
+from sparkdl.models.caffe.formats.forks import lacking_hint, suggest_misspelled
 from sparkdl.models.caffe.netspec.errors import UnknownNameError
 from sparkdl.models.caffe.netspec.fields import assign_proto
 
@@ -52,6 +53,9 @@ def set_keywords(layer: pb.LayerParameter, type_name: str, keywords: Mapping[str
 
 def _hint(type_name: str, keyword: str, block_keywords: list[str]) -> str:
     """Returns the fix for a keyword that is neither in `block_keywords` nor a field of a layer."""
+    fields = (f"{type_name}Parameter.{keyword}", f"LayerParameter.{keyword}")
+    if hint := lacking_hint(type_name, *fields):
+        return hint
     homes = [
         block.name for block in _blocks().values() if keyword in block.message_type.fields_by_name
     ]
@@ -61,8 +65,9 @@ def _hint(type_name: str, keyword: str, block_keywords: list[str]) -> str:
             return f" Write {home}=dict({keyword}=...)."
     known = [*block_keywords, *pb.LayerParameter.DESCRIPTOR.fields_by_name, "ntop", "in_place"]
     if type_name in _blocks():
-        return suggest(keyword, known) or f" Its own are: {format_names(block_keywords, 30)}."
-    if not homes and (near := suggest(keyword, known)):
+        own = f" Its own are: {format_names(block_keywords, 30)}."
+        return suggest_misspelled(keyword, known) or own
+    if not homes and (near := suggest_misspelled(keyword, known)):
         return near
     near_type = "" if read else suggest(type_name, _blocks())
     example = next(iter(read or homes), "python_param")

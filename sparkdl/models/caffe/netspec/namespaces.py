@@ -5,8 +5,9 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from sparkdl.errors import suggest, suggest_or_list
+from sparkdl.errors import suggest_or_list
 from sparkdl.models.caffe.formats import caffe_pb2 as pb
+from sparkdl.models.caffe.formats.forks import lacking_hint, suggest_misspelled
 from sparkdl.models.caffe.netspec.errors import UnknownNameError
 from sparkdl.models.caffe.netspec.graph import Function, Top
 
@@ -51,7 +52,7 @@ class _Constants:
             known = [each.removesuffix("Parameter") for each in messages if "Parameter" in each]
             raise UnknownNameError(
                 f"P.{self._name}.{constant}: Caffe's schema has no {self._name}Parameter."
-                + suggest(self._name, known)
+                + (lacking_hint(f"{self._name}Parameter") or suggest_misspelled(self._name, known))
             )
         if not hasattr(message, constant):
             hint = suggest_or_list(constant, message.DESCRIPTOR.enum_values_by_name)
