@@ -30,7 +30,7 @@ def top_of(net, inputs):
 
 
 def top_and_gradients(net, inputs, forward=None):
-    top = forward(inputs) if forward else top_of(net, inputs)
+    top = top_of(net, inputs) if forward is None else forward(inputs)
     if not top.requires_grad:
         return [top]
     leaves = [each for each in (*inputs.values(), *net.parameters()) if each.requires_grad]
