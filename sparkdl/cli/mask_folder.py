@@ -9,11 +9,12 @@ from typing import TYPE_CHECKING
 from sparkdl.cli.prediction_table import require_images
 from sparkdl.errors import format_count
 from sparkdl.logs import log
-from sparkdl.storage.drafts import clear_drafts, drafting
+from sparkdl.storage.drafts import drafting
 from sparkdl.storage.files import Storage
 from sparkdl.storage.paths import absolute, display, local_path
 from sparkdl.storage.protection import (
     ReadPaths,
+    prepare_output_folder,
     refuse_existing,
     refuse_to_replace,
 )
@@ -34,13 +35,9 @@ def check_mask_folder(
 ) -> None:
     """Fails now if the folder could not be written, or should not be."""
     # Inside the source, the masks would be taken for images by the next run.
-    read = replace(read, paths=[*read.paths, "."], tables=[*read.tables, source])
+    read = replace(read, tables=[*read.tables, source])
     holds_masks = storage.exists(f"{absolute(output)}/{_INDEX}")
-    refuse_to_replace(storage, output, read, "-output", _ENDING if holds_masks else None)
-    clear_drafts(storage, output)
-    if not overwrite:
-        refuse_existing(storage, output, "-output")
-    storage.check_writable(output)
+    prepare_output_folder(storage, output, read, overwrite, _ENDING if holds_masks else None)
 
 
 def protect_input_images(storage: Storage, output: str, dataset: "Dataset") -> None:

@@ -23,6 +23,7 @@ from sparkdl.storage.stages import SavedStage
 if TYPE_CHECKING:
     from sparkdl.data.labels import Classes
     from sparkdl.data.sources.origin import Origin
+    from sparkdl.models.caffe.inference import Predictor
     from sparkdl.models.caffe.inputs.opening import Opener
     from sparkdl.models.caffe.locating.locator import Locator, Row
     from sparkdl.models.caffe.prediction import PredictionPlan
@@ -159,34 +160,37 @@ def _run_locally(
     from sparkdl.engine.devices import local_devices, place
     from sparkdl.models.caffe.inference import Predictor
     from sparkdl.models.caffe.inputs.opening import Replacement
-    from sparkdl.report.skips import SkipLog
 
     job, locator = _plan(flags, saved, storage, Replacement(origin))
     (device,) = place(job.devices, [local_devices(job.devices)]).devices
     predictor = Predictor(job, torch.device(device))
     records = range(predictor.count)
     names = job.net_with_inputs.classes
-
-    def counted(activity: str, batches: Iterable[list[T]]) -> Iterator[T]:
-        from sparkdl.report.progress import RecordCounter
-
-        with closing(RecordCounter(activity, len(records))) as counter:
-            for batch in batches:
-                counter.add(len(batch))
-                yield from batch
-        skips = SkipLog()
-        skips.add(predictor.skipped)
-        skips.summarize()
-
     if locator:
-        rows = counted(locator.activity, locator.rows(predictor, records))
+        rows = _with_progress(locator.activity, predictor, locator.rows(predictor, records))
         _write_located(flags, storage, locator, rows)
     else:
         batches = (
             list(ranked(found.ids, found.blobs[0], flags.class_count, names))
             for found in predictor.features(records)
         )
-        write_table(flags.output, storage, counted("Classifying", batches))
+        write_table(flags.output, storage, _with_progress("Classifying", predictor, batches))
+
+
+def _with_progress(
+    activity: str, predictor: "Predictor", batches: Iterable[list[T]]
+) -> Iterator[T]:
+    """Yields each image's answer while it shows progress, and then reports the skipped images."""
+    from sparkdl.report.progress import RecordCounter
+    from sparkdl.report.skips import SkipLog
+
+    with closing(RecordCounter(activity, predictor.count)) as counter:
+        for batch in batches:
+            counter.add(len(batch))
+            yield from batch
+    skips = SkipLog()
+    skips.add(predictor.skipped)
+    skips.summarize()
 
 
 def _write_located(

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +14,13 @@ from sparkdl.errors import DiskFull, SparkdlError, suggest
 from sparkdl.spark.failures import explained
 from sparkdl.spark.staging import shares_folder
 from sparkdl.spark.storage import HadoopStorage, spark_uri
-from sparkdl.storage.drafts import clear_drafts, drafting, scratch_beside
+from sparkdl.storage.drafts import drafting, scratch_beside
 from sparkdl.storage.paths import absolute, display, local_path
-from sparkdl.storage.protection import ReadPaths, refuse_existing, refuse_to_replace
+from sparkdl.storage.protection import (
+    ReadPaths,
+    prepare_output_folder,
+    refuse_existing,
+)
 
 _BUILT_IN = ("json", "parquet", "orc")
 #: Spark reads a row group of parquet at once, so those of images are kept small.
@@ -36,11 +39,7 @@ class OutputFolder:
 
     def check(self, read: ReadPaths) -> None:
         """Fails now if the write would fail, or if it would change what the job reads."""
-        read = replace(read, paths=[*read.paths, os.getcwd()])
-        refuse_to_replace(self._storage, self.path, read, "-output")
-        clear_drafts(self._storage, self.path)
-        self._refuse_existing()
-        self._storage.check_writable(self.path)
+        prepare_output_folder(self._storage, self.path, read, self._overwrite)
 
     def check_format(self, format: str, schema: StructType) -> None:
         """Fails now if Spark cannot write `schema` in `format`, by writing an empty table."""
@@ -89,6 +88,14 @@ def write_frame(frame: DataFrame, format: str, path: str) -> None:
             writer.save(spark_uri(path))
 
 
+def in_small_partitions(frame: DataFrame) -> DataFrame:
+    """Prepares a frame for `toLocalIterator`, so that the driver holds few rows at a time.
+
+    The shuffle also lets the frame's own tasks run side by side. It loses the rows' order.
+    """
+    return frame.repartition(frame.sparkSession.sparkContext.defaultParallelism * 16)
+
+
 def _write_on_driver(frame: DataFrame, format: str, path: str) -> None:
     """Writes to the driver's disk, where Spark would leave each part on an executor's."""
     if format not in ("json", "parquet"):
@@ -98,26 +105,24 @@ def _write_on_driver(frame: DataFrame, format: str, path: str) -> None:
         )
     os.makedirs(path)
     part = os.path.join(path, f"part-00000.{format}")
-    # With the rows in many partitions, the driver holds few at a time.
-    partitions = frame.sparkSession.sparkContext.defaultParallelism * 16
     if format == "json":
-        _write_json(frame, part, partitions)
+        _write_json(frame, part)
     else:
-        _write_parquet(frame, part, partitions)
+        _write_parquet(frame, part)
     Path(path, "_SUCCESS").touch()
 
 
-def _write_json(frame: DataFrame, path: str, partitions: int) -> None:
+def _write_json(frame: DataFrame, path: str) -> None:
     with open(path, "w", encoding="utf-8") as file:
-        for line in frame.repartition(partitions).toJSON().toLocalIterator():
+        for line in in_small_partitions(frame).toJSON().toLocalIterator():
             file.write(f"{line}\n")
 
 
-def _write_parquet(frame: DataFrame, path: str, partitions: int) -> None:
+def _write_parquet(frame: DataFrame, path: str) -> None:
     import pyarrow.parquet as pq
     from pyspark.sql.pandas.types import to_arrow_schema
 
-    streams = frame.mapInArrow(_as_streams, "stream binary").repartition(partitions)
+    streams = in_small_partitions(frame.mapInArrow(_as_streams, "stream binary"))
     schema = to_arrow_schema(frame.schema)
     with pq.ParquetWriter(path, schema) as writer:
         for row in streams.toLocalIterator():

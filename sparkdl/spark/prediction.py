@@ -11,6 +11,7 @@ from sparkdl.data.labels import Classes
 from sparkdl.models.caffe.locating.locator import Row
 from sparkdl.models.caffe.prediction import best_classes
 from sparkdl.spark.inference import Inference
+from sparkdl.spark.outputs import in_small_partitions
 
 _SPARK_SCHEMA = "path string, classes array<string>, scores array<float>"
 _ARROW_SCHEMA = pa.schema(
@@ -26,11 +27,9 @@ def predictions(inference: Inference, count: int) -> DataFrame:
 
 def located_rows(frame: DataFrame, with_masks: bool) -> Iterator[Row]:
     """Brings the rows of `Inference.located` to the driver. With masks, their order is lost."""
-    if not with_masks:
-        return (row.asDict() for row in frame.drop("mask").collect())
-    # The shuffle lets the tasks run side by side, and the driver then holds few rows at a time.
-    partitions = frame.sparkSession.sparkContext.defaultParallelism * 16
-    return (row.asDict() for row in frame.repartition(partitions).toLocalIterator())
+    if with_masks:
+        return (row.asDict() for row in in_small_partitions(frame).toLocalIterator())
+    return (row.asDict() for row in frame.drop("mask").collect())
 
 
 def _ranked(count: int, classes: Classes, features: Iterable[Any]) -> Iterator[Any]:

@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from sparkdl.errors import SparkdlError
 from sparkdl.storage.drafts import clear_drafts
@@ -80,6 +80,18 @@ def prepare_output_file(
     clear_drafts(storage, output)
     if not overwrite:
         refuse_existing(storage, output, flag)
+    storage.check_writable(output)
+
+
+def prepare_output_folder(
+    storage: Storage, output: str, read: ReadPaths, overwrite: bool, own_ending: str | None = None
+) -> None:
+    """Fails now if the folder of -output could not be written, or should not be."""
+    read = replace(read, paths=[*read.paths, os.getcwd()])
+    refuse_to_replace(storage, output, read, "-output", own_ending)
+    clear_drafts(storage, output)
+    if not overwrite:
+        refuse_existing(storage, output, "-output")
     storage.check_writable(output)
 
 

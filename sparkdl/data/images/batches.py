@@ -115,8 +115,7 @@ def place_crops(images: Array | Sequence[Array], spec: ImageSpec, seed: Sequence
     slack: Array = np.array(sizes) - crop
     if not (crop and slack.any()):
         return Images(_stack(images), corners=None, mirrored=mirrored)
-    central = np.round(slack / 2).astype(np.int64) if spec.rounds_crop else slack // 2
-    corners = draws[:, :2] % (slack + 1) if spec.random_crop else central
+    corners = draws[:, :2] % (slack + 1) if spec.random_crop else spec.central_margins(slack)
     if len(set(sizes)) == 1:
         return Images(_stack(images), corners=corners, mirrored=mirrored)
     # Images of different sizes cannot be stacked until they are cropped.

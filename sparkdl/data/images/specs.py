@@ -156,6 +156,10 @@ class ImageSpec:
         """Whether each crop is a part of a random size, which is then resized."""
         return bool(self.random_crop and self.min_crop_area)
 
+    def central_margins(self, slack: Array) -> Array:
+        """How many pixels lie before a central crop, where `slack` pixels lie around it."""
+        return np.round(slack / 2).astype(np.int64) if self.rounds_crop else slack // 2
+
     def seen_part(self, size: Shape) -> tuple[Extent, Extent]:
         """The rows and the columns of an image of `size` that are left after the central crop."""
         extents = []
@@ -164,7 +168,7 @@ class ImageSpec:
         )
         for whole, kept, resized in sizes:
             seen = self.crop_size or resized
-            margin = round((resized - seen) / 2) if self.rounds_crop else (resized - seen) // 2
+            margin = int(self.central_margins(np.array(resized - seen)))
             scale = kept / resized
             extents.append(Extent((whole - kept) // 2 + margin * scale, seen * scale, whole))
         return extents[0], extents[1]

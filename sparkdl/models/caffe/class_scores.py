@@ -22,6 +22,9 @@ _PROBABILITIES = "sparkdl/probabilities"
 _ACTIVATIONS = {"SoftmaxWithLoss": "Softmax", "SigmoidCrossEntropyLoss": "Sigmoid"}
 #: The layers whose first bottom is a score for each class.
 _OVER_CLASSES = (*_ACTIVATIONS, "Accuracy", "HingeLoss", "InfogainLoss", "MultinomialLogisticLoss")
+NAN_SCORES = (
+    "the net gives NaN for an image. Check -mean and -scale, and that the model is trained."
+)
 _CHOOSE = "To rank another blob, give -blob. To get the values as they are, use -features."
 
 

@@ -14,6 +14,7 @@ from sparkdl.engine.devices import DeviceRequest
 from sparkdl.errors import SettingError, SparkdlError, format_count, format_names, located
 from sparkdl.logs import log
 from sparkdl.models.caffe.class_scores import (
+    NAN_SCORES,
     Scores,
     describe_scores,
     find_scores,
@@ -122,7 +123,7 @@ def plan_prediction(request: PredictRequest, storage: Storage, opener: Opener) -
         locator = replace(locator, min_score=request.min_score)
     if locator:
         locator = locator.with_options(request.classes, request.count)
-    _log_summary(request, net, scores, net_input, locator)
+    _log_summary(request, net, scores, shapes[net.graph.find(scores.blob)], net_input, locator)
     blob = scores.blob
     added = scores.added_layer()
     if added is not None:
@@ -147,9 +148,7 @@ def best_classes(
             f"{format_count(scores.shape[1], 'score')}. Give -classes one line for each."
         )
     if np.isnan(scores).any():
-        raise SparkdlError(
-            "the net gives NaN for an image. Check -mean and -scale, and that the model is trained."
-        )
+        raise SparkdlError(NAN_SCORES)
     best = np.argsort(-scores, axis=1, kind="stable")[:, :count]
     return zip(best.tolist(), np.take_along_axis(scores, best, 1).tolist(), strict=True)
 
@@ -223,14 +222,20 @@ def _may_write_batch_size(layer: pb.LayerParameter) -> bool:
 
 
 def _log_summary(
-    request: PredictRequest, net: Net, scores: Scores, net_input: NetInput, locator: Locator | None
+    request: PredictRequest,
+    net: Net,
+    scores: Scores,
+    shape: Shape,
+    net_input: NetInput,
+    locator: Locator | None,
 ) -> None:
-    """Prints how the images and the net were understood, and warns of likely mistakes."""
+    """Prints how the images and the net were understood, and warns of likely mistakes.
+
+    `shape` is that of the scores for one batch.
+    """
     spec = net_input.spec
     image = spec.tops[0].image
     assert image is not None
-    slot = net.graph.find(scores.blob)
-    shape = net.check_route(net.route((slot,)), spec.top_shapes())[slot]
     dataset = replace(net_input.dataset, classes=request.classes, label_numbers=())
     details = {"images": describe_steps(image)}
     if locator:

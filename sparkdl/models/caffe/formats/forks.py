@@ -115,8 +115,9 @@ def fork_of(name: str) -> str | None:
 
 def lacking_hint(*names: str) -> str:
     """Returns sentences on the first of `names` that comes from a fork, or "" if none does."""
-    for fork in filter(None, map(fork_of, names)):
-        return f" It comes from {fork}, and sparkdl lacks it. Remove or replace what uses it."
+    for name in names:
+        if fork := fork_of(name):
+            return f" It comes from {fork}, and sparkdl lacks it. Remove or replace what uses it."
     return ""
 
 

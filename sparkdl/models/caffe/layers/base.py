@@ -211,9 +211,9 @@ def layer_type(name: str, reads: str = "", from_fork: bool = False) -> Callable[
     return register
 
 
-def filler_or(param: Any, value: float) -> pb.FillerParameter:
-    """Returns the `filler` of `param`, or else one that fills with `value`."""
-    return param.filler if param.HasField("filler") else pb.FillerParameter(value=value)
+def filler_or(param: Any, value: float, name: str = "filler") -> pb.FillerParameter:
+    """Returns the filler in the field `name` of `param`, or else one that fills with `value`."""
+    return getattr(param, name) if param.HasField(name) else pb.FillerParameter(value=value)
 
 
 def _check_count(kind: str, noun: str, found: int, allowed: tuple[int, int]) -> None:

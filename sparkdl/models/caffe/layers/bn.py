@@ -7,9 +7,8 @@ import torch
 from torch import Tensor
 
 from sparkdl.arrays import Shape
-from sparkdl.errors import format_shape
 from sparkdl.models.caffe.layers.base import BlobSpec, Layer, layer_type
-from sparkdl.models.caffe.layers.checks import require
+from sparkdl.models.caffe.layers.checks import given_fields, require, require_channels
 from sparkdl.models.caffe.layers.normalization import batch_norm
 from sparkdl.models.caffe.layers.operations import along_channels
 from sparkdl.models.caffe.layers.precision import at_least_float32
@@ -34,7 +33,7 @@ class BN(Layer):
 
     def setup(self) -> None:
         self.param = self.proto.bn_param
-        given = {field.name for field, _ in self.param.ListFields()}
+        given = given_fields(self.param)
         self.keeps_averages = given.isdisjoint(_SEGNET_FIELDS)
         require(
             self.keeps_averages or given <= _SEGNET_FIELDS,
@@ -63,10 +62,7 @@ class BN(Layer):
 
     def top_shapes(self, *bottoms: Shape) -> Sequence[Shape]:
         shape = bottoms[0]
-        require(
-            len(shape) >= 2,
-            f"its bottom is {format_shape(shape)}, but it needs a batch and channels.",
-        )
+        require_channels(shape)
         statistic = (1, shape[1], 1, 1)
         return [shape, statistic, statistic][: len(self.proto.top)]
 

@@ -7,15 +7,13 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from sparkdl.arrays import Shape
+from sparkdl.data.captions.vocabulary import PADDING
 from sparkdl.models.caffe.formats.data_layers import LabelRange
 from sparkdl.models.caffe.layers.base import BlobSpec, Layer, layer_type
 from sparkdl.models.caffe.layers.checks import canonical_axis, require
 from sparkdl.models.caffe.layers.labels import check_indices
 from sparkdl.models.caffe.layers.operations import channels_last, is_tracing
 from sparkdl.models.caffe.layers.precision import Precision
-
-#: CaffeOnSpark pads its sentences with this index. Caffe then reads the memory before the weights.
-_PADDING = -1
 
 
 @layer_type("InnerProduct", reads="inner_product_param")
@@ -88,12 +86,13 @@ class Embed(Layer):
         return self.blob_specs()
 
     def label_range(self, *bottoms: Shape) -> LabelRange:
-        return LabelRange(self.param.input_dim, _PADDING)
+        return LabelRange(self.param.input_dim, PADDING)
 
     def forward(self, x: Tensor) -> Tensor:
         weight, *bias = self.blobs
         indices = x.detach().long()
-        is_padding = indices == _PADDING
+        # Captions are padded with -1. Caffe reads outside its weights there, and here it is zeros.
+        is_padding = indices == PADDING
         indices = indices.masked_fill(is_padding, 0)
         check_indices(indices, len(weight), "index", "rows (input_dim)")
         rows = F.embedding(indices, weight).masked_fill(is_padding[..., None], 0)

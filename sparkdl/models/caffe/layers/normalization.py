@@ -10,10 +10,14 @@ from torch.autograd.function import once_differentiable
 from torch.nn import functional as F
 
 from sparkdl.arrays import Shape
-from sparkdl.errors import format_shape
-from sparkdl.models.caffe.formats import caffe_pb2 as pb
-from sparkdl.models.caffe.layers.base import BlobSpec, Layer, layer_type
-from sparkdl.models.caffe.layers.checks import as_four_axes, canonical_axis, require, require_images
+from sparkdl.models.caffe.layers.base import BlobSpec, Layer, filler_or, layer_type
+from sparkdl.models.caffe.layers.checks import (
+    as_four_axes,
+    canonical_axis,
+    require,
+    require_channels,
+    require_images,
+)
 from sparkdl.models.caffe.layers.operations import along_channels, is_tracing, with_value
 from sparkdl.models.caffe.layers.precision import Precision
 
@@ -217,10 +221,7 @@ class Normalize(Layer):
     precision = Precision.FLOAT32
 
     def top_shapes(self, *bottoms: Shape) -> Sequence[Shape]:
-        require(
-            len(bottoms[0]) >= 2,
-            f"its bottom is {format_shape(bottoms[0])}, but it needs a batch and channels.",
-        )
+        require_channels(bottoms[0])
         return bottoms
 
     def blob_specs(self, *bottoms: Shape) -> Sequence[BlobSpec]:
@@ -229,8 +230,7 @@ class Normalize(Layer):
     def blob_specs_from(self, stored: Sequence[Shape]) -> Sequence[BlobSpec]:
         param = self.proto.norm_param
         shape = () if param.channel_shared else (math.prod(stored[0]),)
-        has_filler = param.HasField("scale_filler")
-        return [BlobSpec(shape, param.scale_filler if has_filler else pb.FillerParameter(value=1))]
+        return [BlobSpec(shape, filler_or(param, 1, "scale_filler"))]
 
     def forward(self, x: Tensor) -> Tensor:
         param = self.proto.norm_param

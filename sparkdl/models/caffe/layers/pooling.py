@@ -7,10 +7,9 @@ from torch import Tensor
 
 from sparkdl.arrays import Shape
 from sparkdl.errors import format_shape
-from sparkdl.models.caffe.formats import caffe_pb2 as pb
 from sparkdl.models.caffe.layers.base import Layer, layer_type
-from sparkdl.models.caffe.layers.checks import require, require_images
-from sparkdl.models.caffe.layers.pooling_windows import Pair, Pool
+from sparkdl.models.caffe.layers.checks import read_pair, require, require_images
+from sparkdl.models.caffe.layers.pooling_windows import Pool
 from sparkdl.models.caffe.layers.precision import Precision
 
 
@@ -22,9 +21,9 @@ class Pooling(Layer):
         param = self.proto.pooling_param
         self.param = param
         self.top_count = (1, 2 if param.pool == param.MAX else 1)
-        self.kernel = _read_pair(param, "kernel_size", "kernel")
-        self.stride = _read_pair(param, "stride", "stride")
-        self.pad = _read_pair(param, "pad", "pad")
+        self.kernel = read_pair(param, "kernel_size", "kernel")
+        self.stride = read_pair(param, "stride", "stride")
+        self.pad = read_pair(param, "pad", "pad")
         self.round_up = param.round_mode == param.CEIL and param.ceil_mode
         if param.HasField("round_mode") and param.HasField("ceil_mode"):
             require(
@@ -109,19 +108,3 @@ class SPP(Layer):
         if len(levels) == 1:
             return levels[0]
         return torch.cat([level.flatten(1) for level in levels], 1)
-
-
-def _read_pair(param: pb.PoolingParameter, name: str, stem: str) -> Pair:
-    """Reads a height and a width from the one field `name`, or from STEM_h and STEM_w."""
-    height_name = f"{stem}_h"
-    width_name = f"{stem}_w"
-    given = {field.name for field, _ in param.ListFields()} & {name, height_name, width_name}
-    # Caffe ignores a lone kernel_h or kernel_w beside kernel_size.
-    has_ignored_field = name == "kernel_size" and name in given and len(given) == 2
-    if given <= {name} or has_ignored_field:
-        return getattr(param, name), getattr(param, name)
-    require(
-        given == {height_name, width_name},
-        f"give either {name}, or both {height_name} and {width_name}.",
-    )
-    return getattr(param, height_name), getattr(param, width_name)

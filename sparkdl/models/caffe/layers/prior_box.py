@@ -11,7 +11,7 @@ from sparkdl.errors import format_shape
 from sparkdl.logs import warn_once
 from sparkdl.models.caffe.formats import caffe_pb2 as pb
 from sparkdl.models.caffe.layers.base import Layer, layer_type
-from sparkdl.models.caffe.layers.checks import require, require_images
+from sparkdl.models.caffe.layers.checks import given_fields, read_pair, require, require_images
 
 #: Aspect ratios that differ by less are the same.
 _SAME_RATIO = 1e-6
@@ -40,8 +40,8 @@ class PriorBox(Layer):
         )
         self.register_buffer("variances", torch.tensor(variances), persistent=False)
         self.register_buffer("box_sizes", torch.tensor(_box_sizes(param)), persistent=False)
-        self.image_size = _read_pair(param, "img_size", "img")
-        self.step = _read_pair(param, "step", "step")
+        self.image_size = _optional_pair(param, "img_size", "img")
+        self.step = _optional_pair(param, "step", "step")
         _warn_where_ssd_differs(param)
 
     def top_shapes(self, *bottoms: Shape) -> Sequence[Shape]:
@@ -106,16 +106,14 @@ def _aspect_ratios(param: pb.PriorBoxParameter) -> list[float]:
     return ratios
 
 
-def _read_pair(param: pb.PriorBoxParameter, name: str, stem: str) -> tuple[float, float] | None:
-    """Reads a height and a width from the one field `name`, or from STEM_h and STEM_w."""
-    names = [f"{stem}_h", f"{stem}_w"]
-    given = {field.name for field, _ in param.ListFields()} & {name, *names}
+def _optional_pair(param: pb.PriorBoxParameter, name: str, stem: str) -> tuple[float, float] | None:
+    """Works like `read_pair`, but gives None if none of the three fields is set."""
+    given = given_fields(param) & {name, f"{stem}_h", f"{stem}_w"}
     if not given:
         return None
-    require(given in ({name}, set(names)), f"give either {name}, or both {' and '.join(names)}.")
-    height, width = (getattr(param, name if name in given else each) for each in names)
-    require(min(height, width) > 0, f"{' and '.join(sorted(given))} must be above 0.")
-    return height, width
+    pair = read_pair(param, name, stem)
+    require(min(pair) > 0, f"{' and '.join(sorted(given))} must be above 0.")
+    return pair
 
 
 def _warn_where_ssd_differs(param: pb.PriorBoxParameter) -> None:

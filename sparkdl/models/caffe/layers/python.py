@@ -23,6 +23,7 @@ class Python(Source):
 
     bottom_count = (0, MANY)
     top_count = (0, MANY)
+    reads_values = True
     has_effects = True
     needs_shapes = True
     precision = Precision.AUTOCAST

@@ -10,7 +10,13 @@ from torch.nn import functional as F
 from sparkdl.arrays import Shape
 from sparkdl.errors import SparkdlError, format_names, format_shape
 from sparkdl.models.caffe.layers.base import Layer, layer_type
-from sparkdl.models.caffe.layers.checks import require, require_images, require_same_shapes
+from sparkdl.models.caffe.layers.checks import (
+    given_fields,
+    read_pair,
+    require,
+    require_images,
+    require_same_shapes,
+)
 from sparkdl.models.caffe.layers.labels import check_indices
 from sparkdl.models.caffe.layers.operations import with_value
 
@@ -35,7 +41,7 @@ class Interp(Layer):
             param.zoom_factor >= 1 and param.shrink_factor >= 1,
             "zoom_factor and shrink_factor must be 1 or more.",
         )
-        given = {field.name for field, _ in param.ListFields()} - {"pad_beg", "pad_end"}
+        given = given_fields(param) - {"pad_beg", "pad_end"}
         factors = given & {"zoom_factor", "shrink_factor"}
         has_size = given >= {"height", "width"}
         # This is the fork's order: one factor, then a size, and then both factors.
@@ -92,19 +98,14 @@ class Upsample(Layer):
             )
         param = self.proto.upsample_param
         self.param = param
-        given = {field.name for field, _ in param.ListFields()}
+        given = given_fields(param)
         self.has_size = given >= {"upsample_h", "upsample_w"}
         if self.has_size:
             require(param.upsample_h and param.upsample_w, "its sizes must be 1 or more.")
             return
-        scale_fields = given & {"scale", "scale_h", "scale_w"}
-        require(
-            scale_fields <= {"scale"} or scale_fields == {"scale_h", "scale_w"},
-            "give either scale, or both scale_h and scale_w.",
-        )
+        self.scales = read_pair(param, "scale", "scale")
         if lone := given & {"upsample_h", "upsample_w"}:
             self.warn(f"{min(lone)} has no effect alone, here as in SegNet. Give both sizes.")
-        self.scales = (param.scale_h, param.scale_w) if "scale_h" in given else (param.scale,) * 2
         self.trims = (param.pad_out_h, param.pad_out_w)
         require(all(self.scales), "its scale must be 1 or more.")
         for scale, trims in zip(self.scales, self.trims, strict=True):

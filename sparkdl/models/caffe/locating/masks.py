@@ -10,6 +10,7 @@ from torch import Tensor
 from sparkdl.arrays import Array, Shape
 from sparkdl.data.images.specs import Extent, ImageSpec
 from sparkdl.errors import SparkdlError, format_shape
+from sparkdl.models.caffe.class_scores import NAN_SCORES
 from sparkdl.models.caffe.locating.locator import CLASS_FIELDS, IMAGE_FIELDS, Locator, Row
 
 
@@ -40,12 +41,10 @@ class MaskLocator(Locator):
         return int(np.iinfo(self.dtype).max)
 
     def describe(self, blob: str, shape: Shape, image: ImageSpec) -> str:
-        is_binary = shape[self.axis] == 1
-        choice = (
-            "class 1 where the probability is above 0.5"
-            if is_binary
-            else f"the best class on axis {self.axis}"
-        )
+        if shape[self.axis] == 1:
+            choice = "class 1 where the probability is above 0.5"
+        else:
+            choice = f"the best class on axis {self.axis}"
         text = f'{choice}, at each place of "{blob}"'
         map_size = tuple(size for axis, size in enumerate(shape) if axis not in (0, self.axis))
         input_size = image.sample_shape[1:]
@@ -61,10 +60,7 @@ class MaskLocator(Locator):
         # The maximum is NaN if any of its values is.
         best, labels = scores.max(self.axis)
         if best.isnan().any():
-            raise SparkdlError(
-                "the net gives NaN for an image. Check -mean and -scale, and that the model is "
-                "trained."
-            )
+            raise SparkdlError(NAN_SCORES)
         if scores.shape[self.axis] == 1:
             labels = best > 0.5
         return list(labels.int().cpu().numpy().astype(self.dtype))

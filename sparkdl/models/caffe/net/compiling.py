@@ -15,7 +15,7 @@ Function = Callable[[dict[str, Tensor]], T]
 
 def is_repeatable(layer: Layer) -> bool:
     """Whether its work is a fixed series of operations on tensors, which can be recorded."""
-    if layer.proto.type in ("Python", "HDF5Output"):
+    if layer.proto.type == "HDF5Output":
         return False
     return not (layer.reads_values or layer.carries_state or layer.traced)
 

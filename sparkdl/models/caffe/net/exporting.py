@@ -60,7 +60,7 @@ class Exported(nn.Module):
 
 def _check_exportable(node: Node) -> None:
     kind = node.layer.proto.type
-    if kind == "Python" or node.layer.reads_values or node.layer.carries_state:
+    if node.layer.reads_values or node.layer.carries_state:
         fix = "Set expose_hidden." if kind in ("LSTM", "RNN") else "Choose earlier -blobs."
         raise SparkdlError(f"{node.place}: this layer cannot be exported. {fix}")
 
